@@ -7,15 +7,14 @@ from datetime import timedelta
 from typing import Any, Protocol
 from weakref import WeakKeyDictionary
 
-import numpy as np
 import torch
 import torch.distributed as dist
 
 from ..errors import ShardsError
+from .link import Link
 
-# Most messages fit in this, and so need a single collective.
-_SHORT = 1024
-_HEAD = 8
+_FAN_OUT = 8
+_EXCHANGE, _DIRECT = 0, 1
 
 
 class PeerError(ShardsError):
@@ -64,48 +63,67 @@ class GlooPeers:
                 if dist.get_rank() in members:
                     self._group, self._processes = group, members
             dist.destroy_process_group(everyone)
+        self._links: dict[tuple[int, int], Link] = {}
 
-    # gloo fills tensors from a thread of its own, which inference tensors forbid.
-    @torch.inference_mode(False)
     def exchange(self, value: Any) -> list[Any]:
-        data = pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
-        messages = self._gather(len(data).to_bytes(_HEAD, "little") + data[: _SHORT - _HEAD], _SHORT)
-        longest = max(int.from_bytes(message[:_HEAD], "little") for message in messages)
-        if longest > _SHORT - _HEAD:
-            return list(map(pickle.loads, self._gather(data, longest)))
-        return [pickle.loads(message[_HEAD:]) for message in messages]
+        """Values go up a tree of ranks, and all of them come down again.
+
+        A link is told in good time to expect a message, and its ends never write at once. gloo's I/O thread spins
+        while another thread writes to the same connection, so where cores are few, messages that cross (as in its
+        collectives) often cost a whole time slice.
+        """
+        values = {self.rank: pickle.dumps(value, pickle.HIGHEST_PROTOCOL)}
+        children = range(self.size)[self.rank * _FAN_OUT + 1 :][:_FAN_OUT]
+        with self._talking():
+            below = [self._link(child, _EXCHANGE) for child in children]
+            for link in below:
+                values |= pickle.loads(link.receive())
+                link.expect()
+            message = pickle.dumps(values)
+            if self.rank:
+                above = self._link((self.rank - 1) // _FAN_OUT, _EXCHANGE)
+                above.expect()
+                above.send(message)
+                message = above.receive()
+                values = pickle.loads(message)
+            for link in below:
+                link.send(message)
+        return [value if rank == self.rank else pickle.loads(values[rank]) for rank in range(self.size)]
 
     def send(self, data: bytes, rank: int) -> None:
-        with _talking():
-            dist.send(torch.tensor(len(data)), self._processes[rank], self._group)
-            dist.send(torch.frombuffer(bytearray(data), dtype=torch.uint8), self._processes[rank], self._group)
+        with self._talking():
+            self._link(rank, _DIRECT).send(data)
 
-    @torch.inference_mode(False)
     def receive(self, rank: int) -> bytes:
-        with _talking():
-            size = torch.zeros((), dtype=torch.int64)
-            dist.recv(size, self._processes[rank], self._group)
-            data = torch.empty(int(size), dtype=torch.uint8)
-            dist.recv(data, self._processes[rank], self._group)
-        return data.numpy().tobytes()
+        with self._talking():
+            return self._link(rank, _DIRECT).receive()
 
     def close(self) -> None:
         """Closes the connections, so that a rank that waits for this one fails at once."""
         group, self._group = self._group, None
+        for link in self._links.values():
+            link.close()
         if group is not None and dist.is_initialized():
             dist.destroy_process_group(group)
 
-    def _gather(self, data: bytes, width: int) -> list[bytes]:
+    def _link(self, rank: int, tag: int) -> Link:
+        if (rank, tag) not in self._links:
+            self._links[rank, tag] = Link(self._group, dist.get_group_rank(self._group, self._processes[rank]), tag)
+        return self._links[rank, tag]
+
+    @contextmanager
+    def _talking(self) -> Iterator[None]:
         if self._group is None:
             raise PeerError("This loader belongs to a run that has ended. Ask the DataModule for a new one.")
-        mine = torch.frombuffer(bytearray(data.ljust(width, b"\0")) * self.size, dtype=torch.uint8)
-        everyone = torch.empty(self.size * width, dtype=torch.uint8)
-        with _talking():
-            # gloo's all-to-all takes one round, and a quarter of the time of its all-gather, which goes round a ring.
-            dist.all_to_all_single(everyone, mine, group=self._group)
-        rows = everyone.numpy().reshape(self.size, width)
-        # A group orders its members by process, and the data-parallel ranks may be in another order.
-        return [rows[place].tobytes() for place in np.argsort(np.argsort(self._processes))]
+        try:
+            yield
+        except RuntimeError as error:
+            # Only a dead rank's neighbours in the tree notice it. This passes the news on.
+            self.close()
+            raise PeerError(
+                "Another rank has failed or stopped answering while the ranks agreed on the next batch. Its own output "
+                f"has the cause. ({error})"
+            ) from error
 
 
 _OF_DEFAULT_GROUP: WeakKeyDictionary[Any, GlooPeers] = WeakKeyDictionary()
@@ -123,14 +141,3 @@ def default_peers(rank: int, size: int) -> Peers | None:
     if peers is None or (peers.rank, peers.size) != (rank, size):
         peers = _OF_DEFAULT_GROUP[dist.group.WORLD] = GlooPeers(rank, size)
     return peers
-
-
-@contextmanager
-def _talking() -> Iterator[None]:
-    try:
-        yield
-    except RuntimeError as error:
-        raise PeerError(
-            f"Another rank has failed or stopped answering while the ranks agreed on the next batch. Its own output "
-            f"has the cause. ({error})"
-        ) from error
