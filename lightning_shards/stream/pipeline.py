@@ -16,10 +16,14 @@ _MOST_PER_TICKET = 32
 
 
 class Tickets:
-    """Tickets for the workers in turn, from `start` to the end of `last_pass`. Both are read as late as possible."""
+    """Tickets for the workers in turn, from `start` to the end of `last_pass`. Both are read as late as possible.
 
-    def __init__(self, feed: Feed) -> None:
-        self._feed = feed
+    Without workers, a ticket holds up its rank, and so every rank that waits for it. With `in_step`, tickets end at
+    multiples of a power of two, so that ranks do their work at the same steps and not one after another.
+    """
+
+    def __init__(self, feed: Feed, in_step: bool) -> None:
+        self._feed, self._in_step = feed, in_step
         self.start: Position | None = None
         self.last_pass: float = 0
         self.batches = 1
@@ -30,7 +34,7 @@ class Tickets:
             steps, workers = self._feed.schedule(position).steps, position.topology.workers
             step = position.step
             while step < steps:
-                end = min(step + self.batches * workers, steps)
+                end = min(step + self._length_from(step) * workers, steps)
                 for first in range(step, min(step + workers, end)):
                     yield Ticket(position.at(first), len(range(first, end, workers)))
                 step = end
@@ -42,12 +46,18 @@ class Tickets:
         share = max(seconds / _SECONDS_PER_TICKET, delivery.size / _BYTES_PER_TICKET, 0.5)
         self.batches = max(min(int(delivery.ticket.batches / share), _MOST_PER_TICKET), 1)
 
+    def _length_from(self, step: int) -> int:
+        if not self._in_step:
+            return self.batches
+        period = 1 << self.batches.bit_length() - 1
+        return period - step % period
+
 
 class Pipeline:
     """Gives the batch at any position. Asked for out of turn, it has the workers start again from there."""
 
     def __init__(self, feed: Feed, new_maker: Callable[[], BatchMaker], options: Options, meter: Meter) -> None:
-        self.tickets = Tickets(feed)
+        self.tickets = Tickets(feed, in_step=not options.num_workers)
         self._feed, self.meter = feed, meter
         self.workers = make_workers(new_maker, options, self.tickets)
         self._deliveries: Iterator[Delivery] = iter(())

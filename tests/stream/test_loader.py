@@ -14,6 +14,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 
 from lightning_shards import FromDataset, FromIterable, ShardedDataModule, ShardedDataset, ShardsError
 from lightning_shards.sources.catalog import Catalog
+from lightning_shards.stream.pipeline import Tickets
 from tests.ranks import write_records
 
 
@@ -82,6 +83,18 @@ def test_kinds_of_workers_give_the_same_batches_and_do_not_outlive_the_loader(pa
 def test_unshuffled_is_file_order(path, workers, sharding):
     data = ShardedDataModule(val=path, batch_size=7, num_workers=workers, sharding=sharding, shuffle_buffer=1)
     assert ids(data.loader("val")) == list(range(500))
+
+
+def test_without_workers_ranks_work_at_the_same_steps_whatever_their_first_tickets_were():
+    loader = ShardedDataModule(FromDataset(range(64)), batch_size=1).loader("train")
+    for first, later in [(1, 8), (3, 11), (5, 15)]:
+        tickets, steps = Tickets(loader._feed, in_step=True), []
+        tickets.start, tickets.batches = loader._start.position.at(3), first
+        for ticket in tickets:
+            steps.append(range(ticket.position.step, ticket.position.step + ticket.batches))
+            tickets.batches = later
+        assert [step for ticket in steps for step in ticket] == list(range(3, 64))
+        assert steps[-7:] == [range(start, start + 8) for start in range(8, 64, 8)]
 
 
 def test_a_loader_resumes_from_every_step_and_transforms_nothing_twice(path):
