@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from .schedule import Topology
 
@@ -24,8 +25,7 @@ def slots_of(topology: Topology, codes: Iterable[int]) -> dict[tuple[int, int], 
     return dict(sorted(slots.items(), key=lambda slot: topology.reader(*slot[0])))
 
 
-@dataclass(frozen=True)
-class Holding:
+class Holding(NamedTuple):
     """Where batches depend on the data: how far one rank has read, and what it has read but not trained on."""
 
     pulled: int = 0
@@ -37,6 +37,10 @@ class Holding:
 
     def codes(self) -> list[int]:
         return [*(code for group in self.queue for pack in group for code in pack), *self.loose]
+
+    def without(self, place: int) -> "Holding":
+        """After the batch at this place in the queue is taken."""
+        return Holding(self.pulled, self.queue[:place] + self.queue[place + 1 :], self.loose, self.dry)
 
 
 @dataclass(frozen=True)
@@ -73,9 +77,9 @@ class Position:
         pulled = tuple(holding.pulled for holding in self.holdings[: self.topology.world_size])
         return PastLeg(self.topology, pulled, tuple(unused))
 
-    def at(self, step: int) -> "Position":
-        """A step of the plan on this leg."""
-        return Position(self.pass_number, self.topology, step, self.past)
+    def at(self, step: int, holdings: tuple[Holding, ...] = ()) -> "Position":
+        """Another step on this leg."""
+        return Position(self.pass_number, self.topology, step, self.past, holdings)
 
     def next_pass(self) -> "Position":
         return Position(self.pass_number + 1, self.topology)

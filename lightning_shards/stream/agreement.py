@@ -7,10 +7,9 @@ holdings, so a run that is resumed from them makes the same moves.
 
 import warnings
 from contextlib import closing, nullcontext
-from dataclasses import replace
 from itertools import groupby
 from time import perf_counter
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -30,13 +29,6 @@ from .stock import Formed, Stock, is_exhausted, pick
 from .tally import Tally
 from .transport import Parcel, pack, pin_memory
 from .workers import deliver_here
-
-
-class _Report(NamedTuple):
-    holding: Holding | None
-    """None if the others can tell it from the last one."""
-    tally: Tally | None
-    failure: str | None
 
 
 class Agreement:
@@ -76,7 +68,7 @@ class Agreement:
             self._finish(position)
             return None
         batch = self._take(position, ready, turn)
-        self._expected = replace(position, step=position.step + 1, holdings=tuple(self._holdings))
+        self._expected = position.at(position.step + 1, tuple(self._holdings))
         return batch, self._expected
 
     def report(self) -> None:
@@ -97,21 +89,21 @@ class Agreement:
             if self._rank is not None:
                 self._stock.fill(wanted, position, self._steps, self._pull)
         except Exception as error:
-            self._peers.exchange(_Report(None, None, f"{type(error).__name__}: {error}"))
+            self._peers.exchange(f"{type(error).__name__}: {error}")
             raise
-        stock, tally = self._stock, self._unreported
-        reports = self._peers.exchange(
-            _Report(stock.holding() if stock.changed else None, tally if tally.read else None, None)
-        )
+        # Built-in types, which pickle several times faster. A holding is left out if it follows from the last one.
+        stock = self._stock
+        reports = self._peers.exchange((tuple(stock.holding()) if stock.changed else None, vars(self._unreported)))
         stock.changed, self._unreported = False, Tally()
         for peer, report in enumerate(reports):
-            if report.failure:
-                raise PeerError(f"Rank {peer} failed while loading data. {report.failure}")
-            self._holdings[peer] = report.holding or self._holdings[peer]
-            if report.tally:
-                if report.tally.bad and not self._tally.bad and self._peers.rank == 0:
-                    warnings.warn(f"Skipping bad records. The first: {report.tally.examples[0]}", stacklevel=1)
-                self._tally.add(report.tally)
+            if isinstance(report, str):
+                raise PeerError(f"Rank {peer} failed while loading data. {report}")
+            holding, tally = report[0], Tally(**report[1])
+            if holding:
+                self._holdings[peer] = Holding(*holding)
+            if tally.bad and not self._tally.bad and self._peers.rank == 0:
+                warnings.warn(f"Skipping bad records. The first: {tally.examples[0]}", stacklevel=1)
+            self._tally.add(tally)
         self._tally.check(self._options.max_bad_share, self._feed.records, finished=False)
 
     def _pull(self, position: Position) -> Slot:
@@ -166,9 +158,7 @@ class Agreement:
     def _take(self, position: Position, ready: list[int], turn: int | None) -> Batch:
         me = self._peers.rank
         formed = self._stock.queue.pop(pick(ready[me], turn)) if ready[me] else []
-        for peer, holding in enumerate(self._holdings):
-            place = pick(ready[peer], turn)
-            self._holdings[peer] = replace(holding, queue=holding.queue[:place] + holding.queue[place + 1 :])
+        self._holdings = [held.without(pick(len(held.queue), turn)) for held in self._holdings]
         if not all(ready):
             lender = max(peer for peer, count in enumerate(ready) if count)
             for dry in (peer for peer, count in enumerate(ready) if not count):

@@ -1,6 +1,7 @@
 """The samples that one rank has read and not yet trained on."""
 
 from collections.abc import Callable, Iterable
+from operator import attrgetter
 from typing import Any
 
 from ..plan.hashing import key_of
@@ -12,6 +13,7 @@ from .maker import Sample, Slot
 Formed = list[list[Sample]]
 
 _GOLDEN = 0x9E3779B97F4A7C15
+_code, _length = attrgetter("code"), attrgetter("length")
 
 
 def pick(length: int, turn: int | None) -> int:
@@ -31,8 +33,8 @@ class Stock:
         self.changed = True
 
     def holding(self) -> Holding:
-        queue = tuple(tuple(tuple(sample.code for sample in pack) for pack in batch) for batch in self.queue)
-        return Holding(self.pulled, queue, tuple(sample.code for sample in self.loose), self.dry)
+        queue = tuple(tuple([tuple(map(_code, pack)) for pack in batch]) for batch in self.queue)
+        return Holding(self.pulled, queue, tuple(map(_code, self.loose)), self.dry)
 
     def restore(self, holding: Holding, samples: Iterable[Sample]) -> None:
         by_code = {sample.code: sample for sample in samples}
@@ -43,12 +45,12 @@ class Stock:
     def fill(self, batches: int, position: Position, steps: int, pull: Callable[[Position], Slot]) -> None:
         """Reads on until it has so many batches, or has read all `steps` of its share."""
         while len(self.queue) < batches and not is_exhausted(self.pulled, self.dry, position, steps):
-            tokens = sum(sample.length for sample in self.loose)
+            tokens = sum(map(_length, self.loose))
             while True:
                 slot = pull(position.at(self.pulled))
                 self.pulled, self.dry = self.pulled + 1, self.dry + 1 if slot.ended else 0
                 self.loose += slot.samples
-                tokens += sum(sample.length for sample in slot.samples)
+                tokens += sum(map(_length, slot.samples))
                 enough = self._grouping._is_pool(len(self.loose), tokens, self._batch_size)
                 if enough or is_exhausted(self.pulled, self.dry, position, steps):
                     break
@@ -92,17 +94,13 @@ class Stock:
         def formed(batches: list[Packs]) -> list[Formed]:
             return [[[self.loose[place] for place in pack] for pack in batch] for batch in batches]
 
-        lengths = [sample.length for sample in self.loose]
+        lengths = list(map(_length, self.loose))
         full, rest = self._grouping._group(lengths, self._batch_size, key_of(self._key, self.pulled))
         return formed(full), formed(rest)
 
 
 def is_exhausted(pulled: int, dry: int, position: Position, steps: int) -> bool:
     return pulled >= steps or dry >= position.topology.workers
-
-
-def _code(sample: Sample) -> int:
-    return sample.code
 
 
 def _halves(batch: Formed) -> list[Formed] | None:
