@@ -18,12 +18,12 @@ _MOST_PER_TICKET = 32
 class Tickets:
     """Tickets for the workers in turn, from `start` to the end of `last_pass`. Both are read as late as possible.
 
-    Without workers, a ticket holds up its rank, and so every rank that waits for it. With `in_step`, tickets end at
-    multiples of a power of two, so that ranks do their work at the same steps and not one after another.
+    An `inline` ticket holds up its rank, and so every rank that waits for it. With several ranks, those end at
+    multiples of a power of two, so that the ranks do their work at the same steps and not one after another.
     """
 
-    def __init__(self, feed: Feed, in_step: bool) -> None:
-        self._feed, self._in_step = feed, in_step
+    def __init__(self, feed: Feed, inline: bool) -> None:
+        self._feed, self._inline = feed, inline
         self.start: Position | None = None
         self.last_pass: float = 0
         self.batches = 1
@@ -32,9 +32,10 @@ class Tickets:
         position = self.start
         while position is not None and position.pass_number <= self.last_pass:
             steps, workers = self._feed.schedule(position).steps, position.topology.workers
-            step = position.step
+            step, aligned = position.step, self._inline and position.topology.world_size > 1
             while step < steps:
-                end = min(step + self._length_from(step) * workers, steps)
+                period = 1 << (self.batches.bit_length() - 1)
+                end = min(step + (period - step % period if aligned else self.batches * workers), steps)
                 for first in range(step, min(step + workers, end)):
                     yield Ticket(position.at(first), len(range(first, end, workers)))
                 step = end
@@ -46,18 +47,12 @@ class Tickets:
         share = max(seconds / _SECONDS_PER_TICKET, delivery.size / _BYTES_PER_TICKET, 0.5)
         self.batches = max(min(int(delivery.ticket.batches / share), _MOST_PER_TICKET), 1)
 
-    def _length_from(self, step: int) -> int:
-        if not self._in_step:
-            return self.batches
-        period = 1 << self.batches.bit_length() - 1
-        return period - step % period
-
 
 class Pipeline:
     """Gives the batch at any position. Asked for out of turn, it has the workers start again from there."""
 
     def __init__(self, feed: Feed, new_maker: Callable[[], BatchMaker], options: Options, meter: Meter) -> None:
-        self.tickets = Tickets(feed, in_step=not options.num_workers)
+        self.tickets = Tickets(feed, inline=not options.num_workers)
         self._feed, self.meter = feed, meter
         self.workers = make_workers(new_maker, options, self.tickets)
         self._deliveries: Iterator[Delivery] = iter(())

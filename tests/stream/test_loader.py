@@ -86,9 +86,9 @@ def test_unshuffled_is_file_order(path, workers, sharding):
 
 
 def test_without_workers_ranks_work_at_the_same_steps_whatever_their_first_tickets_were():
-    loader = ShardedDataModule(FromDataset(range(64)), batch_size=1).loader("train")
+    loader = ShardedDataModule(FromDataset(range(128)), batch_size=1).loader("train", world_size=2)
     for first, later in [(1, 8), (3, 11), (5, 15)]:
-        tickets, steps = Tickets(loader._feed, in_step=True), []
+        tickets, steps = Tickets(loader._feed, inline=True), []
         tickets.start, tickets.batches = loader._start.position.at(3), first
         for ticket in tickets:
             steps.append(range(ticket.position.step, ticket.position.step + ticket.batches))
