@@ -62,7 +62,7 @@ def main():
     path = parser.parse_args().path
     print_header("Ranks", "Batching", "Padding", "Costliest rank above the cheapest, mean over steps")
     for world_size in 2, 3:
-        for budget in 4096, 8192, 16384:
+        for budget in 4096, 8192, 16384, 32768:
             measured = sizes(Bytes(path, batching=TokenBudget(budget), batch_size=64), world_size, "attention_mask")
             tokens, costs = measured[..., 0], measured[..., 1]
             spread = (costs.max(axis=0) - costs.min(axis=0)) / costs.mean(axis=0)

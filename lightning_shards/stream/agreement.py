@@ -6,6 +6,7 @@ holdings, so a run that is resumed from them makes the same moves.
 """
 
 import warnings
+from collections.abc import Iterable
 from contextlib import closing, nullcontext
 from itertools import groupby
 from time import perf_counter
@@ -46,13 +47,18 @@ class Agreement:
     def next(self, position: Position) -> tuple[Batch, Position] | None:
         """The batch at this position, and the position after it. None at the end of the pass."""
         restart, self._expected = position is not self._expected, None
-        turn = position.step if self._grouping._by_cost else None
-        size, wanted, regrouped = self._peers.size, 1, False
+        size, turn = self._peers.size, self._turn(position)
+        wanted, regrouped, may_team_up = 1, False, not position.step
         while True:
             self._exchange(position, wanted, restart)
             restart = False
             ready = [len(holding.queue) for holding in self._holdings]
             live = sum(not self._is_exhausted(peer, position) for peer in range(size))
+            if may_team_up and not live:
+                may_team_up = False
+                if teams := self._grouping._teams([len(held.codes()) for held in self._holdings], sum(ready)):
+                    self._team_up(teams)
+                    continue
             # A second step in hand lets the last two be shared out, where the very last has too few for all ranks.
             short = 2 * size - sum(ready)
             if all(ready) or (regrouped and sum(ready) < size and max(ready) <= 1):
@@ -76,6 +82,13 @@ class Agreement:
         tally, self._tally = self._tally, Tally()
         if self._peers.rank == 0:
             tally.report(self._hooks.split)
+
+    def _turn(self, position: Position) -> int | None:
+        """Data that fits in one pool gives much the same batches in each pass, so their order has to differ."""
+        if not self._grouping._by_cost:
+            return None
+        shuffles = self._options.shuffle and position.step
+        return position.step + (key_of(self._feed.seed, "turn", position.pass_number) if shuffles else 0)
 
     def _is_exhausted(self, peer: int, position: Position) -> bool:
         holding = self._holdings[peer]
@@ -146,14 +159,24 @@ class Agreement:
                 elif self._peers.rank == dry:
                     self._stock.add(self._receive(donor))
 
+    def _team_up(self, teams: list[list[int]]) -> None:
+        for leader, *others in teams:
+            if self._peers.rank in others:
+                self._send(self._stock.give_all(), leader)
+                self._stock.add(self._receive(leader))
+            elif self._peers.rank == leader:
+                hands = self._stock.deal(self._gather(others), 1 + len(others))
+                for peer, hand in zip(others, hands, strict=True):
+                    self._send(hand, peer)
+
     def _regroup(self) -> None:
-        samples = self._stock.give_all()
         if self._peers.rank:
-            self._send(samples, 0)
-            return
-        for peer in range(1, self._peers.size):
-            samples += self._receive(peer)
-        self._stock.regroup(samples, self._peers.size, self._options.drop_last)
+            self._send(self._stock.give_all(), 0)
+        else:
+            self._stock.regroup(self._gather(range(1, self._peers.size)), self._peers.size, self._options.drop_last)
+
+    def _gather(self, others: Iterable[int]) -> list[Sample]:
+        return self._stock.give_all() + [sample for peer in others for sample in self._receive(peer)]
 
     def _take(self, position: Position, ready: list[int], turn: int | None) -> Batch:
         me = self._peers.rank

@@ -16,6 +16,8 @@ Packs = list[list[int]]
 
 _POOL_SAMPLES = 2048
 _POOL_PACKS = 64
+# With so many batches to sort into, a rank pads too little for it to be worth moving samples.
+_ENOUGH_BATCHES = 32
 
 
 class Grouping(ABC):
@@ -30,6 +32,14 @@ class Grouping(ABC):
     @abstractmethod
     def _group(self, lengths: Sequence[int], batch_size: int, key: int) -> tuple[list[Packs], list[Packs]]:
         """The pool as full batches, and as the batches that could be better with more samples."""
+
+    def _teams(self, samples: Sequence[int], batches: int) -> list[list[int]]:
+        """Ranks that should form their batches together, given each one's whole share and all their batches."""
+        return []
+
+    def _levelled(self, lengths: Sequence[int], batch_size: int, ranks: int) -> "Grouping":
+        """How to group the last samples of a pass."""
+        return self
 
     def _arrange(self, packs: list[list[Any]]) -> list[Any]:
         """What `collate` is given."""
@@ -94,6 +104,30 @@ class TokenBudget(Batching):
             full.append(batch)
             start += count
         return full, []
+
+    def _teams(self, samples: Sequence[int], batches: int) -> list[list[int]]:
+        """Neighbours whose shares fit in one pool."""
+        if batches >= _ENOUGH_BATCHES * len(samples):
+            return []
+        teams: list[list[int]] = []
+        room = -1
+        for rank, count in enumerate(samples):
+            if count > room:
+                teams.append([])
+                room = _POOL_SAMPLES
+            teams[-1].append(rank)
+            room -= count
+        return [team for team in teams if len(team) > 1]
+
+    def _levelled(self, lengths: Sequence[int], batch_size: int, ranks: int) -> Grouping:
+        """The smallest budget that takes no more steps, so that no rank is left with a much smaller batch."""
+
+        def steps(budget: int) -> int:
+            return -(-sum(map(len, TokenBudget(budget)._group(lengths, batch_size, 0))) // ranks)
+
+        fewest, longest = steps(self.max_tokens), max([1, *lengths])
+        budgets = range(longest, min(self.max_tokens, longest * batch_size) + 1)
+        return TokenBudget(budgets[bisect_left(budgets, True, key=lambda budget: steps(budget) <= fewest)])
 
     @property
     def _longest(self) -> int:

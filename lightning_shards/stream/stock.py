@@ -54,9 +54,7 @@ class Stock:
                 enough = self._grouping._is_pool(len(self.loose), tokens, self._batch_size)
                 if enough or is_exhausted(self.pulled, self.dry, position, steps):
                     break
-            full, rest = self._group()
-            self.loose = sorted((sample for batch in rest for pack in batch for sample in pack), key=_code)
-            self.add(full)
+            self._form()
 
     def add(self, batches: list[Formed]) -> None:
         self.queue += batches
@@ -73,10 +71,20 @@ class Stock:
         self.queue, self.loose, self.changed = [], [], True
         return samples
 
+    def deal(self, samples: list[Sample], ranks: int) -> list[list[Formed]]:
+        """Forms the batches of so many ranks. It keeps the first one's, and returns those of the others."""
+        self.loose = sorted(samples, key=_code)
+        self._form()
+        self.queue, *hands = (self.queue[rank::ranks] for rank in range(ranks))
+        return hands
+
     def regroup(self, samples: list[Sample], ranks: int, drop_last: bool) -> None:
         """Forms the last batches of a pass, as many as give every rank one in each step, if it can."""
         self.loose = sorted(samples, key=_code)
-        full, rest = self._group()
+        grouping = self._grouping
+        if not drop_last:
+            grouping = grouping._levelled(list(map(_length, self.loose)), self._batch_size, ranks)
+        full, rest = self._group(grouping)
         batches = full + rest
         if drop_last:
             batches = full + [batch for batch in rest if len(batch) == self._batch_size]
@@ -90,12 +98,17 @@ class Stock:
         self.loose = []
         self.add(batches)
 
-    def _group(self) -> tuple[list[Formed], list[Formed]]:
+    def _form(self) -> None:
+        full, rest = self._group(self._grouping)
+        self.loose = sorted((sample for batch in rest for pack in batch for sample in pack), key=_code)
+        self.add(full)
+
+    def _group(self, grouping: Grouping) -> tuple[list[Formed], list[Formed]]:
         def formed(batches: list[Packs]) -> list[Formed]:
             return [[[self.loose[place] for place in pack] for pack in batch] for batch in batches]
 
         lengths = list(map(_length, self.loose))
-        full, rest = self._grouping._group(lengths, self._batch_size, key_of(self._key, self.pulled))
+        full, rest = grouping._group(lengths, self._batch_size, key_of(self._key, self.pulled))
         return formed(full), formed(rest)
 
 

@@ -5,6 +5,7 @@ import math
 import random
 from collections import Counter
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
@@ -74,15 +75,16 @@ topologies = st.tuples(st.integers(1, 4), st.sampled_from([0, 0, 2]))
     batcher=st.sampled_from([None, TokenBudget(60), Packing(40)]),
     batch_size=st.integers(1, 9),
     shuffle=st.booleans(),
+    pool=st.sampled_from([30, 30, 160, 400]),
     chain=st.lists(st.tuples(topologies, st.floats(0, 1)), min_size=1, max_size=3),
 )
-def test_once_in_equal_steps_across_chains_of_resumes(folder, kind, rule, batcher, batch_size, shuffle, chain):
+def test_once_in_equal_steps_across_chains_of_resumes(folder, kind, rule, batcher, batch_size, shuffle, pool, chain):
     options = {"batch_size": batch_size, "batching": batcher, "shuffle": shuffle, "shuffle_buffer": "6KB"}
     data = Filtered(**DATA[kind](folder), **options, worker_type="thread")
     data.rule = rule
     expected, seen, state = list(filter(rule, range(300))), [], None
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(batching, "_POOL_SAMPLES", 30)
+        patch.setattr(batching, "_POOL_SAMPLES", pool)
         patch.setattr(batching, "_POOL_PACKS", 4)
         for topology, share in chain:
             rest = play(data, topology, state=state)
@@ -217,3 +219,61 @@ def test_the_first_batch_is_the_costliest():
         for b in ShardedDataModule(FromDataset(samples), batching=TokenBudget(999)).loader("train")
     ]
     assert costs[0] == max(costs) <= 999 and costs != sorted(costs, reverse=True)
+
+
+class Lengths(ShardedDataModule):
+    def sample_length(self, sample):
+        return sample[1]
+
+    def collate(self, samples, split):
+        return samples
+
+
+def by_length(lengths, budget, **options):
+    samples = FromDataset(list(enumerate(lengths)))
+    return Lengths(samples, samples, batching=TokenBudget(budget), batch_size=64, **options)
+
+
+def costs_of(played):
+    """The padded sizes, by rank and step."""
+    return np.array([[len(step.value) * max(n for _, n in step.value) for step in rank] for rank in played.ranks])
+
+
+SKEWED = [int(random.Random(i).lognormvariate(5, 0.4)) for i in range(1200)]
+
+
+@pytest.mark.parametrize(("ranks", "pool"), [(3, 2048), (7, 2048), (6, 600)])
+def test_small_shares_are_sorted_together(monkeypatch, ranks, pool):
+    monkeypatch.setattr(batching, "_POOL_SAMPLES", pool)
+    played = play(by_length(SKEWED, 4000), (ranks, 0))
+    assert sorted(i for rank in played.ranks for step in rank for i in step.ids) == list(range(1200))
+    monkeypatch.setattr(batching, "_ENOUGH_BATCHES", 0)
+    together, apart = costs_of(played), costs_of(play(by_length(SKEWED, 4000), (ranks, 0)))
+    assert together.sum() - sum(SKEWED) < 0.6 * (apart.sum() - sum(SKEWED))
+    assert together.max() <= 4000 and (together[:, 0] >= together[:, :-2].max(axis=1)).all()
+
+
+def test_samples_stay_on_their_rank_where_it_has_batches_enough():
+    data = by_length(SKEWED, 1000)
+    played = play(data, (2, 0))
+    for rank, steps in enumerate(played.ranks):
+        own = {i for batch in data.loader("train", rank=rank, world_size=2) for i, _ in batch}
+        assert own.issuperset(i for step in steps[:60] for i in step.ids)
+
+
+def test_the_last_batches_cost_alike():
+    assert costs_of(play(by_length([10] * 51, 100), (3, 0))).T.tolist() == [[100] * 3, [70] * 3]
+
+
+def test_data_within_one_pool_comes_in_a_new_order_for_each_epoch_and_seed():
+    def orders(split, seed):
+        loader = by_length(range(1, 300), 999, seed=seed).loader(split)
+        return {tuple(batch[0] for batch in loader) for _ in range(3)}
+
+    assert len(orders("train", 1) | orders("train", 2)) == 6
+    assert len(orders("val", 1) | orders("val", 2)) == 1
+
+
+def test_a_token_budget_with_drop_last_loses_less_than_a_step():
+    played = play(by_length([10] * 200, 70, drop_last=True), (3, 0))
+    assert costs_of(played).tolist() == [[70] * 9] * 3
