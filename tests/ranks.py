@@ -35,6 +35,13 @@ def free_port():
         return probe.getsockname()[1]
 
 
+def wait_until(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
 def on_ranks(world_size, function, *, may_fail=False):
     """What `function()` returns on each rank. A hang is a failure."""
     port = free_port()

@@ -5,7 +5,6 @@ import pickle
 import signal
 import subprocess
 import sys
-import time
 from collections import namedtuple
 from functools import partial
 from pathlib import Path
@@ -18,7 +17,7 @@ from lightning_shards import ShardedDataModule
 from lightning_shards.errors import DataError, OptionError
 from lightning_shards.sources.shared import Shared
 from lightning_shards.testing import check
-from tests.ranks import Evaluates, Failed, Trains, free_port, ids_of, make_trainer, on_ranks
+from tests.ranks import Evaluates, Failed, Trains, free_port, ids_of, make_trainer, on_ranks, wait_until
 
 FORK = multiprocessing.get_context("fork")
 SCRIPT = """
@@ -201,13 +200,6 @@ def test_a_failing_factory_fails_every_rank(tmp_path):
     assert all(isinstance(outcome, Failed) for outcome in outcomes)
     assert "no more data" in outcomes[0].text
     assert not files_in(tmp_path)
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + 60
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
 
 
 def test_two_jobs_at_once_keep_their_own_data(tmp_path):

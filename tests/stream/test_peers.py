@@ -11,7 +11,7 @@ import torch
 
 from lightning_shards.stream import link, peers
 from lightning_shards.stream.peers import GlooPeers, PeerError
-from tests.ranks import on_ranks
+from tests.ranks import on_ranks, wait_until
 
 ROOM = link._FRAME - link._HEAD
 
@@ -24,11 +24,6 @@ def join(size, rank_of=lambda process: process, timeout=None):
 
 def message(rank, length):
     return random.Random(rank * length).randbytes(length)
-
-
-def wait_for(*paths):
-    while not all(path.exists() for path in paths):
-        time.sleep(0.01)
 
 
 @pytest.mark.parametrize("fan_out", [2, 8])
@@ -64,7 +59,7 @@ def test_a_death_reaches_every_rank_although_the_others_live_on(monkeypatch, tmp
         with pytest.raises(PeerError, match="Another rank has failed") as kept:
             us.exchange(None)
         (tmp_path / str(us.rank)).touch()
-        wait_for(*(tmp_path / str(rank) for rank in range(4) if rank != dead))
+        wait_until(lambda: all((tmp_path / str(rank)).exists() for rank in range(4) if rank != dead))
         return kept.type
 
     assert on_ranks(4, rank, may_fail=True).count(PeerError) == 3
@@ -77,7 +72,7 @@ def test_the_time_out_counts_waiting_and_not_the_time_between_steps(tmp_path):
         time.sleep(2.5)
         assert us.exchange(us.rank) == [0, 1]
         if us.rank:
-            return wait_for(tmp_path / "gave up")
+            return wait_until((tmp_path / "gave up").exists)
         with pytest.raises(PeerError, match=r"stopped answering.*Timed out"):
             us.exchange(None)
         (tmp_path / "gave up").touch()
