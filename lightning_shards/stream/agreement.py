@@ -1,8 +1,8 @@
 """Equal steps where the number of batches depends on the data.
 
 Before each step the ranks exchange what they hold. From that, each works out the same next move: train, read
-on, hand batches to a rank that has run dry, or form the pass's last batches. Each move depends only on the
-holdings, so a run that is resumed from them makes the same moves.
+on, sort small shares together, hand batches to a rank that has run dry, or form the pass's last batches. Each
+move depends only on the holdings, so a run that is resumed from them makes the same moves.
 """
 
 import warnings
@@ -87,8 +87,10 @@ class Agreement:
         """Data that fits in one pool gives much the same batches in each pass, so their order has to differ."""
         if not self._grouping._by_cost:
             return None
-        shuffles = self._options.shuffle and position.step
-        return position.step + (key_of(self._feed.seed, "turn", position.pass_number) if shuffles else 0)
+        # Turn 0 takes the costliest batch, so the first step keeps it.
+        if not position.step or not self._options.shuffle:
+            return position.step
+        return position.step + key_of(self._feed.seed, "turn", position.pass_number)
 
     def _is_exhausted(self, peer: int, position: Position) -> bool:
         holding = self._holdings[peer]
