@@ -14,6 +14,7 @@ from ..storage.discovery import format_suffix
 from . import npy
 from .array_table import ArrayTable
 from .files import Block, Paths
+from .index_key import IndexKey
 from .source import Index
 from .tables import TableSource
 
@@ -44,6 +45,7 @@ class Arrays(TableSource):
     """
 
     suffixes = (".npy", ".npz")
+    _index_key = IndexKey("lightning_shards.sources.arrays", ("records",))
 
     def __init__(self, paths: Paths, records: Literal["rows", "arrays"] = "rows", **options: Any) -> None:
         super().__init__(paths, **options)

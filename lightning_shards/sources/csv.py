@@ -12,6 +12,7 @@ from ..storage.datafile import DataFile
 from .csv_dialect import Dialect, Span, dialect_of
 from .csv_header import Header, HeaderFinder, newline_in
 from .files import Block, Paths
+from .index_key import IndexKey
 from .lines import LineSource, line_starts, newline_of, split_lines
 from .text import not_decodable
 
@@ -44,6 +45,7 @@ class Csv(LineSource):
     """
 
     suffixes = (".csv", ".tsv")
+    _index_key = IndexKey("lightning_shards.sources.csv", ("delimiter", "skip_lines", "quoting"))
 
     def __init__(
         self,

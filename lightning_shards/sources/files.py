@@ -28,6 +28,7 @@ from ..storage.remote_cache import RemoteCache
 from ..storage.sizes import format_bytes, parse_bytes
 from ..storage.stored import StoredFile
 from ..storage.urls import redact
+from .index_key import IndexKey, index_name, keyed_options
 from .source import Index, Source
 
 # LightningCLI reads anything as an os.PathLike and prints anything as a Path, even a list. So Path comes last.
@@ -83,6 +84,7 @@ class FileSource(Source):
 
     suffixes: ClassVar[tuple[str, ...]] = ()
     """The extensions to take from a folder, compression aside. Empty means all."""
+    _index_key = IndexKey("lightning_shards.sources.files", ("max_record_bytes",))
 
     def __init__(
         self,
@@ -119,18 +121,13 @@ class FileSource(Source):
 
     def scan_options(self) -> dict[str, Any]:
         """What `scan` depends on besides the file. When it changes, files are indexed again."""
-        return {
-            name: value
-            for name, value in vars(self).items()
-            if name != "paths" and not name.startswith("_") and _is_plain(value)
-        }
+        return keyed_options(self)
 
     def index(self, cache_dir: Path) -> Index:
         return self._index_of(self._listed(cache_dir), cache_dir)
 
     def _index_of(self, stored: list[StoredFile], cache_dir: Path, quiet: bool = False) -> Index:
-        kind = f"{type(self).scan.__module__}.{type(self).__qualname__}"
-        cache = IndexCache(cache_dir, f"{kind} {sorted(self.scan_options().items())}")
+        cache = IndexCache(cache_dir, index_name(self))
         entries = self._entries(stored, cache, quiet)
         table = np.frombuffer(b"".join(entry.blocks for entry in entries), "<i8").reshape(-1, len(Block._fields))
         row_bytes = 8 * len(Block._fields)
@@ -294,9 +291,3 @@ def sample_of(file: StoredFile) -> bytes:
 
 def _digest(data: bytes) -> str:
     return hashlib.blake2b(data, digest_size=8).hexdigest()
-
-
-def _is_plain(value: Any) -> bool:
-    if isinstance(value, list | tuple):
-        return all(map(_is_plain, value))
-    return value is None or isinstance(value, str | bytes | int | float)

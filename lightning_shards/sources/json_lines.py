@@ -12,6 +12,7 @@ from ..errors import DataError
 from ..storage.datafile import DataFile
 from ..storage.names import format_suffix
 from .files import Block
+from .index_key import IndexKey
 from .json_array import NotOneArray, find_elements, split_elements
 from .json_bulk import collate_objects, decode_all, decode_one
 from .lines import WHITESPACE, LineSource, newline_of
@@ -26,6 +27,7 @@ class JsonLines(LineSource):
     """
 
     suffixes = (".jsonl", ".ndjson", ".json")
+    _index_key = IndexKey("lightning_shards.sources.json_lines")
 
     def scan(self, file: DataFile) -> Iterator[Block]:
         if format_suffix(file.name) not in (".jsonl", ".ndjson"):

@@ -10,6 +10,7 @@ from isal import isal_zlib
 from ..plan.hashing import Ints
 from ..storage.datafile import DataFile
 from .files import Block
+from .index_key import IndexKey
 from .text import TextSource, not_decodable
 
 WHITESPACE = b" \t\n\r\v\f"
@@ -18,6 +19,8 @@ _PIECE = 120 << 10
 
 
 class LineSource(TextSource):
+    _index_key = IndexKey("lightning_shards.sources.lines")
+
     def scan(self, file: DataFile) -> Iterator[Block]:
         offset = self._sniff(file)
         if self._ends_lines_with_cr(file, offset):

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from ..errors import DataError, OptionError, ShardsError
 from ..storage.datafile import DataFile
 from .files import Block, Paths
+from .index_key import IndexKey
 from .source import Index
 from .tables import TableSource
 
@@ -29,6 +30,7 @@ class Parquet(TableSource):
     """
 
     suffixes = (".parquet", ".parq", ".pq")
+    _index_key = IndexKey("lightning_shards.sources.parquet", ("columns",))
 
     def __init__(self, paths: Paths, columns: Sequence[str] | None = None, **options: Any) -> None:
         super().__init__(paths, **options)

@@ -14,6 +14,7 @@ from isal import isal_zlib
 from ..errors import DataError
 from ..storage.datafile import DataFile, skip
 from .files import Block, FileSource
+from .index_key import IndexKey
 from .source import Index
 from .tar_headers import FILE, LINK, OTHER, SPARSE, BadArchiveError, members, padded
 
@@ -37,6 +38,7 @@ class Tar(FileSource):
     """
 
     suffixes = (".tar",)
+    _index_key = IndexKey("lightning_shards.sources.tar")
 
     def index(self, cache_dir: Path) -> Index:
         index = super().index(cache_dir)

@@ -13,6 +13,7 @@ from ..errors import DataError, OptionError
 from ..plan.hashing import Ints
 from ..storage.datafile import DataFile, skip
 from .files import Block, FileSource, Paths
+from .index_key import IndexKey
 
 # UTF-32's little-endian mark starts with UTF-16's, so it goes first.
 _MARKS = {
@@ -31,6 +32,8 @@ class TextSource(FileSource):
         encoding: The encoding of files that have no byte order mark.
         **options: Those of `FileSource`.
     """
+
+    _index_key = IndexKey("lightning_shards.sources.text", ("encoding",))
 
     def __init__(self, paths: Paths, *, encoding: str = "utf-8", **options: Any) -> None:
         super().__init__(paths, **options)
