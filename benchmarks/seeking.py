@@ -15,8 +15,9 @@ from pathlib import Path
 from isal import igzip
 
 from lightning_shards import JsonLines
-from lightning_shards.sources.catalog import BlockReader, Catalog
-from lightning_shards.storage.decoders.zstd_frames import zstd
+from lightning_shards.loading.blocks import BlockReader
+from lightning_shards.sources.indexed import IndexedSource
+from lightning_shards.storage.compression.zstd_frames import zstd
 
 MB = 1 << 20
 
@@ -53,12 +54,12 @@ def one_pass(path, open_file):
             io.BytesIO(data).readlines()
 
 
-def in_random_order(catalog):
-    starts = [block for block, joined in enumerate(catalog.joined) if not joined]
+def in_random_order(indexed):
+    starts = [block for block, joined in enumerate(indexed.joined) if not joined]
     random.Random(0).shuffle(starts)
-    reader = BlockReader(catalog)
+    reader = BlockReader(indexed)
     for start in starts:
-        for _ in reader.read(list(range(start, catalog.unit_end(start)))):
+        for _ in reader.read(list(range(start, indexed.unit_end(start)))):
             pass
 
 
@@ -71,9 +72,9 @@ def main():
         with tempfile.TemporaryDirectory() as folder:
             path, cache = Path(folder, "data.jsonl"), Path(folder, "cache")
             path.write_bytes(compress(data))
-            indexing = cpu_time(Catalog, JsonLines(path), cache)
-            catalog = Catalog(JsonLines(path), cache)
-            rounds = [(cpu_time(one_pass, path, open_file), cpu_time(in_random_order, catalog)) for _ in range(3)]
+            indexing = cpu_time(IndexedSource, JsonLines(path), cache)
+            indexed = IndexedSource(JsonLines(path), cache)
+            rounds = [(cpu_time(one_pass, path, open_file), cpu_time(in_random_order, indexed)) for _ in range(3)]
             whole, scattered = map(min, zip(*rounds, strict=True))
             table = sum(entry.stat().st_size for entry in cache.rglob("*.seek")) / path.stat().st_size
         speed = len(data) / MB / whole

@@ -6,55 +6,57 @@ from typing import TYPE_CHECKING, Any
 # Names are imported on first use, because torch and Lightning take seconds to load.
 _HOMES = {
     "Aligned": "sources.aligned",
-    "Arrays": "sources.arrays",
-    "Block": "sources.files",
-    "Csv": "sources.csv",
+    "Arrays": "formats.numpy.source",
+    "Block": "sources.contract.indexing",
+    "Csv": "formats.csv.source",
     "DataFile": "storage.datafile",
     "DataMonitor": "callbacks.monitor",
-    "FileSource": "sources.files",
+    "FileSource": "sources.contract.files",
     "FromDataset": "sources.from_dataset",
     "FromIterable": "sources.from_iterable",
-    "Index": "sources.source",
-    "JsonLines": "sources.json_lines",
+    "Index": "sources.contract.source",
+    "JsonLines": "formats.json.source",
     "Mix": "sources.mix",
-    "Packing": "stream.batching",
-    "Parquet": "sources.parquet",
+    "Packing": "batching.packing",
+    "Parquet": "formats.parquet.source",
     "PredictionWriter": "callbacks.predictions",
     "Shared": "sources.shared",
     "ShardedDataModule": "datamodule",
-    "ShardedDataset": "stream.dataset",
+    "ShardedDataset": "dataset",
     "ShardsError": "errors",
-    "Source": "sources.source",
-    "Tar": "sources.tar",
-    "TextLines": "sources.text_lines",
-    "TokenBudget": "stream.batching",
+    "Source": "sources.contract.source",
+    "Tar": "formats.tar.source",
+    "TextLines": "formats.text.source",
+    "TokenBudget": "batching.token_budget",
+    "decoder": "sources.contract.source",
 }
 __all__ = list(_HOMES)
 
 if TYPE_CHECKING:
+    from .batching.packing import Packing as Packing
+    from .batching.token_budget import TokenBudget as TokenBudget
     from .callbacks.monitor import DataMonitor as DataMonitor
     from .callbacks.predictions import PredictionWriter as PredictionWriter
     from .datamodule import ShardedDataModule as ShardedDataModule
+    from .dataset import ShardedDataset as ShardedDataset
     from .errors import ShardsError as ShardsError
+    from .formats.csv.source import Csv as Csv
+    from .formats.json.source import JsonLines as JsonLines
+    from .formats.numpy.source import Arrays as Arrays
+    from .formats.parquet.source import Parquet as Parquet
+    from .formats.tar.source import Tar as Tar
+    from .formats.text.source import TextLines as TextLines
     from .sources.aligned import Aligned as Aligned
-    from .sources.arrays import Arrays as Arrays
-    from .sources.csv import Csv as Csv
-    from .sources.files import Block as Block
-    from .sources.files import FileSource as FileSource
+    from .sources.contract.files import FileSource as FileSource
+    from .sources.contract.indexing import Block as Block
+    from .sources.contract.source import Index as Index
+    from .sources.contract.source import Source as Source
+    from .sources.contract.source import decoder as decoder
     from .sources.from_dataset import FromDataset as FromDataset
     from .sources.from_iterable import FromIterable as FromIterable
-    from .sources.json_lines import JsonLines as JsonLines
     from .sources.mix import Mix as Mix
-    from .sources.parquet import Parquet as Parquet
     from .sources.shared import Shared as Shared
-    from .sources.source import Index as Index
-    from .sources.source import Source as Source
-    from .sources.tar import Tar as Tar
-    from .sources.text_lines import TextLines as TextLines
     from .storage.datafile import DataFile as DataFile
-    from .stream.batching import Packing as Packing
-    from .stream.batching import TokenBudget as TokenBudget
-    from .stream.dataset import ShardedDataset as ShardedDataset
 else:
 
     def __getattr__(name: str) -> Any:

@@ -1,26 +1,29 @@
 """The DataModule: options, hooks and wiring."""
 
 from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
 from lightning.pytorch import LightningDataModule
 from lightning.pytorch.trainer.states import TrainerFn, TrainerStatus
 
+from .batching import packing, token_budget  # noqa: F401 - LightningCLI lists only the subclasses that are imported
+from .batching.policy import Batching, policy_of
+from .batching.rank_group import default_group
+from .batching.sequences import default_sample_length
+from .checks import check_count
 from .errors import OptionError
+from .loading.loader import BatchInfo, Loader
+from .loading.options import Hooks, Options, Split, default_seed
+from .loading.planned.opening import open_on_rank_zero
+from .loading.spec import Spec
+from .loading.standalone import HandRankedLoader, UnrankedLoader
+from .loading.summary import Summary, summarize
+from .sources.contract.source import Source
 from .sources.detect import Data, as_source, check_data
-from .sources.source import Source
 from .storage import redact
-from .stream.batching import Batching, default_sample_length
-from .stream.checks import check_count
-from .stream.collate import collate
-from .stream.dataset import ShardedDataset, default_seed
-from .stream.feeds import open_on_rank_zero
-from .stream.loader import BatchInfo, Loader
-from .stream.options import Hooks, Options, Split
-from .stream.peers import default_peers
-from .stream.standalone import HandRankedLoader, UnrankedLoader
-from .stream.summary import Summary, summarize
 from .trainer.quirks import HiddenWithoutValidation, clean_hyperparameters
 from .trainer.run import Run
 from .trainer.tracker import Tracker
@@ -31,6 +34,7 @@ OneSet = Source | str | list[str] | list[Path] | Path
 ManySets = Source | str | list[str] | list[Path] | dict[str, OneSet] | Path
 
 _SPLITS_OF_STAGE = {"fit": ("train", "val"), "validate": ("val",), "test": ("test",), "predict": ("predict",)}
+_HOOKS = ("keep", "transform", "sample_length", "collate")
 _SPLITS = ("train", "val", "test", "predict")
 
 
@@ -126,7 +130,7 @@ class ShardedDataModule(LightningDataModule):
         With `Packing`, `samples` is a list of packs, each a list of samples. Where the number of batches depends
         on the data, this runs in the training process, since samples may move between ranks until then.
         """
-        return self.batching._collate(samples) if self.batching else collate(samples)
+        return policy_of(self.batching, self.batch_size).collate(samples)
 
     # Methods to call.
 
@@ -134,16 +138,15 @@ class ShardedDataModule(LightningDataModule):
         self, split: str, *, name: str | None = None, rank: int = 0, world_size: int = 1, epoch: int = 0
     ) -> Loader:
         """The batches that a rank would get, with no Trainer. `name` chooses from a dict of sets."""
-        dataset = self.__dataset_by_name(split, name, rank, world_size)
-        if dataset._dispatches and (peers := default_peers(rank, world_size)):
-            dataset._source = open_on_rank_zero(
-                self.__given(split)[name], dataset._options, dataset._hooks.split, peers
-            )
-        return HandRankedLoader(dataset, epoch)
+        spec = self.__spec_by_name(split, name, rank, world_size)
+        if spec.dispatches and (group := default_group(rank, world_size)):
+            opened = open_on_rank_zero(self.__given(split)[name], spec.options, spec.hooks.split, group)
+            spec = replace(spec, given=opened)
+        return HandRankedLoader(spec, epoch)
 
     def plan(self, split: str = "train", *, name: str | None = None, world_size: int = 1) -> Summary:
         """What a run would do with this split. Print it."""
-        return summarize(self.__dataset_by_name(split, name, 0, world_size))
+        return summarize(self.__spec_by_name(split, name, 0, world_size))
 
     def batch_info(self, batch_idx: int, dataloader_idx: int | None = None) -> BatchInfo:
         """Inside a `*_step`: the batch's `ids`, `is_padding` and `weight`. With several loaders, say which."""
@@ -171,25 +174,25 @@ class ShardedDataModule(LightningDataModule):
             return  # The rank is not known yet, and only rank 0 may touch the data.
         for split in _SPLITS_OF_STAGE.get(stage or "", _SPLITS):
             for key, data in self.__sets(split).items():
-                dataset = self.__dataset(Split(split, key), data, run)
-                steps = dataset._steps()
+                spec = self.__spec(Split(split, key), data, run)
+                steps = spec.steps
                 if run is not None and split == "train" and run.trainer.state.fn == "fit":
-                    run.limit.set(dataset._options.steps_per_epoch or steps)
+                    run.limit.set(spec.options.steps_per_epoch or steps)
         if run is not None:
             run.check_ranks_agree()
 
     def train_dataloader(self) -> Any:
         run = self.__current_run()
-        dataset = self.__dataset(Split("train"), self.__given("train")[None], run)
+        spec = self.__spec(Split("train"), self.__given("train")[None], run)
         if run is None:
-            return UnrankedLoader(dataset)
+            return UnrankedLoader(spec)
         if self._shards_tracker is None or run.trainer.state.fn != "fit":
-            return run.adopt(Loader(dataset))
-        loader = run.adopt(TrainLoader(dataset, self._shards_tracker))
-        run.limit.set(loader._whole_epoch())
+            return run.adopt(Loader(spec))
+        loader = run.adopt(TrainLoader(spec, self._shards_tracker))
+        run.limit.set(loader.stream.epoch_steps)
         return loader
 
-    @HiddenWithoutValidation
+    @partial(HiddenWithoutValidation, is_set_up=lambda self: self._shards_run is not None)
     def val_dataloader(self) -> Any:
         return self.__evaluation_loaders("val")
 
@@ -283,27 +286,28 @@ class ShardedDataModule(LightningDataModule):
             hook = getattr(self, name)
             return None if getattr(hook, "__func__", None) is getattr(ShardedDataModule, name) else hook
 
-        return Hooks(
-            split, overridden("transform"), overridden("collate"), overridden("keep"), overridden("sample_length")
-        )
+        return Hooks(split, **{name: overridden(name) for name in _HOOKS})
 
-    def __dataset(
-        self, split: Split, data: Data, run: Run | None, rank: int = 0, world_size: int = 1
-    ) -> ShardedDataset:
+    def __spec(self, split: Split, data: Data, run: Run | None, rank: int = 0, world_size: int = 1) -> Spec:
         options, hooks = self.__options(split), self.__hooks(split)
         if run is None:
-            return ShardedDataset._of(data, options, hooks, rank, world_size, self.__seed())
-        return ShardedDataset._of(run.opened(split, data, options), options, hooks, run.rank, run.world_size, run.seed)
+            return Spec(data, options, hooks, rank, world_size, self.__seed())
+        return Spec(run.opened(split, data, options), options, hooks, run.rank, run.world_size, run.seed)
 
-    def __dataset_by_name(self, split: str, name: str | None, rank: int, world_size: int) -> ShardedDataset:
+    def __spec_by_name(self, split: str, name: str | None, rank: int, world_size: int) -> Spec:
         sets = self.__given(split)
         if name not in sets:
             cure = "Leave name out." if None in sets else f"Pass one of {list(sets)} as name."
             raise OptionError(f"The {split} data has no set named {name!r}. {cure}")
-        return self.__dataset(Split(split, name), sets[name], None, rank, world_size)
+        return self.__spec(Split(split, name), sets[name], None, rank, world_size)
 
     def __evaluation_loaders(self, split: str) -> Any:
         run = self.__current_run()
-        datasets = {key: self.__dataset(Split(split, key), data, run) for key, data in self.__given(split).items()}
-        loaders = {key: run.adopt(Loader(data)) if run else UnrankedLoader(data) for key, data in datasets.items()}
+        specs = {key: self.__spec(Split(split, key), data, run) for key, data in self.__given(split).items()}
+        loaders = {key: run.adopt(Loader(spec)) if run else UnrankedLoader(spec) for key, spec in specs.items()}
         return loaders.get(None, loaders)
+
+
+def run_of(data: ShardedDataModule) -> Run | None:
+    """For the callbacks: the `fit`, `validate`, `test` or `predict` that is using this DataModule."""
+    return data._shards_run  # noqa: SLF001 - this module's own

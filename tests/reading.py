@@ -4,26 +4,27 @@ from itertools import chain
 
 import numpy as np
 
-from lightning_shards.sources.catalog import BlockReader, Catalog
+from lightning_shards.loading.blocks import BlockReader
+from lightning_shards.sources.conversion import decode_rows, rows_of
 from lightning_shards.sources.detect import as_source
+from lightning_shards.sources.indexed import IndexedSource
 from lightning_shards.storage.index_cache import default_cache_dir
 
 
-def catalog_of(data):
-    return Catalog(as_source(data), default_cache_dir())
+def indexed_of(data):
+    return IndexedSource(as_source(data), default_cache_dir())
 
 
-def decoded(catalog, block):
-    pool = catalog.source._gather([(block, None)])
-    return catalog.source._decode_rows(pool, list(range(len(block))))
+def decoded(indexed, block):
+    return decode_rows(indexed.source, rows_of(block)).records()
 
 
 def read_all(data):
     """All records. Each block is also read alone, as it is when the plan cuts the file there."""
-    catalog = catalog_of(data)
-    count = len(catalog.counts)
-    together = [decoded(catalog, block) for block in BlockReader(catalog).read(list(range(count)))]
+    indexed = indexed_of(data)
+    count = len(indexed.counts)
+    together = [decoded(indexed, block) for block in BlockReader(indexed).read(list(range(count)))]
     for number in np.unique(np.linspace(0, count - 1, min(count, 40), dtype=int)).tolist():
-        (alone,) = catalog.read(number, number + 1)
-        assert repr(decoded(catalog, alone)) == repr(together[number])
+        (alone,) = indexed.read(number, number + 1)
+        assert repr(decoded(indexed, alone)) == repr(together[number])
     return list(chain.from_iterable(together))

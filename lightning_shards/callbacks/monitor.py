@@ -12,11 +12,11 @@ import psutil
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 
+from ..checks import check_count
 from ..errors import OptionError
-from ..stream.checks import check_count
-from ..stream.loader import Loader
-from ..stream.meter import Seconds
-from ..stream.workers import PREFETCH_FACTOR
+from ..loading.loader import Loader
+from ..loading.pools import PREFETCH_FACTOR
+from ..loading.stats import Seconds
 from ..trainer.loops import loaders_in_use, logged_step
 from .verdict import RankReport, Setup, slowest_rank, verdict
 from .watchdog import Watchdog
@@ -54,11 +54,11 @@ class DataMonitor(Callback):
         self._stages: Seconds = Counter()
         self._waited = 0.0
         # Each worker's first batch pays for its start.
-        self._cold = max(self._loader._options.num_workers, 1)
+        self._cold = max(self._loader.stream.spec.options.num_workers, 1)
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
         if batch_idx == 0 and (loader := _train_loader(trainer)) is not self._loader:
-            self._stages += self._loader._meter.seconds
+            self._stages += self._loader.stream.stats.seconds
             self._loader, self._waited = loader, 0.0
         self._forward: float | None = None
         self._began = perf_counter()
@@ -69,12 +69,12 @@ class DataMonitor(Callback):
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
-        computing, meter, report = perf_counter() - self._began, self._loader._meter, self._report
-        waiting, self._waited = meter.waited - self._waited, meter.waited
+        computing, stats, report = perf_counter() - self._began, self._loader.stream.stats, self._report
+        waiting, self._waited = stats.waited - self._waited, stats.waited
         if self._cold:
             self._cold -= 1
             return
-        ids, is_padding = self._loader._infos[batch_idx]
+        ids, is_padding = self._loader.stream.recent[batch_idx]
         report.steps += 1
         report.records += 0 if is_padding else len(ids)
         report.waiting += waiting
@@ -90,16 +90,16 @@ class DataMonitor(Callback):
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._report.steps > self._logged.steps and trainer.loggers:
             self._log(trainer)
-        options = self._loader._options
+        options = self._loader.stream.spec.options
         setup = Setup(
             workers=options.num_workers,
             ranks_on_node=trainer.num_devices,
             cores=len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1,
             prefetched=options.num_workers * (options.prefetch_factor or PREFETCH_FACTOR),
-            epoch_steps=self._loader._whole_epoch(),
+            epoch_steps=self._loader.stream.epoch_steps,
             persistent=options.persistent_workers,
         )
-        whole = replace(self._report, stages=dict(self._stages + self._loader._meter.seconds))
+        whole = replace(self._report, stages=dict(self._stages + self._loader.stream.stats.seconds))
         self.verdict = verdict(_from_all_ranks(trainer, whole), setup)
         pl_module.print("DataMonitor: " + self.verdict.replace("\n", "\n  "))
 
@@ -149,7 +149,7 @@ def _from_all_ranks(trainer: Trainer, report: RankReport) -> list[RankReport]:
     device, loader = trainer.strategy.root_device, _train_loader(trainer)
     report = replace(
         report,
-        records=report.records * loader._dataset.world_size // trainer.world_size,
+        records=report.records * loader.stream.spec.world_size // trainer.world_size,
         memory=_memory(loader),
         gpu_memory=torch.cuda.max_memory_allocated(device) if device.type == "cuda" else 0,
     )
@@ -162,7 +162,7 @@ def _from_all_ranks(trainer: Trainer, report: RankReport) -> list[RankReport]:
 def _memory(loader: Loader) -> int:
     """Resident bytes of the rank and its workers. Pages that they share count for each: PSS is too slow to read."""
     total = psutil.Process().memory_info().rss
-    for pid in loader._worker_pids():
+    for pid in loader.stream.worker_pids():
         with suppress(psutil.Error):
             total += psutil.Process(pid).memory_info().rss
     return int(total)

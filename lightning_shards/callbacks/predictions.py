@@ -10,11 +10,11 @@ from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from ..datamodule import ShardedDataModule
+from ..batching.packing import Packing
+from ..batching.rank_group import RankError, RankGroup
+from ..datamodule import ShardedDataModule, run_of
 from ..errors import OptionError, ShardsError
-from ..stream.batching import Packing
-from ..stream.loader import Loader
-from ..stream.peers import PeerError, Peers
+from ..loading.loader import Loader
 from ..trainer.loops import loaders_in_use
 from ..trainer.run import Run
 from .predictions_formats import FORMATS, Format
@@ -49,15 +49,15 @@ class PredictionWriter(Callback):
             )
 
     def on_predict_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        run, loaders = _data_of(trainer)._shards_run, loaders_in_use(trainer)["predict"]
+        run, loaders = run_of(_data_of(trainer)), loaders_in_use(trainer)["predict"]
         if run is None or not all(isinstance(loader, Loader) for loader in loaders):
             raise OptionError("PredictionWriter needs the loaders that ShardedDataModule.predict_dataloader returns.")
         path = self.path.expanduser().absolute()
         file_format = FORMATS[path.suffix.lower()]()
         if problem := trainer.strategy.broadcast(_why_not_writable(path) if trainer.is_global_zero else None):
             raise OptionError(f"PredictionWriter cannot write {path}: {problem}. Choose another path.")
-        # Tensor-parallel partners predict the same records. Only the peers of the first process keep theirs.
-        is_first = run.peers().exchange(trainer.is_global_zero)
+        # Tensor-parallel partners predict the same records. Only the first process's group keeps them.
+        is_first = run.group().exchange(trainer.is_global_zero)
         if any(is_first):
             self._job = _Job(path, file_format, run, loaders, is_first.index(True))
 
@@ -77,8 +77,8 @@ class PredictionWriter(Callback):
         try:
             if self._job is not None:
                 self._job.finish()
-        except PeerError as error:
-            raise PeerError(
+        except RankError as error:
+            raise RankError(
                 f"Another rank failed or stopped answering while {self.path} was written. Its own output has the cause."
             ) from error
         finally:
@@ -102,31 +102,31 @@ class _Job:
 
     def __init__(self, path: Path, file_format: Format, run: Run, loaders: list[Loader], writer: int) -> None:
         self._path, self._format, self._loaders = path, file_format, loaders
-        self._peers, self._writer = run.peers(), writer
+        self._group, self._writer = run.group(), writer
         self.spill = Spill(path.parent)
 
     def add(self, outputs: Any, batch_idx: int, dataloader_idx: int) -> None:
         loader = self._loaders[dataloader_idx]
-        info, name = loader.batch_info(batch_idx), loader._dataset._hooks.split.name
+        info, name = loader.batch_info(batch_idx), loader.stream.spec.hooks.split.name
         if info.is_padding or not info.ids:
             return
         ours: dict[str, Any] = {} if name is None else {SET: [name] * len(info.ids)}
         ours[RECORD_ID] = info.ids
-        columns = columns_of(outputs, ours, isinstance(loader._options.batching, Packing))
+        columns = columns_of(outputs, ours, isinstance(loader.stream.spec.options.batching, Packing))
         for record_id, data in zip(info.ids, self._format.encode(columns), strict=True):
             self.spill.add((dataloader_idx, record_id, data))
 
     def finish(self) -> None:
-        peers, mine = self._peers, self.spill.sorted()
-        schemas = peers.exchange(self._format.schema)
-        if peers.rank == self._writer:
-            ranks = [mine if rank == peers.rank else _received(peers, rank) for rank in range(peers.size)]
+        group, mine = self._group, self.spill.sorted()
+        schemas = group.exchange(self._format.schema)
+        if group.rank == self._writer:
+            ranks = [mine if rank == group.rank else _received(group, rank) for rank in range(group.size)]
             self._write((data for _, _, data in heapq.merge(*ranks)), schemas)
         else:
             for chunk in chunks_of(mine):
-                peers.send(chunk, self._writer)
-            peers.send(_END, self._writer)
-        peers.exchange(None)
+                group.send(chunk, self._writer)
+            group.send(_END, self._writer)
+        group.exchange(None)
 
     def _write(self, rows: Iterator[bytes], schemas: list[Any]) -> None:
         partial = self._path.with_name(f".predictions-{uuid.uuid4().hex}.partial")
@@ -146,8 +146,8 @@ class _Job:
 _END = b"\0"
 
 
-def _received(peers: Peers, rank: int) -> Iterator[Row]:
-    while (chunk := peers.receive(rank)) != _END:
+def _received(group: RankGroup, rank: int) -> Iterator[Row]:
+    while (chunk := group.receive(rank)) != _END:
         yield from rows_of(chunk)
 
 

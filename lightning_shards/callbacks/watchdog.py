@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable
 from time import perf_counter
 
-from ..stream.loader import Loader
+from ..loading.loader import Loader
 
 _LOG = logging.getLogger("lightning_shards")
 
@@ -25,15 +25,15 @@ class Watchdog:
         told = None
         while not self._stopped.wait(min(self._patience / 4, 1)):
             for loader in self._loaders():
-                since = loader._meter.waiting_since
+                since = loader.stream.stats.waiting_since
                 if since is not None and since != told and perf_counter() - since > self._patience:
                     told = since
                     _LOG.warning(_describe(loader, perf_counter() - since))
 
 
 def _describe(loader: Loader, seconds: float) -> str:
-    worker, board, dataset = loader._meter.waiting_for, loader._meter.board, loader._dataset
+    worker, status, spec = loader.stream.stats.waiting_for, loader.stream.stats.status, loader.stream.spec
     cause = "It waits for the other ranks, or is in the collate hook"
-    if worker is not None and board is not None:
-        cause = f"Its reader {worker} is {board.read(worker) or 'starting'}"
-    return f"Rank {dataset.rank} has had no {dataset._hooks.split} batch for {seconds:.0f} s. {cause}."
+    if worker is not None and status is not None:
+        cause = f"Its reader {worker} is {status.read(worker) or 'starting'}"
+    return f"Rank {spec.rank} has had no {spec.hooks.split} batch for {seconds:.0f} s. {cause}."

@@ -64,13 +64,13 @@ def _clear(folder: Path) -> Iterator[str]:
     for kind in "indexes", "seek_tables", "drafts", "remote_pages":
         for path, _, age in _files(folder, kind):
             try:
-                if kind != "drafts" or age > index_cache._ABANDONED_AFTER:
+                if kind != "drafts" or age > index_cache.ABANDONED_AFTER:
                     path.unlink(missing_ok=True)
             except OSError as error:
                 yield f"{path}: {error.strerror}"
     if any(_files(folder, "shared_stores")):
         # The sweep that starts each job, which spares what any process holds.
-        node_store._prepare(folder)
+        node_store.prepare_folder(folder)
 
 
 def _table(usage: dict[str, dict[str, int]]) -> str:

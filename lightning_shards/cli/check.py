@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import DataError
-from ..sources.catalog import Catalog
+from ..sources.contract.source import Source
 from ..sources.file_list import FileList
-from ..sources.source import Source
+from ..sources.indexed import IndexedSource
 from .arguments import flag_hint
 from .data import Bad, cache_of, decode, files_of, source_of
 from .output import Report, counted, progress, say
@@ -49,16 +49,16 @@ class _Findings:
 
 def run(args: Namespace) -> Report:
     findings = _Findings(args.json)
-    catalogs = list(_catalogs(source_of(args), cache_of(args), findings))
-    with progress("Checking", sum(catalog.records for catalog in catalogs)) as bar:
-        for catalog in catalogs:
-            for file, start, stop in files_of(catalog):
+    sources = list(_sources(source_of(args), cache_of(args), findings))
+    with progress("Checking", sum(indexed.records for indexed in sources)) as bar:
+        for indexed in sources:
+            for file, start, stop in files_of(indexed):
                 try:
-                    _check_file(catalog, file, start, stop, findings, bar)
+                    _check_file(indexed, file, start, stop, findings, bar)
                 except (DataError, OSError) as error:
                     findings.add_file(str(error) if file in str(error) else f"{file}: {error}")
     if not findings.records and not findings.bad_files:
-        raise DataError(f"{catalogs[0].label} holds no records.")
+        raise DataError(f"{sources[0].label} holds no records.")
     verdict = f"Checked {counted(findings.records, 'record')}: {f'{findings.bad:,}' if findings.bad else 'none'} bad."
     if findings.bad_files:
         verdict += f" {counted(len(findings.bad_files), 'file')} could not be read to the end."
@@ -67,25 +67,25 @@ def run(args: Namespace) -> Report:
     return Report(facts, text, failed=bool(findings.bad or findings.bad_files))
 
 
-def _catalogs(source: Source, cache_dir: Path, findings: _Findings) -> Iterator[Catalog]:
+def _sources(source: Source, cache_dir: Path, findings: _Findings) -> Iterator[IndexedSource]:
     """One for all the data, as a job has it. Failing that, one for each file that can be indexed."""
     try:
-        yield Catalog(source, cache_dir)
+        yield IndexedSource(source, cache_dir)
     except DataError as whole:
         files = FileList(source, cache_dir)
         for number in range(len(files.sizes)):
             try:
-                yield files.catalog([number])
+                yield files.indexed([number])
             except DataError as error:
                 findings.add_file(str(error))
         # Files that are each sound may still not fit together.
         findings.add_file(str(whole))
 
 
-def _check_file(catalog: Catalog, file: str, start: int, stop: int, findings: _Findings, bar: Any) -> None:
-    for number, block in enumerate(catalog.read(start, stop), start):
-        for row, record in enumerate(decode(catalog.source, block, len(block))):
+def _check_file(indexed: IndexedSource, file: str, start: int, stop: int, findings: _Findings, bar: Any) -> None:
+    for number, block in enumerate(indexed.read(start, stop), start):
+        for row, record in enumerate(decode(indexed, number, block, len(block))):
             if type(record) is Bad:
-                findings.add_record(file, catalog.source.locate(catalog.index, number, row), record.cause)
+                findings.add_record(file, indexed.source.locate(indexed.index, number, row), record.cause)
         findings.records += len(block)
         bar.update(len(block))

@@ -6,10 +6,17 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from ..errors import OptionError, cause_of
-from ..sources.catalog import Catalog
-from ..sources.detect import _FORMATS, as_source
-from ..sources.source import Source
+from ..loading.stages.decode import Decode, to_records
+from ..loading.stages.runner import Skips, run_stages
+from ..sources.chunk import Chunk
+from ..sources.contract.source import Source
+from ..sources.conversion import rows_of
+from ..sources.detect import FORMATS as SOURCES
+from ..sources.detect import as_source
+from ..sources.indexed import IndexedSource
 from ..storage.index_cache import default_cache_dir
 from .arguments import FORMATS, SOURCE_OPTIONS, flag_of
 
@@ -38,31 +45,35 @@ def source_of(args: Namespace) -> Source:
                 f"{flag_of(name)} is for {', '.join(SOURCE_OPTIONS[name])}, and the format is {chosen}. "
                 "Leave it out, or choose with --format."
             )
-    return next(source for source in _FORMATS if source.__name__ == FORMATS[chosen])(args.data, **options)
+    return next(source for source in SOURCES if source.__name__ == FORMATS[chosen])(args.data, **options)
 
 
-def files_of(catalog: Catalog) -> Iterator[tuple[str, int, int]]:
+def files_of(indexed: IndexedSource) -> Iterator[tuple[str, int, int]]:
     """Each file that has records: its name, its first block, and the block after its last."""
     start = 0
-    for name, blocks in groupby(range(len(catalog.counts)), lambda at: catalog.source._file_of(catalog.index, at)):
+    for name, blocks in groupby(range(len(indexed.counts)), indexed.file_of):
         stop = start + sum(1 for _ in blocks)
         yield name, start, stop
         start = stop
 
 
-def decode(source: Source, block: Any, count: int) -> list[Any]:
-    """The first records of a block, by the calls that training makes, with `Bad` for each that fails."""
-    pool = source._gather([(block, None)])
-    try:
-        return source._decode_rows(pool, list(range(count)))
-    except Exception:
-        return [_decode_one(source, pool, row) for row in range(count)]
+def decode(indexed: IndexedSource, number: int, block: Any, count: int) -> list[Any]:
+    """The first records of a block, by the stage that training runs, with `Bad` for each that fails."""
+    rows = np.arange(count)
+    chunk = Chunk(
+        rows_of(block, None if count == len(block) else rows), indexed.offsets[number] + rows, rows, None, indexed
+    )
+    listed = _Listed()
+    good = iter(run_stages([Decode(to_records)], chunk, listed).rows.records())
+    return [listed.found.get(row) or next(good) for row in range(count)]
 
 
-def _decode_one(source: Source, pool: Any, row: int) -> Any:
-    try:
-        return source._decode_rows(pool, [row])[0]
-    except MemoryError:
-        raise
-    except Exception as error:
-        return Bad(cause_of(error))
+class _Listed(Skips):
+    def __init__(self) -> None:
+        super().__init__()
+        self.found: dict[int, Bad] = {}
+
+    def bad(self, chunk: Chunk, row: int, error: Exception) -> None:
+        if isinstance(error, MemoryError):
+            raise error
+        self.found[int(chunk.plan_index[row])] = Bad(cause_of(error))

@@ -4,7 +4,7 @@ import os
 import warnings
 from argparse import Namespace
 
-from ..sources.catalog import Catalog
+from ..sources.indexed import IndexedSource
 from ..storage.index_cache import default_cache_dir
 from ..storage.sizes import format_bytes
 from .data import cache_of, source_of
@@ -13,11 +13,11 @@ from .output import Report, counted
 
 def run(args: Namespace) -> Report:
     cache_dir = cache_of(args)
-    catalog = Catalog(source_of(args), cache_dir)
+    indexed = IndexedSource(source_of(args), cache_dir)
     writable = cache_dir.is_dir() and os.access(cache_dir, os.W_OK)
-    if catalog.records and cache_dir != default_cache_dir() and not writable:
+    if indexed.records and cache_dir != default_cache_dir() and not writable:
         warnings.warn(f"{cache_dir} cannot be written, so new entries go to {default_cache_dir()}.", stacklevel=1)
-    files, size = (int(catalog.index.fingerprint[name]) for name in ("files", "bytes"))
-    facts = {"files": files, "bytes": size, "records": catalog.records, "cache_dir": str(cache_dir)}
-    found = f"{counted(catalog.records, 'record')} in {counted(files, 'file')} ({format_bytes(size)})"
+    files, size = (int(indexed.index.fingerprint[name]) for name in ("files", "bytes"))
+    facts = {"files": files, "bytes": size, "records": indexed.records, "cache_dir": str(cache_dir)}
+    found = f"{counted(indexed.records, 'record')} in {counted(files, 'file')} ({format_bytes(size)})"
     return Report(facts, f"Indexed {found}. The cache folder is {cache_dir}.")

@@ -34,11 +34,11 @@ def run(args: Namespace) -> Report:
 
 def _first(files: FileList, count: int) -> Iterator[tuple[str, Any]]:
     for file in range(len(files.sizes)):
-        catalog = files.catalog([file])
-        with closing(catalog.read(0, len(catalog.counts))) as blocks:
+        indexed = files.indexed([file])
+        with closing(indexed.read(0, len(indexed.counts))) as blocks:
             for number, block in enumerate(blocks):
-                for row, record in enumerate(decode(catalog.source, block, min(count, len(block)))):
-                    yield catalog.source.locate(catalog.index, number, row), record
+                for row, record in enumerate(decode(indexed, number, block, min(count, len(block)))):
+                    yield indexed.source.locate(indexed.index, number, row), record
                 count -= len(block)
                 if count <= 0:
                     return

@@ -17,9 +17,9 @@ def run(args: Namespace) -> Report:
         _check_plot(args)
     source = source_of(args)
     # These load torch, which takes seconds, so a mistyped argument is reported before them.
-    from ..stream.dataset import ShardedDataset
-    from ..stream.options import Hooks, Options, Split
-    from ..stream.summary import summarize
+    from ..loading.options import Hooks, Options, Split
+    from ..loading.spec import Spec
+    from ..loading.summary import summarize
 
     options = Options(
         batch_size=args.batch_size,
@@ -30,12 +30,12 @@ def run(args: Namespace) -> Report:
         sharding=args.sharding,
         cache_dir=cache_of(args),
     )
-    dataset = ShardedDataset._of(source, options, Hooks(Split("train")), 0, args.ranks, args.seed)
-    summary = summarize(dataset)
+    spec = Spec(source, options, Hooks(Split("train")), 0, args.ranks, args.seed)
+    summary = summarize(spec)
     if args.plot is not None:
         from .plot import draw
 
-        draw(dataset).savefig(Path(args.plot).expanduser())
+        draw(spec).savefig(Path(args.plot).expanduser())
     facts = {name: value for name, value in asdict(summary).items() if not name.startswith("_")}
     return Report(facts, str(summary))
 

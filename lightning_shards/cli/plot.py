@@ -11,11 +11,11 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, StrMethodFormatter
 
+from ..loading.spec import Spec
 from ..plan.hashing import Ints
-from ..plan.position import Position
+from ..plan.position import PassPosition
 from ..plan.schedule import Topology
-from ..sources.catalog import Catalog
-from ..stream.dataset import ShardedDataset
+from ..sources.indexed import IndexedSource
 from .data import files_of
 from .output import counted, progress
 
@@ -35,42 +35,42 @@ class _Lane:
     steps: Ints
 
 
-def reads(dataset: ShardedDataset, rank: int, worker: int) -> Iterator[tuple[Ints, Ints]]:
+def reads(spec: Spec, rank: int, worker: int) -> Iterator[tuple[Ints, Ints]]:
     """One reader's record ids in the first pass, a window at a time, with the step of each."""
-    topology = dataset._topology(dataset._options.num_workers)
-    leg = dataset._feed.planner.leg(Position(0, topology))
-    steps = np.arange(worker, leg.schedule.steps, topology.workers)
-    ends, done = np.cumsum(leg.schedule.sizes(steps * topology.world_size + rank)), 0
-    for ids in leg.windows(rank, worker) if len(steps) else ():
+    topology = spec.topology
+    phase = spec.data.plan.phase(PassPosition(0, topology))
+    steps = np.arange(worker, phase.schedule.steps, topology.workers)
+    ends, done = np.cumsum(phase.schedule.sizes(steps * topology.world_size + rank)), 0
+    for ids in phase.windows(rank, worker) if len(steps) else ():
         yield ids, steps[ends.searchsorted(np.arange(done, done + len(ids)), "right")]
         done += len(ids)
 
 
-def draw(dataset: ShardedDataset) -> Figure:
+def draw(spec: Spec) -> Figure:
     """Above, each reader's records; below, when they are used. It leaves pyplot, and so a notebook's state, alone."""
-    catalog, options = dataset._opened, dataset._options
-    assert isinstance(catalog, Catalog)
-    topology, records = dataset._topology(options.num_workers), catalog.records
+    indexed, options = spec.opened, spec.options
+    assert isinstance(indexed, IndexedSource)
+    topology, records = spec.topology, indexed.records
     with progress("Drawing", records) as bar:
-        lanes = [_lane(dataset, records, *divmod(row, topology.workers), bar) for row in range(topology.readers)]
+        lanes = [_lane(spec, records, *divmod(row, topology.workers), bar) for row in range(topology.readers)]
     colours = colormaps["tab10"](np.arange(topology.readers) // topology.workers % 10)
     height = min(0.8 + 0.28 * topology.readers, 7)
     figure = Figure((10, height + 4), dpi=110, layout="constrained")
     above, below = figure.subplots(2, sharex=True, height_ratios=[height, 3])
-    readers = counted(dataset.world_size, "rank")
+    readers = counted(spec.world_size, "rank")
     if options.num_workers:
         readers += f" x {counted(options.num_workers, 'worker')}"
     figure.suptitle(f"{counted(records, 'record')} on {readers}, batch size {options.batch_size}")
     _draw_lanes(above, lanes, colours, topology, records)
-    _draw_steps(below, lanes, colours, "batch that rank 0 reads" if dataset._dispatches else "step")
-    _draw_files(above, below, catalog)
+    _draw_steps(below, lanes, colours, "batch that rank 0 reads" if spec.dispatches else "step")
+    _draw_files(above, below, indexed)
     return figure
 
 
-def _lane(dataset: ShardedDataset, records: int, rank: int, worker: int, bar: Any) -> _Lane:
+def _lane(spec: Spec, records: int, rank: int, worker: int, bar: Any) -> _Lane:
     columns, chance = min(records, _COLUMNS), np.random.default_rng([rank, worker])
     counts, dots = np.zeros(columns, np.int64), [np.zeros((2, 0), np.int64)]
-    for ids, steps in reads(dataset, rank, worker):
+    for ids, steps in reads(spec, rank, worker):
         counts += np.bincount(ids * columns // records, minlength=columns)
         shown = chance.random(len(ids)) < _MOST_DOTS / records
         dots.append(np.stack([ids[shown], steps[shown]]))
@@ -109,8 +109,8 @@ def _draw_steps(axes: Axes, lanes: list[_Lane], colours: Any, label: str) -> Non
         axis.set_major_formatter(StrMethodFormatter("{x:,.0f}"))
 
 
-def _draw_files(above: Axes, below: Axes, catalog: Catalog) -> None:
-    files = [(name, int(catalog.offsets[start]), int(catalog.offsets[stop])) for name, start, stop in files_of(catalog)]
+def _draw_files(above: Axes, below: Axes, indexed: IndexedSource) -> None:
+    files = [(name, int(indexed.offsets[start]), int(indexed.offsets[stop])) for name, start, stop in files_of(indexed)]
     if len(files) > _MOST_FILES:
         return
     for _, first, _ in files[1:]:
@@ -120,7 +120,7 @@ def _draw_files(above: Axes, below: Axes, catalog: Catalog) -> None:
     named = [
         ((first + end - 1) / 2, base.replace("$", r"\$"))
         for name, first, end in files
-        if len(base := os.path.basename(name)) <= 100 * (end - first) / catalog.records
+        if len(base := os.path.basename(name)) <= 100 * (end - first) / indexed.records
     ]
     top = above.secondary_xaxis("top")
     top.set_xticks([middle for middle, _ in named], [base for _, base in named], fontsize=8)

@@ -11,14 +11,14 @@ from itertools import islice
 import numpy as np
 
 from .hashing import Ints, key_of, permute, scramble
-from .legs import StrideLeg
 from .orders import WindowOrder
-from .planner import Planner
-from .position import PastLeg, Position, slots_of
+from .phases import StridePhase
+from .position import PassPosition, PastPhase, rows_by_step
 from .ranges import Ranges, find
-from .runs import Line
+from .runs import ShuffledOrder
 from .schedule import Schedule, Topology
-from .shares import Shares
+from .shards import Shards
+from .source import Plan
 
 _BATCHES_AT_ONCE = 1 << 18
 _MOST_SLABS = 64
@@ -30,15 +30,15 @@ Segment = tuple[int, int]
 def apportion(weights: Sequence[float], total: int) -> list[int]:
     """Whole numbers in proportion to the weights that add up to the total, by largest remainder."""
     exact = [weight * total / sum(weights) for weight in weights]
-    counts = [int(share) for share in exact]
+    counts = [int(shard) for shard in exact]
     for part in sorted(range(len(exact)), key=lambda part: counts[part] - exact[part])[: total - sum(counts)]:
         counts[part] += 1
     return counts
 
 
 @dataclass(frozen=True)
-class Mixture:
-    parts: tuple[Planner, ...]
+class MixPlan:
+    parts: tuple[Plan, ...]
     """Each with a seed of its own. A part that strides has one order for all readers."""
     counts: tuple[int, ...]
     advances: bool
@@ -63,20 +63,20 @@ class Mixture:
     def first_draw(self, part: int, pass_number: int) -> int:
         return pass_number * self.counts[part] * self.advances
 
-    def leg(self, position: Position) -> "MixLeg":
+    def phase(self, position: PassPosition) -> "MixPhase":
         first, *later = [*(past.topology for past in position.past), position.topology]
-        leg = MixLeg(self, position.pass_number, first)
+        phase = MixPhase(self, position.pass_number, first)
         for past, topology in zip(position.past, later, strict=True):
-            leg = leg.after(past, topology)
-        return leg
+            phase = phase.after(past, topology)
+        return phase
 
 
-class MixLeg:
+class MixPhase:
     """Ranks stride over the slots. A large part's records go to the readers in blocks, as many as each has slots."""
 
     def __init__(
         self,
-        mixture: Mixture,
+        mixture: MixPlan,
         pass_number: int,
         topology: Topology,
         left: tuple[Ranges, dict[Segment, Ranges]] | None = None,
@@ -86,13 +86,13 @@ class MixLeg:
         total = sum(mixture.counts)
         self._slots, self._left = left or (Ranges.whole(total), dict(self._whole_segments()))
         self.schedule = Schedule(self._slots.total, topology, mixture.drop_last)
-        self._stride = StrideLeg(WindowOrder(total, total, None, False), self._slots, self.schedule, by_rank=False)
+        self._stride = StridePhase(WindowOrder(total, total, None, False), self._slots, self.schedule, by_rank=False)
         self._fronts = mixture.before(self._slots.starts)
         in_ranges = mixture.before(self._slots.starts + self._slots.counts) - self._fronts
         self._sums = np.pad(in_ranges.cumsum(axis=1), ((0, 0), (1, 0)))
         self._bounds = {segment: self._bounds_of(segment, in_ranges) for segment in self._left}
-        self._quotas = self._drawn(np.full(topology.world_size, self.schedule.steps))
-        self._recent: dict[int, tuple[int, Line, Shares]] = {}
+        self._shard_sizes = self._drawn(np.full(topology.world_size, self.schedule.steps))
+        self._recent: dict[int, tuple[int, ShuffledOrder, Shards]] = {}
 
     def labels(self, rank: int, step: int) -> Iterator[Ints]:
         """The part of each record in this batch and in its reader's later ones, some batches at a time."""
@@ -102,36 +102,36 @@ class MixLeg:
         """The ids, within the part, of those records that are this part's."""
         if self._mixture.parts[part].stride:
             return self._strided(part, rank, step)
-        return (line.ids(positions) for _, line, positions in self._dealt(part, rank, step))
+        return (order.ids(positions) for _, order, positions in self._sharded(part, rank, step))
 
-    def drawn(self, past: PastLeg) -> list[int]:
-        """How many records each part has given since the first pass, when this leg stops there."""
+    def drawn(self, past: PastPhase) -> list[int]:
+        """How many records each part has given since the first pass, when this phase stops there."""
         left = self._slots_left(past)
         waiting = (self._mixture.before(left.starts + left.counts) - self._mixture.before(left.starts)).sum(axis=1)
         ends = [self._mixture.first_draw(part, self._pass) + count for part, count in enumerate(self._mixture.counts)]
         return (ends - waiting).tolist()
 
-    def after(self, past: PastLeg, topology: Topology) -> "MixLeg":
+    def after(self, past: PastPhase, topology: Topology) -> "MixPhase":
         taken = self._drawn(np.broadcast_to(past.steps, past.topology.world_size))
         unused: dict[Segment, list[int]] = {segment: [] for segment in self._left}
-        for (rank, step), rows in slots_of(past.topology, past.unused).items():
+        for (rank, step), rows in rows_by_step(past.topology, past.unused).items():
             parts = np.sort(self._mixture.parts_at(self._stride.positions(rank, step)))
             for part in {part for part, _ in self._left} & set(parts[rows].tolist()):
-                dealt = self._dealt(part, rank, step)
-                flat = ((cycle, int(position)) for cycle, _, positions in dealt for position in positions)
+                sharded = self._sharded(part, rank, step)
+                flat = ((cycle, int(position)) for cycle, _, positions in sharded for position in positions)
                 mine = np.flatnonzero(parts == part).tolist()
                 for row, (cycle, position) in zip(mine, islice(flat, len(mine)), strict=True):
                     if row in rows:
                         unused[part, cycle].append(position)
         left = {
-            segment: self._shares(segment)[1].remaining(taken[segment]).plus(np.array(positions, np.int64))
+            segment: self._shards(segment)[1].remaining(taken[segment]).plus(np.array(positions, np.int64))
             for segment, positions in unused.items()
         }
-        return MixLeg(self._mixture, self._pass, topology, (self._slots_left(past), left), self._number + 1)
+        return MixPhase(self._mixture, self._pass, topology, (self._slots_left(past), left), self._number + 1)
 
-    def _slots_left(self, past: PastLeg) -> Ranges:
+    def _slots_left(self, past: PastPhase) -> Ranges:
         unused = [np.zeros(0, np.int64)]
-        for (rank, step), rows in slots_of(past.topology, past.unused).items():
+        for (rank, step), rows in rows_by_step(past.topology, past.unused).items():
             slots = self._stride.positions(rank, step)
             # Within a batch, records are grouped by part.
             unused.append(slots[np.argsort(self._mixture.parts_at(slots), kind="stable")][rows])
@@ -140,14 +140,14 @@ class MixLeg:
         )
 
     def _whole_segments(self) -> Iterator[tuple[Segment, Ranges]]:
-        for part, planner in enumerate(self._mixture.parts):
-            first, size = self._mixture.first_draw(part, self._pass), planner.records
+        for part, plan in enumerate(self._mixture.parts):
+            first, size = self._mixture.first_draw(part, self._pass), plan.records
             end = first + self._mixture.counts[part]
-            for cycle in range(first // size, (end - 1) // size + 1) if end > first and not planner.stride else ():
+            for cycle in range(first // size, (end - 1) // size + 1) if end > first and not plan.stride else ():
                 begin, stop = max(first - cycle * size, 0), min(end - cycle * size, size)
                 yield (
                     (part, cycle),
-                    planner.line(cycle).everything().without(np.array([0, stop]), np.array([begin, size])),
+                    plan.shuffled_order(cycle).everything().without(np.array([0, stop]), np.array([begin, size])),
                 )
 
     def _bounds_of(self, segment: Segment, in_ranges: Ints) -> tuple[int, int]:
@@ -185,69 +185,69 @@ class MixLeg:
                 np.add.at(drawn[segment], batches % topology.readers, counts)
         return drawn
 
-    def _shares(self, segment: Segment) -> tuple[Line, Shares]:
+    def _shards(self, segment: Segment) -> tuple[ShuffledOrder, Shards]:
         part, cycle = segment
         # Read once, since worker threads share this object and may be in different cycles.
         recent = self._recent.get(part)
         if recent is None or recent[0] != cycle:
-            planner = self._mixture.parts[part]
-            assert planner.buffer is not None
-            line, key = planner.line(cycle), key_of(planner.seed, cycle, self._pass, self._number)
-            shares = Shares(line, self._left[segment], self._quotas[segment], planner.buffer, key)
-            recent = self._recent[part] = cycle, line, shares
+            plan = self._mixture.parts[part]
+            assert plan.buffer is not None
+            order, key = plan.shuffled_order(cycle), key_of(plan.seed, cycle, self._pass, self._number)
+            shards = Shards(order, self._left[segment], self._shard_sizes[segment], plan.buffer, key)
+            recent = self._recent[part] = cycle, order, shards
         return recent[1:]
 
-    def _dealt(self, part: int, rank: int, step: int) -> Iterator[tuple[int, Line, Ints]]:
+    def _sharded(self, part: int, rank: int, step: int) -> Iterator[tuple[int, ShuffledOrder, Ints]]:
         topology = self.schedule.topology
         reader = topology.reader(rank, step)
         given = dict(self._per_batch(np.arange(reader, step * topology.world_size + rank, topology.readers)))
-        for segment, quotas in self._quotas.items():
+        for segment, shard_sizes in self._shard_sizes.items():
             offset = int(given[segment].sum()) if segment in given else 0
-            while segment[0] == part and offset < quotas[reader]:
-                line, shares = self._shares(segment)
-                span = shares.span(reader, offset)
-                yield segment[1], line, shares.positions(reader, span)[offset - span[0] :]
+            while segment[0] == part and offset < shard_sizes[reader]:
+                order, shards = self._shards(segment)
+                span = shards.span(reader, offset)
+                yield segment[1], order, shards.positions(reader, span)[offset - span[0] :]
                 offset = span[1]
 
     def _strided(self, part: int, rank: int, step: int) -> Iterator[Ints]:
-        planner, first = self._mixture.parts[part], self._mixture.first_draw(part, self._pass)
+        plan, first = self._mixture.parts[part], self._mixture.first_draw(part, self._pass)
         slabs = self._stride.windows(rank, step)
         mine = (slots[self._mixture.parts_at(slots) == part] for slots in slabs)
         draws = (first + self._mixture.before(slots)[part] for slots in mine if len(slots))
-        if planner.buffer is not None:
-            return _through_cycles(planner, draws)
-        return _scattered(planner, draws)
+        if plan.buffer is not None:
+            return _through_cycles(plan, draws)
+        return _scattered(plan, draws)
 
 
-def part_planner(planner: Planner, small: int) -> Planner:
+def part_plan(plan: Plan, small: int) -> Plan:
     """A part of at most `small` bytes is held whole by each reader, so any order is as cheap as another."""
-    if planner.runs is not None and (np.diff(planner.runs.offsets) * planner.runs.weights).sum() <= small:
-        return replace(planner, stride=True, buffer=None)
-    return replace(planner, stride=planner.stride or not planner.shuffle)
+    if plan.runs is not None and (np.diff(plan.runs.offsets) * plan.runs.weights).sum() <= small:
+        return replace(plan, stride=True, buffer=None)
+    return replace(plan, stride=plan.stride or not plan.shuffle)
 
 
-def _scattered(planner: Planner, draws: Iterator[Ints]) -> Iterator[Ints]:
+def _scattered(plan: Plan, draws: Iterator[Ints]) -> Iterator[Ints]:
     for some in draws:
         held = [some]
         # Files are read whole for each window, so a window should be worth it.
-        while planner.runs and len(held) < _MOST_SLABS and sum(map(len, held)) < planner.records:
+        while plan.runs and len(held) < _MOST_SLABS and sum(map(len, held)) < plan.records:
             held.append(next(draws, some[:0]))
-        cycles, places = np.divmod(np.concatenate(held), planner.records)
-        sizes = np.full(len(places), planner.records)
-        yield permute(places, sizes, scramble(cycles, planner.seed)) if planner.shuffle else places
+        cycles, places = np.divmod(np.concatenate(held), plan.records)
+        sizes = np.full(len(places), plan.records)
+        yield permute(places, sizes, scramble(cycles, plan.seed)) if plan.shuffle else places
 
 
-def _through_cycles(planner: Planner, draws: Iterator[Ints]) -> Iterator[Ints]:
+def _through_cycles(plan: Plan, draws: Iterator[Ints]) -> Iterator[Ints]:
     held, cycle, order = np.zeros(0, np.int64), -1, None
     while True:
         more = next(draws, None)
         held = held if more is None else np.concatenate([held, more])
         while len(held):
-            if order is None or held[0] // planner.records != cycle:
-                cycle = int(held[0]) // planner.records
-                order = planner.order(cycle)
-            base = cycle * planner.records
-            cut = np.searchsorted(held, base + min(order.window_end(int(held[0]) - base), planner.records))
+            if order is None or held[0] // plan.records != cycle:
+                cycle = int(held[0]) // plan.records
+                order = plan.order(cycle)
+            base = cycle * plan.records
+            cut = np.searchsorted(held, base + min(order.window_end(int(held[0]) - base), plan.records))
             if cut == len(held) and more is not None:
                 break
             yield order.ids(held[:cut] - base)

@@ -6,8 +6,8 @@ import numpy as np
 
 from .hashing import Ints, permute, scramble
 from .ranges import find, offsets_of
-from .runs import Line, Runs
-from .shares import Shares
+from .runs import Runs, ShuffledOrder
+from .shards import Shards
 
 # A reader that does not shuffle has no use for a large window.
 _UNSHUFFLED_WINDOW = 4 << 20
@@ -62,17 +62,17 @@ class BlockOrder:
     """Shuffled blocks, in the order that a single reader would hand them over."""
 
     def __init__(self, runs: Runs, buffer: int, key: int) -> None:
-        self._line = Line(runs, key)
-        self._shares = Shares(self._line, self._line.everything(), np.array([runs.records]), buffer, key)
+        self._order = ShuffledOrder(runs, key)
+        self._shards = Shards(self._order, self._order.everything(), np.array([runs.records]), buffer, key)
 
     def window_end(self, position: int) -> int:
-        return self._shares.span(0, position)[1]
+        return self._shards.span(0, position)[1]
 
     def ids(self, positions: Ints) -> Ints:
         parts = []
         while len(positions):
-            span = self._shares.span(0, int(positions[0]))
+            span = self._shards.span(0, int(positions[0]))
             cut = np.searchsorted(positions, span[1])
-            parts.append(self._shares.positions(0, span)[positions[:cut] - span[0]])
+            parts.append(self._shards.positions(0, span)[positions[:cut] - span[0]])
             positions = positions[cut:]
-        return self._line.ids(np.concatenate(parts))
+        return self._order.ids(np.concatenate(parts))

@@ -1,4 +1,4 @@
-"""From a source's blocks to one pass's shuffled line of records."""
+"""From a source's blocks to one pass's shuffled order of records."""
 
 from dataclasses import dataclass
 
@@ -51,10 +51,10 @@ class Runs:
         return int(self.offsets[-1])
 
 
-class Line:
-    """All records of one pass in a line: the units in random order, and each run shuffled within itself.
+class ShuffledOrder:
+    """All records of one pass: the units in random order, and each run shuffled within itself.
 
-    It does not depend on the topology, so a *position* on it names the same record after any resume.
+    It does not depend on the topology, so a *position* in it names the same record after any resume.
     Taking the front of a run takes a random sample of that run.
     """
 

@@ -11,6 +11,9 @@ from .hashing import Ints
 
 T = TypeVar("T")
 
+# The length that is planned for when the real one is unknown. Readers say when they reach the end.
+ENDLESS = 1 << 50
+
 
 @dataclass(frozen=True)
 class Topology:
@@ -28,8 +31,8 @@ class Topology:
         return step % self.workers * self.world_size + rank
 
 
-def deal(items: Iterable[T], reader: int, readers: int) -> Iterator[T]:
-    """One reader's hand when the items are dealt out over (rank x workers)."""
+def shard_of(items: Iterable[T], reader: int, readers: int) -> Iterator[T]:
+    """One reader's items, when the readers (rank x workers) take turns."""
     return islice(items, reader, None, readers)
 
 
@@ -80,4 +83,4 @@ class Schedule:
     def batches(self, rank: int, step: int) -> Iterator[int]:
         """The batch of this rank and step, and the later ones of the same reader."""
         ranks = self.topology.world_size
-        return deal(range(step * ranks, self.steps * ranks), rank, self.topology.readers)
+        return shard_of(range(step * ranks, self.steps * ranks), rank, self.topology.readers)

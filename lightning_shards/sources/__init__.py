@@ -1,1 +1,1 @@
-"""The `Source` contract, and one file per format."""
+"""The contract that every source follows, and the sources that are not file formats."""

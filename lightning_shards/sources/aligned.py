@@ -1,7 +1,7 @@
 """Parallel files, whose i-th records belong together."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import chain, islice
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -10,9 +10,13 @@ import numpy as np
 from ..errors import DataError, OptionError
 from ..plan.hashing import Ints
 from ..plan.ranges import offsets_of
-from .catalog import Catalog
+from .contract.columns import Columns
+from .contract.rows import Records, Rows, concat
+from .contract.source import Index, Source, decoder, decoding_of
+from .conversion import decode_rows, rows_of
 from .detect import Data, as_source
-from .source import Index, Source
+from .indexed import IndexedSource
+from .mix import index_part
 
 
 class Aligned(Source):
@@ -30,7 +34,7 @@ class Aligned(Source):
 
     def index(self, cache_dir: Path) -> Index:
         self._sources = {name: as_source(part, text_by_default=True) for name, part in self.parts.items()}
-        parts = {name: Catalog(source, cache_dir).as_part_of("Aligned") for name, source in self._sources.items()}
+        parts = {name: index_part(source, cache_dir, "Aligned") for name, source in self._sources.items()}
         if len({part.records for part in parts.values()}) > 1:
             counts = "; ".join(f"{name!r} has {part.records:,} ({part.source!r})" for name, part in parts.items())
             raise DataError(f"The parts of Aligned must have as many records each, but {counts}.")
@@ -53,48 +57,62 @@ class Aligned(Source):
 
     def read(self, index: Index, start: int, stop: int) -> Iterator[Sequence[Any]]:
         offsets, parts = index.details
-        first, end = int(offsets[start]), int(offsets[stop])
-        rows = zip(*(_raw_records(part, first, end) for part in parts.values()), strict=True)
-        for count in index.counts[start:stop]:
-            yield list(islice(rows, count))
+        bounds = offsets[start : stop + 1].tolist()
+        for pieces in zip(*(_cut_at(part, bounds) for part in parts.values()), strict=True):
+            yield Columns(dict(zip(parts, pieces, strict=True)), len(pieces[0]))
 
+    def _decode_all(self, raws: Sequence[Any]) -> Sequence[Any]:
+        if not isinstance(raws, Columns):
+            return list(map(self.decode, raws))
+        # Parts that may draw random numbers take turns, record by record, as they do in `decode`.
+        in_turns: dict[str, list[Rows]] = {name: [] for name, one in self._sources.items() if decoding_of(one).random}
+        for row in np.arange(len(raws) if in_turns else 0)[:, None]:
+            for name, decoded in in_turns.items():
+                decoded.append(self._decode_part(name, raws.fields[name].take(row)))
+        fields = {
+            name: concat(in_turns[name]) if name in in_turns else self._decode_part(name, rows)
+            for name, rows in raws.fields.items()
+        }
+        return Columns(fields, len(raws))
+
+    @decoder(bulk=_decode_all)
     def decode(self, raw: Any) -> dict[str, Any]:
-        record = {}
-        for (name, source), (pool, row) in zip(self._sources.items(), raw, strict=True):
-            try:
-                (record[name],) = source._decode_rows(pool, [row])
-            except Exception as error:
-                raise ValueError(f"in part {name!r}, {error}") from error
-        return record
+        return {name: self._decode_part(name, Records([raw[name]]))[0] for name in self._sources}
 
     def locate(self, index: Index, block: int, row: int) -> str:
         offsets, parts = index.details
         return " and ".join(part.locate(int(offsets[block]) + row) for part in parts.values())
 
-    def _runs_user_code(self) -> bool:
-        return super()._runs_user_code() or any(source._runs_user_code() for source in self._sources.values())
-
     def __repr__(self) -> str:
         return f"Aligned({', '.join(self.parts)})"
 
+    def _decode_part(self, name: str, raws: Rows) -> Rows:
+        try:
+            return decode_rows(self._sources[name], raws).parsed()
+        except Exception as error:
+            raise ValueError(f"in part {name!r}, {error}") from error
 
-def _bytes_before(part: Catalog, ids: Ints) -> Ints:
+
+def _bytes_before(part: IndexedSource, ids: Ints) -> Ints:
     assert part.sizes is not None
     block = part.blocks_of(ids)
     per_record = np.append(part.sizes // part.counts, 0)
     return offsets_of(part.sizes)[block] + (ids - part.offsets[block]) * per_record[block]
 
 
-def _raw_records(part: Catalog, first: int, end: int) -> Iterator[tuple[Any, int]]:
-    """(pool, row) for each record from `first` up to `end`."""
+def _cut_at(part: IndexedSource, bounds: list[int]) -> Iterator[Rows]:
+    """The part's raw records between each two of these ids."""
     if part.index.random_access:
-        return (([record], 0) for record in range(first, end))
-    start, last = part.blocks_of(np.array([first, end - 1])).tolist()
-
-    def rows_of(block: int, records: Sequence[Any]) -> Iterator[tuple[Any, int]]:
-        base = int(part.offsets[block])
-        rows = np.arange(max(first - base, 0), min(end - base, len(records)))
-        pool = part.source._gather([(records, rows)])
-        return ((pool, row) for row in range(len(rows)))
-
-    return chain.from_iterable(map(rows_of, range(start, last + 1), part.read(start, last + 1)))
+        yield from (Records(list(range(first, end))) for first, end in pairwise(bounds))
+        return
+    start, last = part.blocks_of(np.array([bounds[0], bounds[-1] - 1])).tolist()
+    blocks, block, base = part.read(start, last + 1), (), int(part.offsets[start])
+    for first, end in pairwise(bounds):
+        pieces = []
+        while first < end:
+            if first >= base + len(block):
+                base, block = base + len(block), next(blocks)
+            stop = min(end, base + len(block))
+            pieces.append(rows_of(block, None if stop - first == len(block) else np.arange(first, stop) - base))
+            first = stop
+        yield concat(pieces)

@@ -3,21 +3,21 @@
 import os
 
 from ..errors import DataError, OptionError
+from ..formats.csv.source import Csv
+from ..formats.json.source import JsonLines
+from ..formats.numpy.source import Arrays, refuse_bare_npz
+from ..formats.parquet.source import Parquet
+from ..formats.tar.source import Tar
+from ..formats.text.source import TextLines
 from ..storage.discovery import find_files
 from ..storage.names import format_suffix
-from .arrays import Arrays
-from .csv import Csv
-from .files import FileSource, Paths
-from .json_lines import JsonLines
-from .parquet import Parquet
-from .source import Source
-from .tar import Tar
-from .text_lines import TextLines
+from .contract.files import FileSource, Paths
+from .contract.source import Source
 
 Data = Source | Paths
 
-_FORMATS: list[type[FileSource]] = [JsonLines, TextLines, Csv, Parquet, Arrays, Tar]
-_BY_SUFFIX = {suffix: source for source in _FORMATS for suffix in source.suffixes}
+FORMATS: list[type[FileSource]] = [JsonLines, TextLines, Csv, Parquet, Arrays, Tar]
+_BY_SUFFIX = {suffix: source for source in FORMATS for suffix in source.suffixes}
 
 
 def check_data(data: object, option: str) -> None:
@@ -41,7 +41,7 @@ def as_source(data: Data, *, text_by_default: bool = False) -> Source:
     for file in [file for file in files if file.size] or files[:1]:
         source = _BY_SUFFIX.get(format_suffix(file.name), TextLines if text_by_default else None)
         if source is None:
-            names = ", ".join(source.__name__ for source in _FORMATS)
+            names = ", ".join(source.__name__ for source in FORMATS)
             raise DataError(
                 f"The format of {file.name} does not follow from its extension. Name it with one of {names}, "
                 "as in TextLines(path)."
@@ -51,4 +51,6 @@ def as_source(data: Data, *, text_by_default: bool = False) -> Source:
         found = ", ".join(f"{source.__name__} ({name})" for source, name in examples.items())
         raise DataError(f"The files are of several formats: {found}. Choose with a glob, or by naming the source.")
     (chosen,) = examples
-    return Arrays._from_bare_paths(paths) if chosen is Arrays else chosen(paths)
+    if chosen is Arrays:
+        refuse_bare_npz(files)
+    return chosen(paths)

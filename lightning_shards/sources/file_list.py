@@ -5,9 +5,10 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ..errors import OptionError
-from .catalog import Catalog
-from .files import FileSource, sample_of
-from .source import Source
+from .contract.files import FileSource, index_files, list_files
+from .contract.indexing import sample_of
+from .contract.source import Source
+from .indexed import IndexedSource
 
 
 class FileList:
@@ -15,7 +16,7 @@ class FileList:
         if not isinstance(source, FileSource):
             raise OptionError(f'sharding="files" deals out files, and {source!r} is not a file format. Use "auto".')
         self.source, self._cache_dir = source, cache_dir
-        self._files = source._listed(cache_dir)
+        self._files = list_files(source, cache_dir)
         self.sizes = [file.size for file in self._files]
         ends = b"".join(map(sample_of, self._files[:1] + self._files[-1:]))
         self._digest = hashlib.blake2b(ends + repr(self.sizes).encode(), digest_size=8).hexdigest()
@@ -26,7 +27,7 @@ class FileList:
     def name(self, number: int) -> str:
         return self._files[number].name
 
-    def catalog(self, numbers: Sequence[int]) -> Catalog:
+    def indexed(self, numbers: Sequence[int]) -> IndexedSource:
         """Indexes some of the files, when a reader gets to them."""
-        index = self.source._index_of([self._files[number] for number in numbers], self._cache_dir, quiet=True)
-        return Catalog(self.source, self._cache_dir, index)
+        index = index_files(self.source, [self._files[number] for number in numbers], self._cache_dir, quiet=True)
+        return IndexedSource(self.source, self._cache_dir, index)

@@ -1,11 +1,11 @@
 """Any map-style dataset."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 from ..errors import OptionError
-from .source import Index, Source
+from .contract.source import Index, Source, decoder
 
 
 class FromDataset(Source):
@@ -29,6 +29,12 @@ class FromDataset(Source):
         length = len(self._items())
         return Index(counts=[length] if length else [], random_access=True)
 
+    def _fetch_all(self, numbers: Sequence[int]) -> list[Any]:
+        items = self._items()
+        fetch_many = getattr(items, "__getitems__", None)
+        return list(fetch_many(list(numbers))) if fetch_many else [items[number] for number in numbers]
+
+    @decoder(bulk=_fetch_all)
     def decode(self, raw: int) -> Any:
         return self._items()[raw]
 
@@ -38,9 +44,6 @@ class FromDataset(Source):
     def __repr__(self) -> str:
         return f"FromDataset({getattr(self.dataset, '__name__', type(self.dataset).__name__)})"
 
-    def _runs_user_code(self) -> bool:
-        return True
-
     def _items(self) -> Any:
         if self._built is None:
             built = self.dataset()
@@ -48,12 +51,6 @@ class FromDataset(Source):
                 raise OptionError(f"{self!r} built a {type(built).__name__}, which lacks __len__ or __getitem__.")
             self._built = built
         return self._built
-
-    def _decode_rows(self, pool: Any, rows: list[int]) -> list[Any]:
-        fetch_many = getattr(self._items(), "__getitems__", None)
-        if fetch_many is None or type(self).decode is not FromDataset.decode:
-            return super()._decode_rows(pool, rows)
-        return list(fetch_many([pool[row] for row in rows]))
 
 
 def _is_dataset(value: Any) -> bool:

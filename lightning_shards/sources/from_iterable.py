@@ -1,18 +1,17 @@
 """Any stream that every process can make again."""
 
-import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 
 from ..errors import DataError, OptionError
 from ..generators import THIS_THREAD, borrowed_generators, restore_generators, save_generators, seed_generators
-from .source import Index, Source
+from ..torch_internals import without_worker_info
+from .contract.source import Index, Source
 
 _BLOCK = 256
 
@@ -43,15 +42,20 @@ class FromIterable(Source):
         self.factory, self.length, self.buffer_records = factory, length, buffer_records
 
     def index(self, cache_dir: Path) -> Index:
-        counts = np.diff(np.arange(0, self.length or 0, _BLOCK), append=self.length or 0)
+        if self.length is None:
+            return Index([], buffer_records=self.buffer_records, open_ended=True)
+        counts = np.diff(np.arange(0, self.length, _BLOCK), append=self.length)
         return Index(counts, joined=np.ones(len(counts), bool), buffer_records=self.buffer_records)
 
     def read(self, index: Index, start: int, stop: int) -> Iterator[Sequence[Any]]:
-        chunks, seen = self._chunks(), 0
+        blocks, seen = self._blocks(), 0
+        if index.open_ended:
+            yield from blocks
+            return
         for block in range(stop):
-            records = next(chunks, [])
+            records = next(blocks, [])
             seen += len(records)
-            if len(records) != index.counts[block] or (block == len(index.counts) - 1 and next(chunks, None)):
+            if len(records) != index.counts[block] or (block == len(index.counts) - 1 and next(blocks, None)):
                 gave = f"only {seen:,}" if len(records) < index.counts[block] else "more"
                 raise DataError(f"{self!r} was given length={self.length:,}, but gave {gave}. Correct the length.")
             if block >= start:
@@ -60,25 +64,22 @@ class FromIterable(Source):
     def locate(self, index: Index, block: int, row: int) -> str:
         return f"{self!r}, item {block * _BLOCK + row}"
 
-    def _open_ended(self) -> Iterator[list[Any]] | None:
-        return self._chunks() if self.length is None else None
-
-    def _chunks(self) -> Iterator[list[Any]]:
-        alone = _Alone()
-        with alone.running():
+    def _blocks(self) -> Iterator[list[Any]]:
+        isolation = _Isolation()
+        with isolation.running():
             items = iter(self.factory())
         while True:
-            with alone.running():
-                chunk = list(islice(items, _BLOCK))
-            if not chunk:
+            with isolation.running():
+                block = list(islice(items, _BLOCK))
+            if not block:
                 return
-            yield chunk
+            yield block
 
     def __repr__(self) -> str:
         return f"FromIterable({getattr(self.factory, '__name__', type(self.factory).__name__)})"
 
 
-class _Alone:
+class _Isolation:
     """Lets a stream behave as it would in a process of its own, so that all readers get the same items."""
 
     def __init__(self) -> None:
@@ -87,9 +88,7 @@ class _Alone:
     @contextmanager
     def running(self) -> Iterator[None]:
         # A stream that shards itself by get_worker_info() would be sharded twice, and lose items.
-        worker: Any = sys.modules.get("torch.utils.data._utils.worker") or SimpleNamespace(_worker_info=None)
-        info, worker._worker_info = worker._worker_info, None
-        try:
+        with without_worker_info():
             if getattr(THIS_THREAD, "is_worker", False):
                 yield
                 return
@@ -101,5 +100,3 @@ class _Alone:
                     restore_generators(self._generators)
                 yield
                 self._generators = save_generators()
-        finally:
-            worker._worker_info = info

@@ -6,9 +6,9 @@ from pathlib import Path
 
 from ..errors import DataError, OptionError
 from ..plan.mixture import apportion
-from .catalog import Catalog
+from .contract.source import Index, Source
 from .detect import Data, as_source
-from .source import Index, Source
+from .indexed import IndexedSource
 
 
 class Mix(Source):
@@ -38,7 +38,9 @@ class Mix(Source):
         self.parts, self.weights, self.length = dict(parts), weights and dict(weights), length
 
     def index(self, cache_dir: Path) -> Index:
-        parts = {name: Catalog(as_source(part), cache_dir).as_part_of("Mix") for name, part in self.parts.items()}
+        parts: dict[str, IndexedSource] = {}
+        for name, part in self.parts.items():
+            parts[name] = index_part(as_source(part), cache_dir, "Mix", sum(one.records for one in parts.values()))
         weights = [
             (self.weights[name] if self.weights else part.records) * (part.records > 0) for name, part in parts.items()
         ]
@@ -56,5 +58,12 @@ class Mix(Source):
     def __repr__(self) -> str:
         return f"Mix({', '.join(self.parts)})"
 
-    def _mixed(self, index: Index) -> tuple[dict[str, Catalog], list[int]]:
-        return index.details
+
+def index_part(source: Source, cache_dir: Path, whole: str, first_id: int = 0) -> IndexedSource:
+    """Indexes a source that another one, named `whole`, is made of."""
+    if isinstance(source, Mix):
+        raise OptionError(f"{source!r} cannot be a part of {whole}. Make a single Mix the outermost source.")
+    part = IndexedSource(source, cache_dir, first_id=first_id)
+    if part.index.open_ended:
+        raise OptionError(f"{whole} needs each part's length, and {source!r} has none. Give it length=.")
+    return part

@@ -10,8 +10,8 @@ from typing import Any, BinaryIO
 from ..errors import DataError, OptionError
 from ..storage.item_file import ItemReader, ItemWriter, UnstorableError
 from ..storage.node_store import NodeStore
+from .contract.source import Index, Source, decoder
 from .factory_names import describe, next_name
-from .source import Index, Source
 
 
 class Shared(Source):
@@ -56,6 +56,7 @@ class Shared(Source):
         checksum = self._store.items.path.stem[:32]
         return Index(counts=[count] if count else [], fingerprint={"content": checksum}, random_access=True)
 
+    @decoder(random=False)
     def decode(self, raw: int) -> Any:
         return self._items().read(raw)
 

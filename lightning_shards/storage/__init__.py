@@ -1,5 +1,5 @@
 """Finding files, opening and decompressing their bytes, and the index cache."""
 
-from .urls import redact
+from .remote.urls import redact
 
 __all__ = ["redact"]

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from typing import Any, BinaryIO
 
 from ..errors import DataError
-from .compression import DECODER_ERRORS
+from .compression.codecs import DECODER_ERRORS
+from .compression.seeking import CompressedFile
 from .index_cache import IndexCache
-from .seeking import CompressedFile
 from .stored import StoredFile
 
 _SKIP_AT_ONCE = 1 << 20

@@ -11,11 +11,11 @@ from typing import Any
 from urllib.parse import unquote
 
 from ..errors import DataError
-from .listing import find_remote
 from .names import format_suffix, glob_takes, is_clutter, natural_key, no_data_in
-from .remote import RemoteFile
+from .remote.file import RemoteFile
+from .remote.listing import find_remote
+from .remote.urls import redact, scheme_of
 from .stored import StoredFile
-from .urls import redact, scheme_of
 
 
 def find_files(

@@ -26,7 +26,7 @@ _MAGIC = b"lightning-shards index %d\n" % FORMAT_VERSION
 # Below this size, indexing twice is cheaper than a lock.
 _LOCK_FROM = 16 << 20
 # A draft that has not been written to for this many seconds belongs to a job that was killed.
-_ABANDONED_AFTER = 3600
+ABANDONED_AFTER = 3600
 
 
 class FileIndex(msgspec.Struct):
@@ -191,7 +191,7 @@ def _prepare(folder: str) -> bool:
         drafts = _drafts(folder)
         for name in os.listdir(drafts):
             with suppress(OSError):
-                if time.time() - os.stat(path := os.path.join(drafts, name)).st_mtime > _ABANDONED_AFTER:
+                if time.time() - os.stat(path := os.path.join(drafts, name)).st_mtime > ABANDONED_AFTER:
                     os.unlink(path)
         descriptor, probe = tempfile.mkstemp(dir=drafts, suffix=".tmp")
         try:

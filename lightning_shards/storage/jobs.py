@@ -10,6 +10,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from ..torch_internals import default_store
+
 _IMPORTED_BY = os.getpid()
 
 
@@ -37,8 +39,7 @@ def _process_group() -> str | None:
     if distributed is not None and distributed.is_available() and distributed.is_initialized():
         # The store goes with rank 0, which may have finished.
         with suppress(RuntimeError):
-            store = distributed.distributed_c10d._get_default_store()
-            return store.compare_set("lightning_shards/job", "", uuid.uuid4().hex).decode()
+            return default_store().compare_set("lightning_shards/job", "", uuid.uuid4().hex).decode()
     return None
 
 

@@ -4,8 +4,8 @@ import os
 import re
 from collections.abc import Sequence
 
-from .compression import SUFFIXES as COMPRESSION_SUFFIXES
-from .urls import split_query
+from .compression.codecs import SUFFIXES as COMPRESSION_SUFFIXES
+from .remote.urls import split_query
 
 _NOT_DATA = re.compile(
     r"[._].*|.*\.crc|(readme|license|licence|notice|changelog)(\.(md|txt|rst))?|thumbs\.db|desktop\.ini",

@@ -52,7 +52,7 @@ class NodeStore:
     @classmethod
     def find_or_build(cls, cache_dir: Path, source: str, write: Callable[[BinaryIO], str]) -> "NodeStore":
         """Takes what another rank of this job has built, or calls `write`, which returns a checksum."""
-        folder = _prepare(cache_dir)
+        folder = prepare_folder(cache_dir)
         job = current_job()
         names = [_name_path(folder, name, source) for name in (*job.names, job.parent) if name]
         turn = names[0] if names else folder / uuid.uuid4().hex
@@ -95,7 +95,7 @@ def _name_path(folder: Path, job: str, source: str) -> Path:
     return folder / f"{hashlib.sha256(ascii((job, source)).encode()).hexdigest()[:32]}.name"
 
 
-def _prepare(cache_dir: Path) -> Path:
+def prepare_folder(cache_dir: Path) -> Path:
     """Sweeps away what killed runs left, and returns this node's folder."""
     host = boot = socket.gethostname()
     with suppress(OSError):

@@ -10,19 +10,19 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ..batching.rank_group import RankError
 from ..datamodule import ShardedDataModule
-from ..stream.loader import Loader
-from ..stream.peers import PeerError
+from ..loading.loader import Loader
 
 
-class Step(NamedTuple):
+class PlayedStep(NamedTuple):
     ids: list[int | None]
     """Empty for padding. Under `sharding="files"`, None for each record."""
     value: Any
 
 
 class Played(NamedTuple):
-    ranks: list[list[Step]]
+    ranks: list[list[PlayedStep]]
     lengths: list[int | None]
     state: dict[str, Any]
     """Rank 0's after its last step, as it comes out of a checkpoint."""
@@ -44,7 +44,7 @@ def play(
     if state is not None:
         for loader in loaders:
             loader.load_state_dict(state)
-    lengths = [len(loader) if loader._whole_epoch() else None for loader in loaders]
+    lengths = [len(loader) if loader.stream.epoch_steps else None for loader in loaders]
     ranks = _Turns(world_size).run(loaders, steps)
     file = io.BytesIO()
     torch.save(loaders[0].state_dict(), file)
@@ -61,18 +61,18 @@ class _Turns:
         self.errors: list[BaseException] = []
         self.finished: set[int] = set()
 
-    def run(self, loaders: list[Loader], steps: int | None) -> list[list[Step]]:
-        ranks: list[list[Step]] = [[] for _ in loaders]
+    def run(self, loaders: list[Loader], steps: int | None) -> list[list[PlayedStep]]:
+        ranks: list[list[PlayedStep]] = [[] for _ in loaders]
 
         def be_rank(rank: int, loader: Loader) -> None:
             with self.turn:
                 try:
-                    loader._find_peers = lambda _: _Peer(self, rank)
-                    for batch_idx, value in enumerate(islice(loader, steps), loader._start.done):
+                    loader.stream.find_group = lambda _: _PlayedGroup(self, rank)
+                    for batch_idx, value in enumerate(islice(loader, steps), loader.stream.start.done):
                         info = loader.batch_info(batch_idx)
                         unknown: Any = [None] * (info.weight // self.size)
                         ids: Any = info.ids or unknown
-                        ranks[rank].append(Step([] if info.is_padding else ids, value))
+                        ranks[rank].append(PlayedStep([] if info.is_padding else ids, value))
                 except BaseException as error:
                     self.errors.append(error)
                 loader.close()
@@ -84,7 +84,7 @@ class _Turns:
             for thread in threads:
                 action(thread)
         if self.errors:
-            raise min(self.errors, key=lambda error: isinstance(error, PeerError))
+            raise min(self.errors, key=lambda error: isinstance(error, RankError))
         return ranks
 
     def wait(self, until: Callable[[], object]) -> None:
@@ -92,7 +92,7 @@ class _Turns:
         self.turn.wait_for(until)
 
 
-class _Peer:
+class _PlayedGroup:
     def __init__(self, turns: _Turns, rank: int) -> None:
         self._turns, self.rank, self.size = turns, rank, turns.size
 
@@ -108,5 +108,5 @@ class _Peer:
         box = self._turns.mail[rank, self.rank]
         self._turns.wait(lambda: box or rank in self._turns.finished)
         if not box:
-            raise PeerError(f"Rank {self.rank} waits for rank {rank}, which has finished. A real job would hang.")
+            raise RankError(f"Rank {self.rank} waits for rank {rank}, which has finished. A real job would hang.")
         return box.pop(0)

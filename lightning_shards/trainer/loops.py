@@ -7,9 +7,10 @@ states: at the start of an epoch, or between two batches of one.
 
 import math
 from dataclasses import dataclass
+from datetime import timedelta
 from typing import Any
 
-from lightning.pytorch import Trainer
+from lightning.pytorch import LightningDataModule, Trainer
 from lightning.pytorch.loops.loop import _Loop
 from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
 
@@ -161,3 +162,12 @@ def never_validates(trainer: Trainer, steps: int) -> bool:
     """Whether an epoch of so many steps ends before the batch after which Lightning would validate."""
     interval = trainer.val_check_batch or 0
     return trainer.enable_validation and trainer.check_val_every_n_epoch is not None and steps < interval < math.inf
+
+
+def strategy_timeout(trainer: Trainer) -> timedelta | None:
+    return getattr(trainer.strategy, "_timeout", None)
+
+
+def initial_hyperparameters(module: LightningDataModule) -> Any:
+    """The copy that checkpoints hold. The public `hparams_initial` is a copy of it in turn."""
+    return getattr(module, "_hparams_initial", None)

@@ -8,9 +8,10 @@ from typing import Any
 from lightning.pytorch import LightningDataModule
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
-from ..sources.source import Source
+from ..batching.policy import Batching
+from ..sources.contract.source import Source
 from ..storage import redact
-from ..stream.batching import Batching
+from .loops import initial_hyperparameters
 
 
 class HiddenWithoutValidation:
@@ -19,8 +20,8 @@ class HiddenWithoutValidation:
     Before `setup`, Lightning warns unless the method and `validation_step` are both there or both missing.
     """
 
-    def __init__(self, method: Callable[[Any], Any]) -> None:
-        self._method = method
+    def __init__(self, method: Callable[[Any], Any], is_set_up: Callable[[Any], bool]) -> None:
+        self._method, self._is_set_up = method, is_set_up
 
     def __get__(self, module: Any, owner: type | None = None) -> Callable[..., Any]:
         if module is None:
@@ -29,7 +30,7 @@ class HiddenWithoutValidation:
         hidden = (
             trainer is not None
             and (trainer.state.fn, trainer.state.status, module.val) == ("fit", "running", None)
-            and (module._shards_run is not None or not is_overridden("validation_step", trainer.lightning_module))
+            and (self._is_set_up(module) or not is_overridden("validation_step", trainer.lightning_module))
         )
         return MethodType(LightningDataModule.val_dataloader if hidden else self._method, module)
 
@@ -37,7 +38,7 @@ class HiddenWithoutValidation:
 def clean_hyperparameters(module: LightningDataModule) -> None:
     """Checkpoints hold what `save_hyperparameters` caught. A Path or a Source there would not load again
     under `weights_only=True`, and credentials must not be there at all."""
-    for saved in module.hparams, getattr(module, "_hparams_initial", None):
+    for saved in module.hparams, initial_hyperparameters(module):
         if saved:
             saved.update(_plain(dict(saved)))
 

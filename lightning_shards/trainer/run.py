@@ -5,14 +5,15 @@ from weakref import WeakSet
 
 from lightning.pytorch import Trainer
 
+from ..batching.rank_group import GlooGroup, RankGroup, SingleRank
 from ..errors import DataError, OptionError
+from ..loading.loader import BatchInfo, Loader
+from ..loading.options import Options, Split
+from ..loading.planned.opening import Opened, open_data, open_on_rank_zero
+from ..loading.stream import BatchStream
 from ..sources.detect import Data
-from ..stream.feeds import FeedOnRankZero, Opened, open_data, open_on_rank_zero
-from ..stream.loader import BatchInfo, Loader
-from ..stream.options import Options, Split
-from ..stream.peers import Alone, GlooPeers, Peers
 from .limit import StepLimit
-from .loops import loaders_in_use
+from .loops import loaders_in_use, strategy_timeout
 
 L = TypeVar("L", bound=Loader)
 
@@ -27,35 +28,35 @@ class Run:
         self.world_size: int = sampler_kwargs.get("num_replicas", 1)
         self.seed: int = trainer.strategy.broadcast(seed)
         self.limit = StepLimit(trainer)
-        self._opened: dict[tuple[str, str | None], tuple[Any, Opened | FeedOnRankZero]] = {}
+        self._opened: dict[tuple[str, str | None], tuple[Any, Opened]] = {}
         self._loaders: WeakSet[Loader] = WeakSet()
-        self._gloo: GlooPeers | None = None
+        self._gloo: GlooGroup | None = None
         self._dispatches = False
 
-    def opened(self, split: Split, data: Data, options: Options) -> Opened | FeedOnRankZero:
+    def opened(self, split: Split, data: Data, options: Options) -> Opened:
         """Indexed once in a run, unless the split is given other data."""
         key, given = (str(split), split.name), list(data) if isinstance(data, list) else data
         if key not in self._opened or self._opened[key][0] != given:
             self._dispatches = options.sharding == "dispatch"
             opened = (
-                open_on_rank_zero(data, options, split, self.peers()) if self._dispatches else open_data(data, options)
+                open_on_rank_zero(data, options, split, self.group()) if self._dispatches else open_data(data, options)
             )
             self._opened[key] = given, opened
         return self._opened[key][1]
 
-    def peers(self) -> Peers:
+    def group(self) -> RankGroup:
         """The first call is a collective. A run whose lengths are all known never makes it."""
         if self.world_size == 1:
-            return Alone()
+            return SingleRank()
         if self._gloo is None:
-            self._gloo = GlooPeers(self.rank, self.world_size, getattr(self.trainer.strategy, "_timeout", None))
+            self._gloo = GlooGroup(self.rank, self.world_size, strategy_timeout(self.trainer))
         return self._gloo
 
     def check_ranks_agree(self) -> None:
         """A collective. Ranks with different data would lose records silently, or hang."""
         if self.trainer.world_size == 1 or self._dispatches:
             return
-        mine = {key: opened.fingerprint() for key, (_, opened) in self._opened.items() if isinstance(opened, Opened)}
+        mine = {key: opened.fingerprint() for key, (_, opened) in self._opened.items()}
         first = self.trainer.strategy.broadcast(mine)
         for key in {**first, **mine}:
             if mine.get(key) != first.get(key):
@@ -67,7 +68,7 @@ class Run:
     def adopt(self, loader: L) -> L:
         """Takes charge of stopping a loader's workers, if it is still around at the end."""
         self._loaders.add(loader)
-        loader._find_peers = self._peers_of
+        loader.stream.find_group = self._group_of
         return loader
 
     def batch_info(self, batch_idx: int, dataloader_idx: int | None) -> BatchInfo:
@@ -93,8 +94,8 @@ class Run:
         if self._gloo is not None:
             self._gloo.close()
 
-    def _peers_of(self, loader: Loader) -> Peers | None:
+    def _group_of(self, stream: BatchStream) -> RankGroup | None:
         """A loader that the user peeks into, perhaps on one rank only, must not wait for the others."""
-        in_use = loaders_in_use(self.trainer)[loader._dataset._hooks.split]
-        wrapped = not all(isinstance(other, Loader) for other in in_use)
-        return self.peers() if loader in in_use or wrapped or self._dispatches else None
+        in_use = loaders_in_use(self.trainer)[stream.spec.hooks.split]
+        may_be_in_use = any(not isinstance(loader, Loader) or loader.stream is stream for loader in in_use)
+        return self.group() if may_be_in_use or self._dispatches else None

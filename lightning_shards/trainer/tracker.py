@@ -9,9 +9,9 @@ from typing import Any
 from lightning.pytorch import Trainer
 
 from ..errors import ResumeError
-from ..plan.position import Position
-from ..stream.loader import Loader
-from ..stream.state import FORMAT_KEY, FORMAT_VERSION, Place, check_format, dump_state, order_facts
+from ..loading.loader import Loader
+from ..loading.state import FORMAT_KEY, FORMAT_VERSION, EpochPosition, check_format, dump_state, order_options
+from ..plan.position import PassPosition
 from . import loops
 from .loops import Progress
 from .train_loader import TrainLoader
@@ -50,15 +50,15 @@ class Tracker:
         if loader is None:
             return dict(self._loaded or _NOT_STARTED)
         steps = self._steps()
-        place = loader._place_after(steps)
-        progress = loops.read_progress(self.trainer, place.epoch, place.done, stepped=steps > 0)
+        at = loader.position_after(steps)
+        progress = loops.read_progress(self.trainer, at.epoch, at.done, stepped=steps > 0)
         if self._resumed and self._resumed.ended:
             progress = replace(progress, ended=True)
         # Gradients that are still being accumulated are in no checkpoint, so their batches are not trained on.
-        if not progress.ended and (lost := min(place.done % self.trainer.accumulate_grad_batches, steps)):
-            place = loader._place_after(steps - lost)
+        if not progress.ended and (lost := min(at.done % self.trainer.accumulate_grad_batches, steps)):
+            at = loader.position_after(steps - lost)
             progress = Progress(progress.batches - lost, progress.logged_steps)
-        return {**dump_state(loader._feed, loader._options, place), "trainer": asdict(progress)}
+        return {**dump_state(loader.stream.spec, at), "trainer": asdict(progress)}
 
     def begin_epoch(self, loader: TrainLoader, epoch: int) -> None:
         trainer, self._resumed = self.trainer, None
@@ -70,19 +70,19 @@ class Tracker:
             )
         resumes = loops.was_restored(trainer) and (self._loaded != _NOT_STARTED or loops.batches_processed(trainer))
         self._attach(loader, self._resume(loader, epoch) if resumes else self._follow(loader, epoch))
-        if loader._whole_epoch() is None:
+        if loader.stream.epoch_steps is None:
             loops.fetch_anew(trainer)
 
     def rejoin(self, loader: TrainLoader) -> bool:
         """Takes up the epoch that the Tuner interrupted, if it did."""
         if not self._was_tuned or self._loaded is None:
             return False
-        self._attach(loader, loader._load(self._loaded))
+        self._attach(loader, loader.stream.load(self._loaded))
         return True
 
     def seed_or(self, default: int) -> int:
         """The seed that this Trainer's training has, or is about to resume with."""
-        seed: int = self.loader._feed.seed if self.loader else (self._loaded or {}).get("seed", default)
+        seed: int = self.loader.stream.spec.seed if self.loader else (self._loaded or {}).get("seed", default)
         return seed
 
     def forget(self) -> None:
@@ -90,40 +90,39 @@ class Tracker:
             self.loader.close()
         self.loader = self._loaded = None
 
-    def _attach(self, loader: TrainLoader, start: Place) -> None:
+    def _attach(self, loader: TrainLoader, start: EpochPosition) -> None:
         if self.loader is not None and self.loader is not loader:
             self.loader.close()
         self.loader, self._loaded = loader, None
         self._is_training, self._was_tuned = True, False
         self._batches_before = loops.batches_processed(self.trainer)
-        loader._start = loader._reached = start
-        loader._trail = {}
-        count = 0 if self._resumed and self._resumed.ended else loader._steps_left(start)
+        count = 0 if self._resumed and self._resumed.ended else loader.stream.steps_left(start)
         allowed = self.trainer.num_training_batches - start.done
-        loader._count = int(allowed) if count is not None and 0 <= allowed < count else count
-        loader._expects_more = not self._is_last_epoch(start)
+        loader.begin(start, int(allowed) if count is not None and 0 <= allowed < count else count)
+        loader.stream.expects_more = not self._is_last_epoch(start)
 
     def _steps(self) -> int:
         """The batches trained on since the epoch was announced."""
         if self.loader is not None and loops.step_takes_iterator(self.trainer):
-            return self.loader._reached.done - self.loader._start.done
+            return self.loader.stream.reached.done - self.loader.stream.start.done
         return loops.batches_processed(self.trainer) - self._batches_before
 
-    def _follow(self, loader: TrainLoader, epoch: int) -> Place:
+    def _follow(self, loader: TrainLoader, epoch: int) -> EpochPosition:
         last = self.loader
-        if last is not None and (last._start.epoch, last._start.done) == (epoch, 0):
-            place = last._start
-        elif last is not None and epoch == last._start.epoch + 1 and self._steps() >= 0:
-            place = last._after(last._place_after(self._steps()))
+        if last is not None and (last.stream.start.epoch, last.stream.start.done) == (epoch, 0):
+            at = last.stream.start
+        elif last is not None and epoch == last.stream.start.epoch + 1 and self._steps() >= 0:
+            at = last.stream.next_epoch(last.position_after(self._steps()))
         else:
-            return loader._first_place(epoch)
+            return loader.first_position(epoch)
         if last is not loader and not _same_order(last, loader):
-            fresh = place.position.next_pass() if place.position.step or place.position.past else place.position
-            place = replace(place, position=fresh)
-        moved = last._topology != loader._topology or last._options != loader._options
-        return replace(place, position=place.position.new_leg(loader._topology)) if moved else place
+            fresh = at.position.next_pass() if at.position.step or at.position.past else at.position
+            at = replace(at, position=fresh)
+        old, new = last.stream.spec, loader.stream.spec
+        moved = old.topology != new.topology or old.options != new.options
+        return replace(at, position=at.position.new_phase(new.topology)) if moved else at
 
-    def _resume(self, loader: TrainLoader, epoch: int) -> Place:
+    def _resume(self, loader: TrainLoader, epoch: int) -> EpochPosition:
         trainer = self.trainer
         states = [self._loaded or {}, *self.spare_states, *loops.unclaimed_loader_states(trainer)]
         state = next((state for state in states if FORMAT_KEY in state and "trainer" in state), None)
@@ -137,33 +136,33 @@ class Tracker:
                     stacklevel=1,
                 )
             loops.rewrite_loops(trainer, epoch, 0, loops.current_progress(trainer))
-            return Place(epoch, 0, Position(epoch, loader._topology))
+            return loader.stream.fresh_pass(epoch)
         progress = Progress(**state["trainer"])
         try:
-            place = loader._load(state)
+            at = loader.stream.load(state)
         except ResumeError:
             if not (progress.closed and loops.reloads(trainer)):
                 raise
             # The unbroken run, too, would have started afresh on the data that it reloaded for this epoch.
-            place = Place(state["epoch"], 0, Position(state["pass"], loader._topology))
-            place = replace(place, position=place.position.next_pass()) if loader._options.steps_per_epoch else place
+            at = EpochPosition(state["epoch"], 0, PassPosition(state["pass"], loader.stream.spec.topology))
+            at = replace(at, position=at.position.next_pass()) if loader.stream.spec.options.steps_per_epoch else at
         if progress.closed:
-            place, progress = loader._after(place), Progress(progress.batches, progress.logged_steps)
-        left = 0 if progress.ended else loader._steps_left(place)
-        whole, total = loader._whole_epoch(), trainer.num_training_batches
+            at, progress = loader.stream.next_epoch(at), Progress(progress.batches, progress.logged_steps)
+        left = 0 if progress.ended else loader.stream.steps_left(at)
+        whole, total = loader.stream.epoch_steps, trainer.num_training_batches
         if whole is not None and left is not None:
             if total < whole:
                 # A share of the epoch is a share of the records, whereas a number of steps stays one.
-                done = whole - left if isinstance(trainer.limit_train_batches, float) else place.done
+                done = whole - left if isinstance(trainer.limit_train_batches, float) else at.done
                 left = min(left, max(int(total) - done, 0))
-            place = replace(place, done=int(total) - left)
-        if not progress.ended and place.done >= total:
+            at = replace(at, done=int(total) - left)
+        if not progress.ended and at.done >= total:
             progress = replace(progress, ended=True, owes_validation=True)
-        loops.rewrite_loops(trainer, place.epoch, place.done, progress)
+        loops.rewrite_loops(trainer, at.epoch, at.done, progress)
         self._resumed = progress
-        return place
+        return at
 
-    def _is_last_epoch(self, start: Place) -> bool:
+    def _is_last_epoch(self, start: EpochPosition) -> bool:
         trainer = self.trainer
         updates = (trainer.num_training_batches - start.done) / trainer.accumulate_grad_batches
         out_of_steps = updates < math.inf and 0 <= trainer.max_steps <= trainer.global_step + updates
@@ -171,7 +170,7 @@ class Tracker:
 
 
 def _same_order(one: Loader, other: Loader) -> bool:
-    facts = [
-        (each._feed.seed, order_facts(each._feed, each._options), each._feed.data_facts()) for each in (one, other)
+    orders = [
+        (spec.seed, order_options(spec), spec.data.fingerprint()) for spec in (one.stream.spec, other.stream.spec)
     ]
-    return facts[0] == facts[1]
+    return orders[0] == orders[1]

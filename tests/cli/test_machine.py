@@ -11,7 +11,7 @@ from lightning_shards.cli import doctor
 from lightning_shards.storage.discovery import find_files
 from lightning_shards.storage.index_cache import IndexCache
 from lightning_shards.storage.node_store import NodeStore
-from lightning_shards.storage.remote_cache import RemoteCache
+from lightning_shards.storage.remote.cache import RemoteCache
 
 
 def held(result):

@@ -2,9 +2,9 @@ import sys
 
 import pytest
 
-from lightning_shards.stream.dataset import ShardedDataset
-from lightning_shards.stream.loader import Loader
-from lightning_shards.stream.options import Hooks, Options, Split
+from lightning_shards.loading.loader import Loader
+from lightning_shards.loading.options import Hooks, Options, Split
+from lightning_shards.loading.spec import Spec
 
 
 @pytest.mark.parametrize(
@@ -37,12 +37,12 @@ def test_the_plot_holds_what_the_loaders_give(numbers, options):
     plot = pytest.importorskip("lightning_shards.cli.plot")
     options = Options(**{"batch_size": 50, "num_workers": 2, "worker_type": "thread"} | options)
     for rank in range(3):
-        dataset = ShardedDataset._of(numbers, options, Hooks(Split("train")), rank, 3, 7)
-        loaded = [(step % 2, step, n) for step, batch in enumerate(Loader(dataset)) for n in batch["id"].tolist()]
+        spec = Spec(numbers, options, Hooks(Split("train")), rank, 3, 7)
+        loaded = [(step % 2, step, n) for step, batch in enumerate(Loader(spec)) for n in batch["id"].tolist()]
         drawn = [
             (worker, step, n)
             for worker in range(2)
-            for ids, steps in plot.reads(dataset, rank, worker)
+            for ids, steps in plot.reads(spec, rank, worker)
             for n, step in zip(ids.tolist(), steps.tolist(), strict=True)
         ]
         assert sorted(drawn) == sorted(loaded)

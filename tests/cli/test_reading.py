@@ -11,6 +11,7 @@ import pytest
 from lightning_shards import Csv, JsonLines
 from lightning_shards.cli import arguments
 from lightning_shards.sources import detect
+from lightning_shards.sources.contract import indexing
 
 ROOT = Path(__file__).parents[2]
 
@@ -37,7 +38,7 @@ runpy.run_module("lightning_shards.cli", run_name="__main__")
 
 
 def test_every_format_has_a_name():
-    assert set(arguments.FORMATS.values()) == {source.__name__ for source in detect._FORMATS}
+    assert set(arguments.FORMATS.values()) == {source.__name__ for source in detect.FORMATS}
 
 
 def test_a_job_finds_the_index_that_was_built_ahead(cli, numbers, tmp_path, monkeypatch):
@@ -47,7 +48,7 @@ def test_a_job_finds_the_index_that_was_built_ahead(cli, numbers, tmp_path, monk
     assert (facts["records"], facts["files"]) == (1003, 2)
     assert "1 record in" in cli("index", table, "--cache-dir", cache, "--encoding", "cp1252", "--delimiter", ";").out
     for source in JsonLines(numbers), Csv(table, delimiter=";", encoding="cp1252"):
-        monkeypatch.setattr(source, "_scan", lambda *_: pytest.fail("scanned again"))
+        monkeypatch.setattr(indexing, "_scan", lambda *_: pytest.fail("scanned again"))
         source.index(cache)
 
 

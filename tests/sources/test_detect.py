@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from lightning_shards.errors import DataError, OptionError
+from lightning_shards.formats.text.source import TextLines
 from lightning_shards.sources.detect import as_source
-from lightning_shards.sources.text_lines import TextLines
 from tests.reading import read_all
 
 NAMES = {

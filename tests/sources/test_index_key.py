@@ -1,5 +1,5 @@
 from lightning_shards import Csv, TextLines
-from lightning_shards.sources.index_key import IndexKey, index_name
+from lightning_shards.sources.contract.index_key import IndexKey, index_name
 
 
 class LaterCsv(Csv):

@@ -9,8 +9,8 @@ from typing import Any
 import fsspec
 import pytest
 
-from lightning_shards.storage import client
 from lightning_shards.storage.discovery import find_files
+from lightning_shards.storage.remote import client
 from tests.storage.http_server import HttpServer
 
 

@@ -6,7 +6,7 @@ import pytest
 
 from lightning_shards import JsonLines, ShardsError
 from lightning_shards.storage.discovery import find_files, format_suffix
-from tests.reading import catalog_of, read_all
+from tests.reading import indexed_of, read_all
 from tests.storage.stores import on
 
 everywhere = on("disk", "file", "http", "s3", "memory")
@@ -73,7 +73,7 @@ def test_what_is_not_there_is_named(store):
         "data/lfs/a.txt": r"a\.txt is a Git LFS pointer",
     }.items():
         with pytest.raises(ShardsError, match=message):
-            catalog_of(JsonLines(f"{store.url}/{path}", storage_options=store.options))
+            indexed_of(JsonLines(f"{store.url}/{path}", storage_options=store.options))
 
 
 @on("disk", "http")
@@ -81,7 +81,7 @@ def test_mixed_formats_are_listed(store):
     store.put("data/a.jsonl", b"1\n")
     store.put("data/b.txt", b"one\n")
     with pytest.raises(ShardsError, match=r"several formats.*a\.jsonl.*b\.txt"):
-        catalog_of(f"{store.url}/data")
+        indexed_of(f"{store.url}/data")
 
 
 def test_a_list_keeps_its_order_and_may_not_repeat_a_file(store, tmp_path):
@@ -116,12 +116,12 @@ def test_a_link_that_loops_does_not_repeat_records(store, tmp_path):
 def test_a_pipe_is_refused(tmp_path, given):
     os.mkfifo(tmp_path / "a.jsonl")
     with pytest.raises(ShardsError, match=r"a\.jsonl is a pipe"):
-        catalog_of(tmp_path / given)
+        indexed_of(tmp_path / given)
 
 
 def test_a_url_in_a_path_object_is_explained():
     with pytest.raises(ShardsError, match="lost a slash"):
-        catalog_of(Path("s3://bucket/a.jsonl"))
+        indexed_of(Path("s3://bucket/a.jsonl"))
 
 
 @on("s3")

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from lightning_shards import ShardsError, TextLines
-from lightning_shards.sources.catalog import Catalog
+from lightning_shards.sources.indexed import IndexedSource
 from lightning_shards.storage import index_cache
 from lightning_shards.storage.index_cache import default_cache_dir
 
@@ -46,8 +46,8 @@ def scans(data):
     return names
 
 
-def count_read(catalog):
-    return sum(len(next(catalog.read(block, block + 1))) for block in range(len(catalog.counts)))
+def count_read(indexed):
+    return sum(len(next(indexed.read(block, block + 1))) for block in range(len(indexed.counts)))
 
 
 def contents(folder):
@@ -68,10 +68,10 @@ def make_read_only(folder, monkeypatch):
 
 def test_a_second_index_scans_nothing_and_nothing_is_written_beside_the_data(data, cache):
     before = contents(data)
-    first = Catalog(Logged(data), cache)
+    first = IndexedSource(Logged(data), cache)
     assert scans(data) == ["a.txt", "b.txt.gz"]
     saved = contents(cache)
-    second = Catalog(Logged(data), cache)
+    second = IndexedSource(Logged(data), cache)
     assert scans(data) == []
     assert second.fingerprint() == first.fingerprint()
     assert count_read(second) == 12_002
@@ -80,39 +80,39 @@ def test_a_second_index_scans_nothing_and_nothing_is_written_beside_the_data(dat
 
 
 def test_only_a_new_or_changed_file_is_scanned(data, cache):
-    Catalog(Logged(data), cache), scans(data)
+    IndexedSource(Logged(data), cache), scans(data)
     (data / "c.txt").write_text("three\n")
-    assert (Catalog(Logged(data), cache).records, scans(data)) == (12_003, ["c.txt"])
+    assert (IndexedSource(Logged(data), cache).records, scans(data)) == (12_003, ["c.txt"])
     (data / "a.txt").write_text("1\n2\n3\n4\n")
     os.utime(data / "a.txt", ns=(1, 1))
-    assert (Catalog(Logged(data), cache).records, scans(data)) == (12_005, ["a.txt"])
+    assert (IndexedSource(Logged(data), cache).records, scans(data)) == (12_005, ["a.txt"])
 
 
 def test_other_options_have_entries_of_their_own(data, cache):
     for expected in (["a.txt"], []):
         for encoding in ("utf-8", "cp1252"):
-            Catalog(Logged(data / "a.txt", encoding=encoding), cache)
+            IndexedSource(Logged(data / "a.txt", encoding=encoding), cache)
             assert scans(data) == expected
 
 
 @pytest.mark.parametrize("name", ["a.txt", "b.txt.gz"])
 def test_a_change_during_a_run_is_an_error(data, cache, name):
-    catalog = Catalog(Logged(data / name), cache)
+    indexed = IndexedSource(Logged(data / name), cache)
     (data / name).write_bytes((data / name).read_bytes()[::-1])
     os.utime(data / name, ns=(1, 1))
     with pytest.raises(ShardsError, match=f"{name} has changed"):
-        list(catalog.read(len(catalog.counts) - 1, len(catalog.counts)))
+        list(indexed.read(len(indexed.counts) - 1, len(indexed.counts)))
 
 
 def test_a_damaged_entry_is_rebuilt(data, cache):
-    expected = Catalog(Logged(data / "a.txt"), cache).fingerprint()
+    expected = IndexedSource(Logged(data / "a.txt"), cache).fingerprint()
     scans(data)
     (entry,) = cache.rglob("*.index")
     sound = entry.read_bytes()
     flips = [sound[:at] + bytes([sound[at] ^ 1]) + sound[at + 1 :] for at in range(0, len(sound), 11)]
     for damaged in [b"", sound[:10], sound[:-1], sound + b"\0", bytes(len(sound)), *flips]:
         entry.write_bytes(damaged)
-        assert Catalog(Logged(data / "a.txt"), cache).fingerprint() == expected
+        assert IndexedSource(Logged(data / "a.txt"), cache).fingerprint() == expected
         assert (scans(data), entry.read_bytes()) == (["a.txt"], sound)
 
 
@@ -125,7 +125,7 @@ def test_two_processes_index_at_once(data, cache, locked, monkeypatch):
 
     def job():
         barrier.wait(60)
-        assert count_read(Catalog(Logged(data), cache)) == 12_002
+        assert count_read(IndexedSource(Logged(data), cache)) == 12_002
 
     jobs = [context.Process(target=job, daemon=True) for _ in range(2)]
     for process in jobs:
@@ -134,26 +134,26 @@ def test_two_processes_index_at_once(data, cache, locked, monkeypatch):
         process.join(60)
         assert process.exitcode == 0
     assert scans(data) == ["a.txt", "b.txt.gz"] or not locked
-    assert (count_read(Catalog(Logged(data), cache)), scans(data)) == (12_002, [])
+    assert (count_read(IndexedSource(Logged(data), cache)), scans(data)) == (12_002, [])
     assert not list(cache.rglob("*.tmp"))
 
 
 def test_a_read_only_cache_is_reused_and_overflows_into_the_users(data, cache, monkeypatch):
-    Catalog(Logged(data), cache), scans(data)
+    IndexedSource(Logged(data), cache), scans(data)
     saved = contents(cache)
     make_read_only(cache, monkeypatch)
-    assert (count_read(Catalog(Logged(data), cache)), scans(data)) == (12_002, [])
+    assert (count_read(IndexedSource(Logged(data), cache)), scans(data)) == (12_002, [])
     assert contents(default_cache_dir()) == {}
     (data / "c.txt.gz").write_bytes((data / "b.txt.gz").read_bytes())
     for expected in (["c.txt.gz"], []):
-        assert (count_read(Catalog(Logged(data), cache)), scans(data)) == (24_002, expected)
+        assert (count_read(IndexedSource(Logged(data), cache)), scans(data)) == (24_002, expected)
     assert contents(cache) == saved
     assert sorted(path.suffix for path in contents(default_cache_dir())) == [".index", ".seek"]
 
 
 def test_a_new_cache_is_filled_even_if_the_users_has_the_entries(data, cache):
-    Catalog(Logged(data), default_cache_dir())
-    Catalog(Logged(data), cache)
+    IndexedSource(Logged(data), default_cache_dir())
+    IndexedSource(Logged(data), cache)
     assert len(contents(cache)) == 3
 
 
@@ -163,24 +163,24 @@ def test_a_failed_save_warns_and_leaves_no_draft(data, cache, monkeypatch):
 
     monkeypatch.setattr(os, "replace", no_room)
     with pytest.warns(UserWarning, match="No index can be saved.*cache_dir"):
-        assert count_read(Catalog(Logged(data), cache)) == 12_002
+        assert count_read(IndexedSource(Logged(data), cache)) == 12_002
     assert contents(cache) == {}
 
 
 def test_the_drafts_of_killed_jobs_are_cleared_and_those_of_live_jobs_kept(data, cache):
-    Catalog(Logged(data / "a.txt"), cache)
+    IndexedSource(Logged(data / "a.txt"), cache)
     (drafts,) = cache.glob("*/drafts")
     (drafts / "killed.tmp").touch()
     (drafts / "live.tmp").touch()
     os.utime(drafts / "killed.tmp", (time.time() - 7200,) * 2)
-    Catalog(Logged(data), cache)
+    IndexedSource(Logged(data), cache)
     assert os.listdir(drafts) == ["live.tmp"]
 
 
 def test_entries_are_as_readable_as_their_folder(data, cache):
     previous = os.umask(0o027)
     try:
-        Catalog(Logged(data), cache)
+        IndexedSource(Logged(data), cache)
     finally:
         os.umask(previous)
     assert {path.stat().st_mode & 0o777 for path in contents(cache)} == {0o640}

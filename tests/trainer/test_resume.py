@@ -139,18 +139,18 @@ def test_a_checkpoint_of_a_resumed_run_resumes_too(data, tmp_path, first):
 @pytest.mark.parametrize("options", [{}, {"shuffle": False}, {"sharding": "stride"}], ids=str)
 def test_one_epoch_over_three_topologies(tmp_path, options):
     train, val = write_records(tmp_path / "train.jsonl", 993), write_records(tmp_path / "val.jsonl", 19)
-    legs, ckpt_path = [], None
+    phases, ckpt_path = [], None
     for number, (world_size, workers, batch_size, stop_at) in enumerate(
         [(2, 2, 8, 20), (3, 1, 8, 25), (1, 0, 5, None)]
     ):
         data = Noisy(train, val, batch_size=batch_size, num_workers=workers, shuffle_buffer="8KB", **options)
         stop = stop_at and SaveAndStop(tmp_path / f"{number}.ckpt", "step", 0, stop_at)
-        leg = on_ranks(world_size, without_warnings(lambda: run(data, ckpt_path, True, stop, max_epochs=2)))  # noqa: B023
-        assert len({len(rank["steps"]) for rank in leg}) == 1 and leg[0]["steps"][0]["epoch"] == 0
-        legs, ckpt_path = legs + leg, stop and stop.path
-    steps = [rank["steps"] for rank in legs]
+        phase = on_ranks(world_size, without_warnings(lambda: run(data, ckpt_path, True, stop, max_epochs=2)))  # noqa: B023
+        assert len({len(rank["steps"]) for rank in phase}) == 1 and phase[0]["steps"][0]["epoch"] == 0
+        phases, ckpt_path = phases + phase, stop and stop.path
+    steps = [rank["steps"] for rank in phases]
     assert ids_of(steps, 0) == ids_of(steps, 1) == list(range(993))
-    assert [(v["epoch"], len(v["seen"])) for v in legs[-1]["validations"]] == [(0, 19), (1, 19)]
+    assert [(v["epoch"], len(v["seen"])) for v in phases[-1]["validations"]] == [(0, 19), (1, 19)]
 
 
 @pytest.mark.parametrize("kind", ["last batch", "epoch end"])

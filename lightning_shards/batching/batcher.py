@@ -1,0 +1,73 @@
+"""What the two batchers have in common. Each has a half that runs in the workers, and a half that runs in the rank."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+from ..plan.hashing import Ints
+from ..plan.position import Group, PassPosition
+from ..sources.chunk import Chunk
+from ..sources.contract.rows import Rows
+from .policy import Policy
+from .skips import SkipCounts
+
+
+class Step(NamedTuple):
+    """What the stages left of one step of the plan."""
+
+    chunks: list[Chunk]
+    skipped: SkipCounts
+    is_padding: bool = False
+    ended: bool = False
+    """True once data of unknown length has no more for this reader."""
+
+
+class Batch(NamedTuple):
+    value: Any
+    ids: Ints
+    is_padding: bool = False
+
+
+@dataclass(frozen=True)
+class Collator:
+    """The user's `collate` hook, or else the policy's."""
+
+    policy: Policy
+    hook: Callable[[list[Any], Any], Any] | None
+    split: Any
+
+    def __call__(self, rows: Rows, group: Group = ()) -> Any:
+        if self.hook is None:
+            return self.policy.collate_rows(rows, group)
+        return self.hook(self.policy.arrange(rows.records(), group), self.split)
+
+
+class Workers(Protocol):
+    """A rank's workers, as a batcher sees them."""
+
+    def steps(self, position: PassPosition) -> int:
+        """How many steps the plan has for each rank in this phase."""
+
+    def get(self, position: PassPosition) -> Any:
+        """What the batcher's `in_worker` made of this rank's step."""
+
+    def read_again(self, position: PassPosition, rank: int, steps: list[int]) -> list[Any]:
+        """The same for some steps of any rank, made in this process."""
+
+    def spent(self, stage: str, seconds: float) -> None:
+        """Counts time that the rank spent with that of its workers."""
+
+
+class Batcher(ABC):
+    @staticmethod
+    @abstractmethod
+    def in_worker(step: Step, collator: Collator) -> Any:
+        """What a worker sends to its rank for a step."""
+
+    @abstractmethod
+    def batches(self, position: PassPosition) -> Iterator[tuple[Batch, PassPosition]]:
+        """The batches from this position to the end of the pass, each with the position after it."""
+
+    def report(self) -> None:  # noqa: B027 - only some batchers leave anything out
+        """Tells what was left out since the last time."""

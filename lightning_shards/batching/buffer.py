@@ -1,0 +1,163 @@
+"""The samples that one rank has read and not yet trained on."""
+
+from collections.abc import Callable, Iterable
+from itertools import chain, count
+from typing import Any
+
+import numpy as np
+
+from ..plan.hashing import key_of
+from ..plan.position import BufferState, Group, PassPosition
+from ..sources.chunk import Chunk, concat_chunks
+from .batcher import Step
+from .policy import Policy
+
+_GOLDEN = 0x9E3779B97F4A7C15
+
+
+def pick(length: int, turn: int | None) -> int:
+    """Which batch of a queue to take: the first, or with a `turn`, the same quantile on every rank.
+
+    Queues that take turns are sorted from the costliest down, and turn 0 takes the costliest.
+    """
+    return 0 if turn is None else (turn * _GOLDEN % 2**64) * length >> 64
+
+
+def indexes_in(groups: Iterable[Group]) -> list[int]:
+    return list(chain.from_iterable(chain.from_iterable(groups)))
+
+
+class SampleBuffer:
+    """Batches are formed from plan indexes alone. The samples stay in their chunks until a batch is taken."""
+
+    def __init__(self, policy: Policy, key: int, state: BufferState, chunks: list[Chunk]) -> None:
+        """The chunks hold at least the samples that the state names."""
+        self._policy, self._key = policy, key
+        self.queue, self.unbatched = list(state.queue), list(state.unbatched)
+        self._steps_read, self._exhausted = state.steps_read, state.exhausted
+        self.changed = True
+        self._chunks: list[Chunk] = []
+        self._lengths: dict[int, int] = {}
+        self._rows: dict[int, int] | None = None
+        for chunk in chunks:
+            self._store(chunk)
+
+    def state(self) -> BufferState:
+        return BufferState(self._steps_read, tuple(self.queue), tuple(self.unbatched), self._exhausted)
+
+    def samples(self, indexes: list[int]) -> Chunk:
+        """Ask for them before anything more is read or received, which frees those that have left the buffer."""
+        if self._rows is None:
+            self._chunks = [concat_chunks(self._chunks)]
+            self._rows = dict(zip(self._chunks[0].plan_index.tolist(), count()))
+        return self._chunks[0].take(np.fromiter(map(self._rows.__getitem__, indexes), np.int64, len(indexes)))
+
+    def fill(self, batches: int, position: PassPosition, steps: int, read: Callable[[PassPosition], Step]) -> None:
+        """Reads on until it has so many batches, or has read all `steps` of its shard."""
+
+        def can_read() -> bool:
+            return not is_exhausted(self._steps_read, self._exhausted, position, steps)
+
+        if len(self.queue) < batches and can_read():
+            self._free()
+        while len(self.queue) < batches and can_read():
+            tokens = sum(map(self._lengths.__getitem__, self.unbatched))
+            while True:
+                step = read(position.at(self._steps_read))
+                self._steps_read, self._exhausted = self._steps_read + 1, self._exhausted + 1 if step.ended else 0
+                for chunk in step.chunks:
+                    self.unbatched += (indexes := self._store(chunk))
+                    tokens += sum(map(self._lengths.__getitem__, indexes))
+                if self._policy.is_pool(len(self.unbatched), tokens) or not can_read():
+                    break
+            self._form()
+
+    def export(self, groups: list[Group], unbatched: list[int]) -> Any:
+        """Samples that have just left the buffer, for another rank's `receive`."""
+        self.changed = True
+        indexes = indexes_in(groups) + unbatched
+        return groups, unbatched, self.samples(indexes) if indexes else None
+
+    def receive(self, exported: Any) -> None:
+        groups, unbatched, chunk = exported
+        if chunk is not None:
+            self._free()
+            self._store(chunk)
+        self.unbatched += unbatched
+        self._add(groups)
+
+    def export_all(self) -> Any:
+        self._unbatch()
+        indexes, self.unbatched = self.unbatched, []
+        return self.export([], indexes)
+
+    def form_for(self, ranks: int) -> list[list[Group]]:
+        """Forms the batches of so many ranks anew. It keeps the first one's, and returns those of the others."""
+        self._unbatch()
+        self._form()
+        self.queue, *others = (self.queue[rank::ranks] for rank in range(ranks))
+        return others
+
+    def form_last(self, ranks: int, drop_last: bool) -> None:
+        """Forms the last batches of a pass, as many as give every rank one in each step, if it can."""
+        self._unbatch()
+        policy = self._policy if drop_last else self._policy.for_last(self.unbatched, self._lengths, ranks)
+        full, rest = self._group(policy)
+        batches = full + rest
+        if drop_last:
+            batches = full + [batch for batch in rest if len(batch) == policy.batch_size]
+            del batches[len(batches) - len(batches) % ranks :]
+        while len(batches) % ranks:
+            place = max(range(len(batches)), key=lambda place: (len(batches[place]), len(batches[place][0])))
+            halves = _halves(batches[place])
+            if halves is None:
+                break
+            batches[place : place + 1] = halves
+        self.unbatched = []
+        self._add(batches)
+
+    def _store(self, chunk: Chunk) -> list[int]:
+        indexes: list[int] = chunk.plan_index.tolist()
+        self._lengths.update(zip(indexes, [1] * len(chunk) if chunk.lengths is None else chunk.lengths.tolist()))  # noqa: B905
+        self._chunks.append(chunk)
+        self._rows = None
+        return indexes
+
+    def _free(self) -> None:
+        """Lets go of the samples that have left the buffer."""
+        held = indexes_in(self.queue) + self.unbatched
+        kept = self.samples(held) if held else None
+        self._chunks, self._lengths, self._rows = [], {}, None
+        if kept is not None:
+            self._store(kept)
+
+    def _add(self, groups: list[Group]) -> None:
+        self.queue += groups
+        if self._policy.by_cost:
+            lengths = self._lengths
+            self.queue.sort(key=lambda batch: -len(batch) * max(lengths[pack[0]] for pack in batch))
+        self.changed = True
+
+    def _unbatch(self) -> None:
+        self.queue, self.unbatched = [], sorted(indexes_in(self.queue) + self.unbatched)
+
+    def _form(self) -> None:
+        full, rest = self._group(self._policy)
+        self.unbatched = sorted(indexes_in(rest))
+        self._add(full)
+
+    def _group(self, policy: Policy) -> tuple[list[Group], list[Group]]:
+        return policy.group(self.unbatched, self._lengths, key_of(self._key, self._steps_read))
+
+
+def is_exhausted(steps_read: int, exhausted: int, position: PassPosition, steps: int) -> bool:
+    return steps_read >= steps or exhausted >= position.topology.workers
+
+
+def _halves(batch: Group) -> list[Group] | None:
+    def cut(items: tuple[Any, ...]) -> list[tuple[Any, ...]]:
+        return [items[: (len(items) + 1) // 2], items[(len(items) + 1) // 2 :]]
+
+    if len(batch) > 1:
+        return cut(batch)
+    return [(pack,) for pack in cut(batch[0])] if len(batch[0]) > 1 else None

@@ -1,0 +1,107 @@
+"""The default collate: torch's results, sooner for plain values, with errors that name the field."""
+
+from collections.abc import Sequence
+from operator import itemgetter
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import default_collate
+
+from ..errors import ShardsError
+from ..sources.contract.columns import Columns
+from ..sources.contract.rows import Rows
+from .shared_tensors import empty_shared, is_worth_sharing
+
+_DTYPES = {int: np.dtype(np.int64), float: np.dtype(np.float64), bool: np.dtype(np.bool_)}
+
+
+class CollateError(ShardsError):
+    """Samples that the default collate cannot put into one batch."""
+
+
+def collate_rows(rows: Rows, field: str = "sample") -> Any:
+    """What `collate` gives for the records. Arrays and tensors become the batch as they are."""
+    if isinstance(rows, Columns):
+        return {name: collate_rows(column, f"{field}[{name!r}]") for name, column in rows.fields.items()}
+    stacked = rows.stacked()
+    if stacked is None:
+        return collate(rows.records(), field)
+    if isinstance(stacked, torch.Tensor):
+        return stacked
+    # A hook may return a view, or an array that is read-only.
+    return torch.from_numpy(stacked if stacked.flags.carray else stacked.copy())
+
+
+def collate(samples: Sequence[Any], field: str = "sample") -> Any:
+    first = samples[0]
+    kind = type(first)
+    if kind is str or kind is bytes:
+        return samples
+    if field == "sample" and type(None) in map(type, samples):
+        raise CollateError("A sample is None. Does `transform` lack a return? To leave records out, override `keep`.")
+    try:
+        if kind is dict:
+            return _collate_dicts(samples, field)
+        if kind is tuple or kind is list:
+            if len(lengths := set(map(len, samples))) > 1:
+                raise ValueError(f"its length varies from {min(lengths)} to {max(lengths)}")
+            return [collate(column, f"{field}[{place}]") for place, column in enumerate(zip(*samples, strict=True))]
+        if kind in _DTYPES:
+            array = np.array(samples)
+            if array.dtype == _DTYPES[kind] and array.ndim == 1:
+                return torch.from_numpy(array)
+        elif kind is np.ndarray:
+            dtype = first.dtype
+            if dtype.kind in "biuf" and all(type(other) is kind and other.dtype == dtype for other in samples):
+                return _stack_arrays(samples)
+        elif kind is torch.Tensor and first.layout is torch.strided and not first.is_nested:
+            # torch's own version would put even the smallest result in shared memory.
+            return _stack_tensors(list(samples))
+        return default_collate(list(samples))
+    except (TypeError, ValueError, RuntimeError, OverflowError) as error:
+        kinds = " and ".join(sorted({type(sample).__name__ for sample in samples}))
+        raise _failure(f"{field} ({kinds}): {error}") from error
+
+
+def _stack_arrays(arrays: Sequence[Any]) -> torch.Tensor:
+    first = arrays[0]
+    if is_worth_sharing(first.nbytes * len(arrays)) and first.dtype.isnative:
+        room = empty_shared((len(arrays), *first.shape), torch.from_numpy(np.empty(0, first.dtype)).dtype)
+        if room is not None:
+            np.stack(arrays, out=room.numpy())
+            return room
+    return torch.from_numpy(np.stack(arrays))
+
+
+def _stack_tensors(tensors: list[Any]) -> torch.Tensor:
+    first = tensors[0]
+    if is_worth_sharing(first.nbytes * len(tensors)) and first.is_cpu and not first.is_quantized:
+        alike = all(type(t) is torch.Tensor and t.dtype == first.dtype and not t.requires_grad for t in tensors)
+        if alike and (room := empty_shared((len(tensors), *first.shape), first.dtype)) is not None:
+            return torch.stack(tensors, out=room)
+    return torch.stack(tensors)
+
+
+def _collate_dicts(samples: Sequence[Any], field: str) -> dict[Any, Any]:
+    first = samples[0]
+    try:
+        if sum(map(len, samples)) == len(first) * len(samples):
+            return {key: collate(list(map(itemgetter(key), samples)), f"{field}[{key!r}]") for key in first}
+    except KeyError:
+        pass
+    check_keys(samples, field)
+    return default_collate(list(samples))
+
+
+def check_keys(samples: Sequence[Any], field: str) -> None:
+    for sample in samples:
+        for key in sample.keys() ^ samples[0].keys():
+            raise _failure(f"{field}[{key!r}]: only some samples have this key")
+
+
+def _failure(cause: str) -> CollateError:
+    return CollateError(
+        f"The default collate cannot batch {cause}. Override the `collate` hook, or make the samples alike "
+        "in `transform`."
+    )

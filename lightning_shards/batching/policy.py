@@ -1,0 +1,91 @@
+"""How samples are grouped into batches. A policy is a file with its options, its `Policy`, and one `register`."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from functools import singledispatch
+from typing import Any
+
+from ..errors import OptionError
+from ..plan.position import Group
+from ..sources.contract.rows import Rows
+from .collate import collate, collate_rows
+
+# Each sample's length, by its plan index.
+Lengths = Mapping[int, int]
+
+
+class Batching:
+    """The base of `TokenBudget` and `Packing`, which are the options that users give."""
+
+    too_long: str
+
+
+class Policy(ABC):
+    """A rank reads until it has a pool of samples, and forms batches from the pool."""
+
+    longest: int | None = None
+    """The length that no sample may exceed. None if samples are not measured."""
+    by_cost = False
+    """Whether the ranks should take batches of similar cost at each step."""
+
+    def __init__(self, batch_size: int) -> None:
+        self.batch_size = batch_size
+
+    @abstractmethod
+    def is_pool(self, samples: int, tokens: int) -> bool:
+        """Whether this much is enough to form good batches from."""
+
+    @abstractmethod
+    def group(self, pool: list[int], lengths: Lengths, key: int) -> tuple[list[Group], list[Group]]:
+        """The pool as full batches, and as the batches that could be better with more samples."""
+
+    @abstractmethod
+    def collate(self, samples: list[Any]) -> Any:
+        """The default for the `collate` hook."""
+
+    def arrange(self, samples: list[Any], group: Group) -> list[Any]:
+        """What `collate` is given for a batch's samples."""
+        return samples
+
+    def collate_rows(self, rows: Rows, group: Group) -> Any:
+        """The same as `collate`, for a policy that has a way with less work per sample."""
+        return self.collate(self.arrange(rows.records(), group))
+
+    def teams(self, samples: Sequence[int], batches: int) -> list[list[int]]:
+        """Ranks that should form their batches together, given each one's whole shard and all their batches."""
+        return []
+
+    def for_last(self, pool: list[int], lengths: Lengths, ranks: int) -> "Policy":
+        """How to group the last samples of a pass."""
+        return self
+
+
+class ByCount(Policy):
+    def is_pool(self, samples: int, tokens: int) -> bool:
+        return samples >= self.batch_size
+
+    def group(self, pool: list[int], lengths: Lengths, key: int) -> tuple[list[Group], list[Group]]:
+        batches, full = in_batches(list(zip(pool)), self.batch_size), len(pool) // self.batch_size
+        return batches[:full], batches[full:]
+
+    def collate(self, samples: list[Any]) -> Any:
+        return collate(samples)
+
+    def collate_rows(self, rows: Rows, group: Group) -> Any:
+        return collate_rows(rows)
+
+
+@singledispatch
+def policy_of(batching: Batching | None, batch_size: int) -> Policy:
+    if batching is not None:
+        raise OptionError(f"batching takes TokenBudget(...) or Packing(...), not {batching!r}.")
+    return ByCount(batch_size)
+
+
+def in_batches(packs: list[tuple[int, ...]], size: int) -> list[Group]:
+    return [tuple(packs[start : start + size]) for start in range(0, len(packs), size)]
+
+
+def longest_first(pool: list[int], lengths: Lengths) -> list[int]:
+    """Samples of one length keep their order."""
+    return sorted(pool, key=lengths.__getitem__, reverse=True)

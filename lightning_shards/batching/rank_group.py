@@ -1,0 +1,145 @@
+"""How the data-parallel ranks talk to each other: over a gloo group of their own, beside training's."""
+
+import pickle
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any, Protocol
+from weakref import WeakKeyDictionary
+
+import torch
+import torch.distributed as dist
+
+from ..errors import ShardsError
+from .connection import Connection
+
+_FAN_OUT = 8
+_EXCHANGE, _DIRECT = 0, 1
+
+
+class RankError(ShardsError):
+    """Another rank has failed."""
+
+
+class RankGroup(Protocol):
+    rank: int
+    size: int
+
+    def exchange(self, value: Any) -> list[Any]:
+        """Every rank's value."""
+
+    def send(self, data: bytes, rank: int) -> None: ...
+
+    def receive(self, rank: int) -> bytes: ...
+
+
+class SingleRank:
+    rank, size = 0, 1
+
+    def exchange(self, value: Any) -> list[Any]:
+        return [value]
+
+    def send(self, data: bytes, rank: int) -> None:
+        raise AssertionError("there is no other rank")
+
+    def receive(self, rank: int) -> bytes:
+        raise AssertionError("there is no other rank")
+
+
+class GlooGroup:
+    @torch.inference_mode(False)
+    def __init__(self, rank: int, size: int, timeout: timedelta | None = None) -> None:
+        """Every process must call this. Those that share a rank (tensor-parallel partners) get a group each."""
+        self.rank, self.size = rank, size
+        everyone: Any = dist.new_group(backend="gloo", timeout=timeout)
+        ranks = [torch.zeros((), dtype=torch.int64) for _ in range(dist.get_world_size())]
+        dist.all_gather(ranks, torch.tensor(rank), everyone)
+        partners = [[process for process, its in enumerate(ranks) if its == rank] for rank in range(size)]
+        self._group: Any = everyone
+        self._processes = list(range(size))
+        if partners != [[process] for process in range(len(ranks))]:
+            for members in map(list, zip(*partners, strict=True)):
+                group = dist.new_group(members, backend="gloo", timeout=timeout)
+                if dist.get_rank() in members:
+                    self._group, self._processes = group, members
+            dist.destroy_process_group(everyone)
+        self._connections: dict[tuple[int, int], Connection] = {}
+
+    def exchange(self, value: Any) -> list[Any]:
+        """Values go up a tree of ranks, and all of them come down again.
+
+        A connection is told in good time to expect a message, and its ends never write at once. gloo's I/O thread spins
+        while another thread writes to the same socket, so where cores are few, messages that cross (as in its
+        collectives) often cost a whole time slice.
+        """
+        values = {self.rank: pickle.dumps(value, pickle.HIGHEST_PROTOCOL)}
+        children = range(self.size)[self.rank * _FAN_OUT + 1 :][:_FAN_OUT]
+        with self._talking():
+            below = [self._connection(child, _EXCHANGE) for child in children]
+            for connection in below:
+                values |= pickle.loads(connection.receive())
+                connection.expect()
+            message = pickle.dumps(values)
+            if self.rank:
+                above = self._connection((self.rank - 1) // _FAN_OUT, _EXCHANGE)
+                above.expect()
+                above.send(message)
+                message = above.receive()
+                values = pickle.loads(message)
+            for connection in below:
+                connection.send(message)
+        return [value if rank == self.rank else pickle.loads(values[rank]) for rank in range(self.size)]
+
+    def send(self, data: bytes, rank: int) -> None:
+        with self._talking():
+            self._connection(rank, _DIRECT).send(data)
+
+    def receive(self, rank: int) -> bytes:
+        with self._talking():
+            return self._connection(rank, _DIRECT).receive()
+
+    def close(self) -> None:
+        """Closes the connections, so that a rank that waits for this one fails at once."""
+        group, self._group = self._group, None
+        for connection in self._connections.values():
+            connection.close()
+        if group is not None and dist.is_initialized():
+            dist.destroy_process_group(group)
+
+    def _connection(self, rank: int, tag: int) -> Connection:
+        if (rank, tag) not in self._connections:
+            self._connections[rank, tag] = Connection(
+                self._group, dist.get_group_rank(self._group, self._processes[rank]), tag
+            )
+        return self._connections[rank, tag]
+
+    @contextmanager
+    def _talking(self) -> Iterator[None]:
+        if self._group is None:
+            raise RankError("This loader belongs to a run that has ended. Ask the DataModule for a new one.")
+        try:
+            yield
+        except RuntimeError as error:
+            # Only a dead rank's neighbours in the tree notice it. This passes the news on.
+            self.close()
+            raise RankError(
+                "Another rank has failed or stopped answering while the ranks agreed on the next batch. Its own output "
+                f"has the cause. ({error})"
+            ) from error
+
+
+_OF_DEFAULT_GROUP: WeakKeyDictionary[Any, GlooGroup] = WeakKeyDictionary()
+
+
+def default_group(rank: int, size: int) -> RankGroup | None:
+    """For a loader without a Trainer: all processes, if they are the ranks that it was told of."""
+    if size == 1:
+        return SingleRank()
+    if not (dist.is_available() and dist.is_initialized()):
+        return None
+    if dist.get_world_size() % size or (dist.get_world_size() == size and dist.get_rank() != rank):
+        return None
+    group = _OF_DEFAULT_GROUP.get(dist.group.WORLD)
+    if group is None or (group.rank, group.size) != (rank, size):
+        group = _OF_DEFAULT_GROUP[dist.group.WORLD] = GlooGroup(rank, size)
+    return group

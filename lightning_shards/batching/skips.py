@@ -1,0 +1,44 @@
+"""Counts and reports the records that a pass leaves out."""
+
+import warnings
+from dataclasses import dataclass, field
+
+from ..errors import DataError
+
+_SHOWN = 5
+# Fewer bad records than this are never too many, and a share of fewer records than that says little.
+_FEW_BAD, _FEW_READ = 10, 1000
+
+
+@dataclass
+class SkipCounts:
+    read: int = 0
+    bad: int = 0
+    too_long: int = 0
+    examples: list[str] = field(default_factory=list)
+
+    def add(self, other: "SkipCounts") -> None:
+        self.read, self.bad, self.too_long = (
+            self.read + other.read,
+            self.bad + other.bad,
+            self.too_long + other.too_long,
+        )
+        self.examples += other.examples[: _SHOWN - len(self.examples)]
+
+    def check(self, max_bad_share: float, records: int | None, finished: bool) -> None:
+        """Bad records often lie together, so they are held against all the data where its size is known."""
+        whole = records or (self.read if finished else max(self.read, _FEW_READ))
+        if self.bad > max(max_bad_share * whole, _FEW_BAD):
+            raise DataError(
+                f"{self.bad:,} of the {self.read:,} records read so far cannot be decoded, which is over "
+                f"max_bad_share={max_bad_share} of the data. Mend it, or raise that option. {self._listed()}"
+            )
+
+    def report(self, split: str) -> None:
+        if self.bad:
+            warnings.warn(f"Skipped {self.bad:,} bad of {self.read:,} {split} records. {self._listed()}", stacklevel=1)
+        if self.too_long:
+            warnings.warn(f"Skipped {self.too_long:,} {split} samples that are too long.", stacklevel=1)
+
+    def _listed(self) -> str:
+        return "The first:\n" + "\n".join(self.examples)

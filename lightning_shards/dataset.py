@@ -1,0 +1,119 @@
+"""The iterable dataset, for a DataLoader of the user's own."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import closing
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+from torch.utils.data import IterableDataset, get_worker_info
+
+from .errors import OptionError, ResumeError
+from .loading.options import Hooks, Options, Split
+from .loading.spec import Spec
+from .loading.state import EpochPosition, dump_state, load_state
+from .loading.worker import Worker
+from .plan.position import PassPosition
+from .sources.detect import Data, check_data
+
+
+class ShardedDataset(IterableDataset[Any]):
+    """One rank's batches, for a `DataLoader(batch_size=None)` or a torchdata pipeline of your own.
+
+    It splits the work over the DataLoader's workers by itself. Call `set_epoch` before each epoch, or
+    every epoch has the same order. `ShardedDataModule` describes the other arguments.
+
+    Args:
+        source: A path, glob, folder, list of those, or a `Source`.
+        rank: The data-parallel rank. Nothing is guessed: left at 0 of 1, every process gets every record.
+        seed: It must be the same on all ranks.
+        transform_batch: Called as `transform_batch(columns)`.
+        transform: Called as `transform(record)`.
+        collate: Called as `collate(samples)`.
+    """
+
+    def __init__(
+        self,
+        source: Data,
+        *,
+        batch_size: int,
+        rank: int = 0,
+        world_size: int = 1,
+        shuffle: bool = True,
+        seed: int = 0,
+        shuffle_buffer: int | str = "64MB",
+        drop_last: bool = False,
+        sharding: Literal["auto", "blocks", "stride"] = "auto",
+        cache_dir: str | Path | None = None,
+        transform: Callable[[Any], Any] | None = None,
+        collate: Callable[[list[Any]], Any] | None = None,
+        transform_batch: Callable[[Any], Any] | None = None,
+    ) -> None:
+        check_data(source, "source")
+        options = Options(batch_size, shuffle, seed, shuffle_buffer, drop_last, sharding, cache_dir=cache_dir)
+        given = {"transform": transform, "collate": collate, "transform_batch": transform_batch}
+        hooks: dict[str, Any] = {name: _WithoutSplit(hook) for name, hook in given.items() if hook}
+        self.__spec = Spec(source, options, Hooks(Split("train"), **hooks), rank, world_size, seed)
+        self.rank, self.world_size = int(rank), int(world_size)
+        # In shared memory, because a persistent worker never sees a changed attribute.
+        self._epoch = torch.zeros((), dtype=torch.int64).share_memory_()
+        self._restored: PassPosition | None = None
+        self._reached: PassPosition | None = None
+
+    def set_epoch(self, epoch: int) -> None:
+        self._epoch.fill_(epoch)
+
+    def __len__(self) -> int:
+        return self.__current_spec().length()
+
+    def __iter__(self) -> Iterator[Any]:
+        if self.__current_spec().synced:
+            raise OptionError(
+                "Data without a length needs the ranks to agree on each step, which a dataset in a DataLoader cannot "
+                "do. Give the length, or use ShardedDataModule(...).loader(...)."
+            )
+        restored, self._restored = self._restored, None
+        start = self._reached = restored or self._first_position()
+        return self._batches(start)
+
+    def state_dict(self) -> dict[str, Any]:
+        """This worker's place, as `StatefulDataLoader` asks for it. It resumes on the same topology only."""
+        position = self._restored or self._reached or self._first_position()
+        return dump_state(self.__current_spec(), EpochPosition(position.pass_number, position.step, position))
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.__spec, at = load_state(self.__current_spec(), state)
+        if at.position.topology != (now := self._first_position().topology):
+            raise ResumeError(
+                f"The state is of {at.position.topology}, and this is {now}. A ShardedDataset resumes on the same "
+                "topology only; ShardedDataModule.loader() resumes on any."
+            )
+        self._restored = at.position
+
+    def __current_spec(self) -> Spec:
+        """`rank` and `world_size` are attributes that may be assigned."""
+        if (self.__spec.rank, self.__spec.world_size) != (self.rank, self.world_size):
+            self.__spec = replace(self.__spec, rank=self.rank, world_size=self.world_size)
+        return self.__spec
+
+    def _first_position(self) -> PassPosition:
+        worker = get_worker_info()
+        topology = replace(self.__current_spec().topology, workers=worker.num_workers if worker else 1)
+        return PassPosition(int(self._epoch), topology, worker.id if worker else 0)
+
+    def _batches(self, start: PassPosition) -> Iterator[Any]:
+        spec, stride = self.__current_spec(), start.topology.workers
+        with closing(Worker(spec, spec.rank)) as worker:
+            for step in range(start.step, spec.data.schedule(start).steps, stride):
+                batch = worker.output_at(start.at(step))
+                self._reached = start.at(step + stride)
+                yield batch.value
+
+
+@dataclass(frozen=True)
+class _WithoutSplit:
+    function: Callable[[Any], Any]
+
+    def __call__(self, value: Any, split: Split) -> Any:
+        return self.function(value)

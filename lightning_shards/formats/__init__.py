@@ -1,0 +1,1 @@
+"""File formats, a folder each: from bytes to rows."""

@@ -1,0 +1,1 @@
+"""Arrow's memory format. Importing a module here needs pyarrow."""

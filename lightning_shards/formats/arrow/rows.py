@@ -1,0 +1,125 @@
+"""Arrow tables as `Rows`. Plain numbers move to NumPy, whose calls start sooner; other columns stay in Arrow."""
+
+from typing import Any, Self
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from ...errors import BadValuesError
+from ...plan.hashing import Ints
+from ...sources.contract.columns import Columns, Numbers
+from ...sources.contract.rows import Mixed, Rows, concat
+
+_NUMBERS = {
+    pa.from_numpy_dtype(np.dtype(name)).id
+    for name in "? i1 i2 i4 i8 u1 u2 u4 u8 f2 f4 f8".split()  # noqa: SIM905
+}
+
+
+def rows_of_table(table: Any) -> Columns:
+    """Of a table or a record batch."""
+    fields = {}
+    for name, column in zip(table.schema.names, table.columns, strict=True):
+        chunks = [column] if isinstance(column, pa.Array) else column.chunks or [pa.nulls(0, column.type)]
+        fields[name] = concat([_rows_of(chunk, name) for chunk in chunks])
+    return Columns(fields, table.num_rows)
+
+
+class ArrowColumn(Rows):
+    """A record is what `to_pylist()` gives."""
+
+    def __init__(self, array: Any, name: str) -> None:
+        self.array, self.name = array, name
+
+    def __len__(self) -> int:
+        return len(self.array)
+
+    def take(self, rows: Ints) -> Rows:
+        indices = pa.Array.from_buffers(pa.int64(), len(rows), [None, pa.py_buffer(rows.astype(np.int64))])
+        try:
+            taken = pc.call_function("take", [self.array, indices])
+        except pa.ArrowNotImplementedError:
+            # Some types, such as string_view, have no kernel for it.
+            taken = pa.concat_arrays([self.array[:0], *(self.array.slice(row, 1) for row in rows.tolist())])
+        return ArrowColumn(taken, self.name)
+
+    def records(self) -> list[Any]:
+        try:
+            return self._values(self.array)
+        except ValueError:
+            causes: dict[int, Exception] = {}
+            for row in range(len(self)):
+                try:
+                    self._values(self.array.slice(row, 1))
+                except ValueError as cause:
+                    causes[row] = cause
+            if not causes:
+                raise
+            raise BadValuesError(causes) from None
+
+    @classmethod
+    def join(cls, parts: list[Self]) -> Rows:
+        try:
+            return ArrowColumn(pa.concat_arrays([part.array for part in parts]), parts[0].name)
+        except (pa.ArrowInvalid, pa.ArrowCapacityError, pa.ArrowNotImplementedError):
+            # Offsets have 32 bits, and nested dictionaries may have too many values between them.
+            half = len(parts) // 2
+            return Mixed([concat(list(parts[:half])), concat(list(parts[half:]))])
+
+    def kind(self) -> object:
+        return ArrowColumn, self.array.type
+
+    def column(self) -> Any:
+        found = _numbers_in(self.array)
+        if found is None:
+            return self.records()
+        values, shape = found
+        nulls = _nulls(values).reshape(shape).any(axis=tuple(range(1, len(shape))))
+        return Numbers(_filled(values).reshape(shape), self.name, nulls).column()
+
+    def _values(self, array: Any) -> list[Any]:
+        try:
+            return array.to_pylist()
+        except (ValueError, OverflowError, pa.ArrowException) as error:
+            raise ValueError(
+                f"column {self.name!r} has no Python value ({error}). Correct it, or leave it out with columns=[...]"
+            ) from None
+
+
+def _rows_of(array: Any, name: str) -> Rows:
+    if pa.types.is_dictionary(array.type):
+        # Each row group has a dictionary of its own, and their union may not fit the index type.
+        array = array.dictionary_decode()
+    if found := _numbers_in(array):
+        values, shape = found
+        # What Python value a float16 or an extension type has is for pyarrow to say.
+        is_plain = not (pa.types.is_float16(values.type) or isinstance(array.type, pa.BaseExtensionType))
+        if is_plain and not (values.null_count and len(shape) > 1) and all(shape[1:]):
+            return Numbers(_filled(values).reshape(shape), name, _nulls(values) if values.null_count else None)
+    return ArrowColumn(array, name)
+
+
+def _numbers_in(array: Any) -> tuple[Any, tuple[int, ...]] | None:
+    """For numbers, and fixed-size lists of them: all the numbers in one flat array, and the shape that they make."""
+    shape = [len(array)]
+    if isinstance(array.type, pa.FixedShapeTensorType):
+        array = array.storage
+    while pa.types.is_fixed_size_list(array.type):
+        size = array.type.list_size
+        values = array.values.slice(array.offset * size, len(array) * size)
+        if array.null_count:
+            values = values.take(pa.array(np.arange(len(values)), mask=np.repeat(_nulls(array), size)))
+        array, shape = values, [*shape, size]
+    return (array, tuple(shape)) if array.type.id in _NUMBERS else None
+
+
+def _nulls(array: Any) -> Any:
+    return array.is_null().to_numpy(zero_copy_only=False)
+
+
+def _filled(values: Any) -> Any:
+    """pyarrow turns a null into NaN, and for that, integers into floats."""
+    if values.null_count and not pa.types.is_floating(values.type):
+        values = values.fill_null(False if pa.types.is_boolean(values.type) else 0)
+    return values.to_numpy(zero_copy_only=False)

@@ -1,0 +1,95 @@
+"""JSON lines as `Rows`, parsed in one call. Where that call is in any doubt, they are parsed line by line."""
+
+import secrets
+from collections.abc import Callable
+from functools import lru_cache
+from operator import attrgetter
+from typing import Any, Self
+
+import msgspec
+import numpy as np
+
+from ...plan.hashing import Ints
+from ...sources.contract.columns import Columns, Numbers
+from ...sources.contract.rows import Records, Rows, pick
+
+Decode = Callable[[Any], Any]
+
+_DTYPES: dict[type, Any] = {int: np.int64, float: np.float64, bool: np.bool_, str: None}
+_FAILURES = ValueError, TypeError, AttributeError, OverflowError, RecursionError, msgspec.MsgspecError
+# Lines are decoded as one array with this number between them. It is in every second place only if each line
+# is exactly one value, since no line can know it, and the line break keeps it out of strings.
+_MARK = secrets.randbits(48)
+_BETWEEN = b"\n,%d," % _MARK
+
+decode_one = msgspec.json.Decoder().decode
+
+
+class JsonRows(Rows):
+    """Parsing is put off until it is known whether records or columns are wanted."""
+
+    def __init__(self, lines: list[Any], decode_line: Decode) -> None:
+        self.lines, self.decode_line = lines, decode_line
+
+    def __len__(self) -> int:
+        return len(self.lines)
+
+    def take(self, rows: Ints) -> Rows:
+        return JsonRows(pick(self.lines, rows), self.decode_line)
+
+    def records(self) -> list[Any]:
+        return decode_all(self.lines) or list(map(self.decode_line, self.lines))
+
+    @classmethod
+    def join(cls, parts: list[Self]) -> Rows:
+        return JsonRows([line for part in parts for line in part.lines], parts[0].decode_line)
+
+    def parsed(self) -> Rows:
+        return Records(self.records())
+
+    def for_collate(self) -> Rows:
+        return decode_columns(self.lines) or self.parsed()
+
+
+def decode_all(lines: list[Any], decode: Decode = decode_one) -> list[Any] | None:
+    """The value of each line."""
+    if len(lines) < 2:
+        return None
+    try:
+        values = decode(_BETWEEN.join([b"[" + lines[0], *lines[1:-1], lines[-1] + b"]"]))
+    except _FAILURES:
+        return None
+    whole = len(values) == 2 * len(lines) - 1 and values[1::2].count(_MARK) == len(lines) - 1
+    return values[::2] if whole else None
+
+
+def decode_columns(lines: list[Any]) -> Columns | None:
+    """The objects' fields, with no dict for each line, if all have the first one's keys and types."""
+    try:
+        first = decode_one(lines[0])
+        decode = _decoder(tuple(first), tuple(map(type, first.values())))
+        objects = decode and decode_all(lines, decode)
+        if not objects:
+            return None
+        fields: dict[str, Rows] = {}
+        for number, (key, value) in enumerate(first.items()):
+            column, dtype = map(attrgetter(f"f{number}"), objects), _DTYPES[type(value)]
+            fields[key] = (
+                Records(list(column)) if dtype is None else Numbers(np.fromiter(column, dtype, len(lines)), key)
+            )
+        return Columns(fields, len(lines))
+    except _FAILURES:
+        return None
+
+
+@lru_cache(64)
+def _decoder(keys: tuple[str, ...], kinds: tuple[type, ...]) -> Decode | None:
+    if not all(kind in _DTYPES for kind in kinds):
+        return None
+    names = [f"f{number}" for number in range(len(keys))]
+    fields, rename = list(zip(names, kinds, strict=True)), dict(zip(names, keys, strict=True))
+    try:
+        shape: Any = msgspec.defstruct("Record", fields, rename=rename, forbid_unknown_fields=True, gc=False)
+    except ValueError:
+        return None  # A key with a quote or a control character in it.
+    return msgspec.json.Decoder(list[shape | int]).decode

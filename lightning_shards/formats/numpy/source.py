@@ -1,0 +1,280 @@
+"""NumPy's .npy and .npz files, read piece by piece."""
+
+import zipfile
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+from isal import isal_zlib
+
+from ...errors import DataError, OptionError
+from ...sources.contract.columns import ArrayRows, Columns
+from ...sources.contract.files import Block, FileSource, Paths
+from ...sources.contract.index_key import IndexKey
+from ...sources.contract.rows import Records
+from ...sources.contract.source import Index
+from ...storage.datafile import DataFile
+from ...storage.discovery import format_suffix
+from ...storage.stored import StoredFile
+from . import npy
+
+_DEFLATED_BLOCK = 256 << 10
+_TO_THE_END = 1 << 62
+_ADVICE = (
+    "A compressed array in a .npz file can only be read from its start. Save it with numpy.savez "
+    "in place of savez_compressed, or as many smaller files."
+)
+
+
+class _Member(NamedTuple):
+    """An array in a .npz file."""
+
+    name: str
+    header: str
+    header_size: int
+    offset: int
+    """Where its bytes start in the file, after the zip header."""
+    packed_size: int
+    deflated: bool
+
+
+class _WholeArrays(Records):
+    """Its items are read-only views of the bytes that were read, so its records are copies."""
+
+    def records(self) -> list[Any]:
+        return [array.copy() for array in self.items]
+
+
+class Arrays(FileSource):
+    """A record is a row of a .npy file, or a dict with a row of each array of a .npz file.
+
+    Args:
+        paths: A path, glob or folder, or a list of those.
+        records: "rows", or "arrays" for each stored array as one record: a .npz file's members in order, or
+            a whole .npy file.
+        **options: Those of `FileSource`.
+    """
+
+    suffixes = (".npy", ".npz")
+    _index_key = IndexKey("lightning_shards.sources.arrays", ("records",))
+
+    def __init__(self, paths: Paths, records: Literal["rows", "arrays"] = "rows", **options: Any) -> None:
+        super().__init__(paths, **options)
+        if records not in ("rows", "arrays"):
+            raise OptionError(f'records={records!r} is unknown. Give "rows" or "arrays".')
+        self.records = records
+
+    def index(self, cache_dir: Path) -> Index:
+        index = super().index(cache_dir)
+        members = (_Member(*member) for file in index.details.files for member in file.notes.get("members", ()))
+        return replace(index, advice=_ADVICE) if any(member.deflated for member in members) else index
+
+    def scan(self, file: DataFile) -> Iterator[Block]:
+        with _explained(file):
+            with file.open(0, 4096) as stream:
+                is_zip = stream.read(2) == b"PK"
+            if not is_zip:
+                yield from self._scan_npy(file)
+            elif file.codec:
+                raise ValueError(f"a .npz file is read from its end, but this one is in {file.codec}. Decompress it")
+            elif self.records == "rows":
+                yield from self._scan_npz_rows(file)
+            else:
+                yield from self._scan_npz_arrays(file)
+
+    def read_blocks(self, file: DataFile, blocks: Sequence[Block]) -> Iterator[Sequence[Any]]:
+        with _explained(file):
+            if "members" in file.notes:
+                yield from _read_npz_rows(file, blocks)
+            elif "spans" in file.notes:
+                yield from (_read_npz_arrays(file, block) for block in blocks)
+            else:
+                header, first = npy.parse_header(file.notes["header"]), blocks[0].offset
+                with file.open(first, blocks[-1].offset + blocks[-1].size - first) as stream:
+                    for block in blocks:
+                        if self.records == "rows":
+                            yield ArrayRows(header.array(stream.read(block.size), block.records))
+                        else:
+                            npy.read_header(stream.read)
+                            yield _WholeArrays([header.array(stream.read(header.size))])
+
+    def locate_in(self, file: DataFile, block: Block, row: int) -> str:
+        if self.records == "rows":
+            return f"row {block.line + row}"
+        if "spans" not in file.notes:
+            return "the whole array"
+        return f"array {_name(npy.list_members(file.stored)[block.line + row])!r}"
+
+    def _scan_npy(self, file: DataFile) -> Iterator[Block]:
+        with file.open(0, None if file.codec else 4096) as stream:
+            text, start = npy.read_header(stream.read)
+            header = npy.parse_header(text)
+            self._check_size(file, header, "the array")
+            size = sum(map(len, iter(lambda: stream.read(npy.CHUNK), b""))) if file.codec else file.stored.size - start
+        _check_length(header, size)
+        file.notes["header"] = text
+        if self.records == "arrays":
+            yield Block(1, 0, start + size)
+            return
+        for row, rows in self._cut(file, [header], self._block_bytes(file)):
+            yield Block(rows, start + row * header.row_size, rows * header.row_size, row)
+
+    def _scan_npz_rows(self, file: DataFile) -> Iterator[Block]:
+        members = list(self._checked_members(file))
+        headers = [npy.parse_header(member.header) for member in members]
+        file.notes["members"] = [list(member) for member in members]
+        if len({member.name for member in members}) < len(members):
+            raise ValueError("two of its arrays have the same name. Save it again with numpy.savez")
+        if len({header.shape[0] for header in headers}) > 1:
+            examples = {header.shape[0]: member.name for member, header in zip(members, headers, strict=True)}
+            lengths = ", ".join(f"{name!r} has {rows:,}" for rows, name in list(examples.items())[:5])
+            raise ValueError(
+                f"its arrays must have as many rows each, but {lengths}. For each array as a record, use "
+                'Arrays(..., records="arrays")'
+            )
+        deflated, row_size = any(member.deflated for member in members), sum(header.row_size for header in headers)
+        target = _DEFLATED_BLOCK if deflated else self._block_bytes(file)
+        for row, rows in self._cut(file, headers, target) if members else ():
+            yield Block(rows, row * row_size, rows * row_size, row, joined=deflated)
+
+    def _scan_npz_arrays(self, file: DataFile) -> Iterator[Block]:
+        target, spans = self._block_bytes(file), bytearray()
+        block, reached = Block(0, 0, 0), 0
+        for number, member in enumerate(self._checked_members(file)):
+            size = member.header_size + npy.parse_header(member.header).size
+            # A block is fetched as one range, so its members must follow each other closely.
+            if block.size + size > target or not 0 <= member.offset - reached < 4096:
+                yield block
+                block = Block(0, member.offset, 0, number)
+            block = block._replace(records=block.records + 1, size=block.size + size)
+            reached = member.offset + member.packed_size
+            spans += np.array([member.offset, member.packed_size, member.deflated], "<i8").tobytes()
+        yield block
+        # As text, a member takes a fifth of the memory that a list would.
+        file.notes["spans"] = spans.hex()
+
+    def _checked_members(self, file: DataFile) -> Iterator[_Member]:
+        """Reads each member through, since its CRC covers the whole and readers see only parts."""
+        reader, at, checksum = npy.ByteStream(()), _TO_THE_END, 0
+        for info in npy.list_members(file.stored):
+            with _explained(file, f", array {_name(info)!r}"):
+                if not 0 <= info.header_offset - at < npy.CHUNK:
+                    reader, at = (
+                        npy.ByteStream(npy.fetch(file.stored, info.header_offset, _TO_THE_END)),
+                        info.header_offset,
+                    )
+                reader.skip(info.header_offset - at)
+                offset = info.header_offset + npy.skip_zip_header(reader)
+                deflated = info.compress_type == zipfile.ZIP_DEFLATED
+                packed = reader.chunks(info.compress_size)
+                content = npy.ByteStream(_verified(npy.inflate(packed) if deflated else packed, info.CRC))
+                text, header_size = npy.read_header(content.read)
+                header = npy.parse_header(text)
+                self._check_size(file, header, f"array {_name(info)!r}")
+                _check_length(header, content.skip(_TO_THE_END))
+            at, checksum = offset + info.compress_size, isal_zlib.crc32(info.CRC.to_bytes(4), checksum)
+            yield _Member(_name(info), text, header_size, offset, info.compress_size, deflated)
+        file.notes["checksum"] = checksum
+
+    def _check_size(self, file: DataFile, header: npy.NpyHeader, place: str) -> None:
+        if self.records == "rows" and not header.shape:
+            raise ValueError('it is a single value, which has no rows. Leave it out, or use records="arrays"')
+        if self.records == "rows" and header.fortran:
+            raise ValueError(
+                "it is in Fortran order, so each row is scattered over the file. Save numpy.ascontiguousarray(array)"
+            )
+        if (header.row_size if self.records == "rows" else header.size) > self.max_record_bytes:
+            raise self._too_large(file, place)
+
+    def _cut(self, file: DataFile, headers: list[npy.NpyHeader], target: int) -> Iterator[tuple[int, int]]:
+        """The first row and the number of rows of each block."""
+        count, row_size = headers[0].shape[0], sum(header.row_size for header in headers)
+        if row_size > self.max_record_bytes:
+            raise self._too_large(file, "row 0")
+        if count and not row_size:
+            raise ValueError(f"its rows are empty: the shape is {headers[0].shape}. Leave the file out")
+        step = max(target // max(row_size, 1), 1)
+        return ((row, min(step, count - row)) for row in range(0, count, step))
+
+
+def refuse_bare_npz(files: Iterable[StoredFile]) -> None:
+    """For paths given with no source, where nobody has said what a .npz file's records are."""
+    for file in files:
+        if file.size and format_suffix(file.name) == ".npz":
+            raise DataError(
+                f'{file.name} can be read in two ways. Choose Arrays(path, records="rows") for a dict with '
+                'the i-th row of each array, or Arrays(path, records="arrays") for each array as a record.'
+            )
+
+
+@contextmanager
+def _explained(file: DataFile, place: str = "") -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise DataError(f"{file.name}{place}: {error}.") from None
+
+
+def _name(info: zipfile.ZipInfo) -> str:
+    return info.filename.removesuffix(".npy")
+
+
+def _check_length(header: npy.NpyHeader, size: int) -> None:
+    if size < header.size:
+        raise ValueError(
+            f"it is truncated: shape {header.shape} needs {header.size:,} bytes, not {size:,}. {npy.CORRUPT}"
+        )
+    if size > header.size:
+        raise ValueError(
+            "there is more data after the array, as when numpy.save is called twice on one file. Save each array "
+            "to a file of its own"
+        )
+
+
+def _verified(chunks: Iterable[Any], expected: int) -> Iterator[Any]:
+    crc = 0
+    for chunk in chunks:
+        crc = isal_zlib.crc32(chunk, crc)
+        yield chunk
+    if crc != expected:
+        raise ValueError(f"it fails its checksum, so it is corrupt. {npy.CORRUPT}")
+
+
+def _read_npz_rows(file: DataFile, blocks: Sequence[Block]) -> Iterator[Columns]:
+    members = [_Member(*member) for member in file.notes["members"]]
+    first, end = blocks[0].line, blocks[-1].line + blocks[-1].records
+    step = max(2 * npy.CHUNK // len(members), 16 << 10)
+    columns = []
+    for member in members:
+        header = npy.parse_header(member.header)
+        start = member.header_size + first * header.row_size
+        if member.deflated:
+            reader = npy.ByteStream(npy.inflate(npy.fetch(file.stored, member.offset, member.packed_size, step), step))
+            reader.skip(start)
+        else:
+            reader = npy.ByteStream(
+                npy.fetch(file.stored, member.offset + start, (end - first) * header.row_size, step)
+            )
+        columns.append((header, reader))
+    names = [member.name for member in members]
+    for rows in (block.records for block in blocks):
+        arrays = [ArrayRows(header.array(reader.read(rows * header.row_size), rows)) for header, reader in columns]
+        yield Columns(dict(zip(names, arrays, strict=True)), rows)
+
+
+def _read_npz_arrays(file: DataFile, block: Block) -> Sequence[Any]:
+    text = file.notes["spans"][48 * block.line : 48 * (block.line + block.records)]
+    spans = np.frombuffer(bytes.fromhex(text), "<i8").reshape(-1, 3).tolist()
+    at = spans[0][0]
+    reader, arrays = npy.ByteStream(npy.fetch(file.stored, at, spans[-1][0] + spans[-1][1] - at)), []
+    for offset, size, deflated in spans:
+        reader.skip(offset - at)
+        packed = reader.read(size)
+        content = npy.ByteStream(npy.inflate([packed]) if deflated else [packed])
+        header = npy.parse_header(npy.read_header(content.read)[0])
+        arrays.append(header.array(content.read(header.size)))
+        at = offset + size
+    return _WholeArrays(arrays)

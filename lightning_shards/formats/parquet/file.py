@@ -1,0 +1,256 @@
+"""One Parquet file: its footer, the memory that its row groups need, and their rows. Needs pyarrow."""
+
+import io
+import zlib
+from collections import OrderedDict
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from ...errors import DataError
+from ...storage.stored import StoredFile
+from ..arrow.sizes import string_bytes
+
+_MAGIC = b"PAR1"
+_TAIL = 64 << 10
+_MAX_DEPTH = 100
+_CACHED_FOOTER_BYTES = 16 << 20
+# Reading past a gap of this size is cheaper than another request.
+_GAP = 256 << 10
+_WIDTHS = {"BOOLEAN": 1, "INT32": 4, "INT64": 8, "INT96": 8, "FLOAT": 4, "DOUBLE": 8, "BYTE_ARRAY": 4}
+_SHARING_ENCODINGS = {"PLAIN_DICTIONARY", "RLE_DICTIONARY", "DELTA_BYTE_ARRAY"}
+_SAMPLED_GROUPS, _SAMPLED_ROWS, _SAMPLED_BYTES = 4, 512, 4 << 20
+
+
+class _Footer(NamedTuple):
+    metadata: Any
+    checksum: int
+    size: int
+    first_rows: list[int]
+
+
+# Shared by a process's threads with no lock, which a fork could leave held. Each step on it is atomic.
+_footers: OrderedDict[tuple[str, int, str, int], _Footer] = OrderedDict()
+
+
+class ParquetFile:
+    """For one thread at a time. It holds no open file. With the footer's `checksum`, the footer is parsed once."""
+
+    def __init__(self, stored: StoredFile, columns: Sequence[str] | None, checksum: int | None = None) -> None:
+        self._stored = stored
+        self._bytes = _Bytes(stored)
+        with self._explained("its footer"):
+            footer = _read_footer(stored) if checksum is None else _cached_footer(stored, checksum)
+            self._metadata, self.checksum, _, self.first_rows = footer
+            self._reader = self._open(0)
+            self._leaves = self._select(columns)
+
+    def sizes(self) -> list[tuple[int, int]]:
+        """For each row group: its decompressed bytes by the footer, and a lower bound on its bytes in memory."""
+        with self._explained("its footer"):
+            schema = self._metadata.schema
+            widths = [_WIDTHS.get(schema.column(at).physical_type, schema.column(at).length) for at in self._leaves]
+            sizes = []
+            for group in range(self._metadata.num_row_groups):
+                chunks = self._chunks(group)
+                for chunk in chunks:
+                    if chunk.file_path or (chunk.num_values and _span(chunk)[1] > self._stored.size):
+                        raise ValueError(f"row group {group} lies outside the file")
+                fixed = sum(chunk.num_values * width for chunk, width in zip(chunks, widths, strict=True))
+                sizes.append((sum(chunk.total_uncompressed_size for chunk in chunks), fixed))
+            return sizes
+
+    def string_sizes(self) -> list[int]:
+        """For each row group, about how many bytes its strings take once read.
+
+        The footer counts a repeated string once, so columns that may repeat are measured in a few row groups.
+        """
+        groups = range(self._metadata.num_row_groups)
+        filled = [group for group in groups if self.first_rows[group + 1] > self.first_rows[group]]
+        steps = _SAMPLED_GROUPS - 1
+        sampled = sorted({filled[(len(filled) - 1) * step // steps] for step in range(steps + 1)}) if filled else []
+        measured, rows = dict.fromkeys(self._leaves, 0), 0
+        for group in sampled:
+            rows += self._measure(group, measured)
+        sizes = []
+        for group in groups:
+            count, size = self.first_rows[group + 1] - self.first_rows[group], 0
+            for leaf, chunk in zip(self._leaves, self._chunks(group), strict=True):
+                if chunk.physical_type == "BYTE_ARRAY":
+                    stated = chunk.total_uncompressed_size
+                    guess = min(measured[leaf] * count // max(rows, 1), stated * chunk.num_values)
+                    size += max(stated, guess) if _may_repeat(chunk) else stated
+            sizes.append(size)
+        return sizes
+
+    def read_whole(self, group: int) -> list[Any]:
+        """The batches of a small row group, fetched with few requests."""
+        spans: list[list[int]] = []
+        for start, end in sorted(map(_span, self._chunks(group))):
+            if spans and start <= spans[-1][1] + _GAP:
+                spans[-1][1] = max(spans[-1][1], end)
+            else:
+                spans.append([start, end])
+        with self._explained(f"row group {group}"), self._bytes.holding(spans):
+            return self._reader.read_row_group(group, self._leaves, use_threads=False).to_batches()
+
+    def stream(self, group: int, rows: int, leaves: list[int] | None = None) -> Iterator[Any]:
+        """A row group in batches of at most `rows`, holding about a page of each column at a time."""
+        leaves = leaves or self._leaves
+        with self._explained(f"row group {group}"):
+            reader = self._open(min(max((8 << 20) // len(leaves), 16 << 10), 1 << 20))
+            yield from reader.iter_batches(rows, [group], leaves, use_threads=False)
+
+    def _measure(self, group: int, totals: dict[int, int]) -> int:
+        """Adds the string bytes of a row group's first rows to each leaf's total. Returns how many rows."""
+        paths = self._reader.column_paths
+        chunks = zip(self._leaves, self._chunks(group), strict=True)
+        names = {paths[leaf][0] for leaf, chunk in chunks if _may_repeat(chunk)}
+        leaves = [leaf for leaf in self._leaves if paths[leaf][0] in names]
+        rows = size = 0
+        for batch in self.stream(group, 16, leaves) if leaves else ():
+            for leaf, length in zip(leaves, string_bytes(batch), strict=True):
+                totals[leaf] += length
+                size += length
+            rows += batch.num_rows
+            if rows >= _SAMPLED_ROWS or size >= _SAMPLED_BYTES:
+                break
+        return rows
+
+    def _open(self, buffer_size: int) -> Any:
+        reader = pq.ParquetReader()
+        # Buffering ahead, like use_threads, would start one of Arrow's thread pools.
+        options = {"buffer_size": buffer_size, "pre_buffer": False, "page_checksum_verification": True}
+        reader.open(self._bytes, metadata=self._metadata, **options, **_reader_defaults())
+        return reader
+
+    def _select(self, columns: Sequence[str] | None) -> list[int]:
+        """The numbers of the Parquet columns that make up these fields. A nested field has several."""
+        leaves: dict[str, list[int]] = {}
+        for leaf, path in enumerate(self._reader.column_paths):
+            if len(path) > _MAX_DEPTH:
+                raise DataError(f"{self._stored.name}: column {path[0]!r} is nested too deeply. Write it flatter.")
+            leaves.setdefault(path[0], []).append(leaf)
+        names = self._reader.schema_arrow.names
+        if missing := [name for name in columns or () if name not in leaves]:
+            raise DataError(
+                f"{self._stored.name} has no column {', '.join(map(repr, missing))}. Its columns are {names}. "
+                "Name in columns= only those that every file has."
+            )
+        if len(leaves) < len(names) and (twice := [name for name in columns or names if names.count(name) > 1]):
+            raise DataError(
+                f"{self._stored.name} has two columns named {twice[0]!r}, and a record can hold only one. "
+                "Rename one, or leave them out with columns=[...]."
+            )
+        return [leaf for name in columns or names for leaf in leaves[name]]
+
+    def _chunks(self, group: int) -> list[Any]:
+        return list(map(self._metadata.row_group(group).column, self._leaves))
+
+    @contextmanager
+    def _explained(self, place: str) -> Iterator[None]:
+        try:
+            yield
+        except (pa.ArrowException, OSError, ValueError) as error:
+            raise DataError(
+                f"{self._stored.name}: {place} cannot be read ({str(error).strip()}). If the file is corrupt, copy "
+                "or download it again."
+            ) from error
+
+
+class _Bytes(io.RawIOBase):
+    """The file for pyarrow, which reads whole column chunks or pages: each read is a request of its exact size."""
+
+    def __init__(self, stored: StoredFile) -> None:
+        self._stored, self._at = stored, 0
+        self._held: list[tuple[int, memoryview]] = []
+
+    @contextmanager
+    def holding(self, spans: list[list[int]]) -> Iterator[None]:
+        self._held = [(start, memoryview(_fetch(self._stored, start, end - start))) for start, end in spans]
+        try:
+            yield
+        finally:
+            self._held = []
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        self._at = offset + (0, self._at, self._stored.size)[whence]
+        return self._at
+
+    def readable(self) -> bool:
+        return True
+
+    def tell(self) -> int:
+        return self._at
+
+    def read(self, size: int = -1) -> Any:
+        at, left = self._at, max(self._stored.size - self._at, 0)
+        size = left if size < 0 else min(size, left)
+        self._at += size
+        for start, data in self._held:
+            if start <= at and at + size <= start + len(data):
+                return data[at - start : at - start + size]
+        return _fetch(self._stored, at, size)
+
+
+def _reader_defaults() -> dict[str, bool]:
+    """`pq.read_table` gives UUID and JSON columns their own types from pyarrow 21 on, but the bare reader does not."""
+    return {"arrow_extensions_enabled": True} if int(pa.__version__.split(".")[0]) >= 21 else {}
+
+
+def _fetch(stored: StoredFile, offset: int, size: int) -> bytes:
+    if size <= 0:
+        return b""
+    with stored.open(offset, size) as stream:
+        return stream.read(size)
+
+
+def _span(chunk: Any) -> tuple[int, int]:
+    # Some writers put 0 for a dictionary page that is not there.
+    start = min(chunk.data_page_offset, chunk.dictionary_page_offset or chunk.data_page_offset)
+    return start, start + chunk.total_compressed_size
+
+
+def _may_repeat(chunk: Any) -> bool:
+    return chunk.physical_type == "BYTE_ARRAY" and not _SHARING_ENCODINGS.isdisjoint(chunk.encodings)
+
+
+def _read_footer(stored: StoredFile) -> _Footer:
+    tail = _fetch(stored, max(stored.size - _TAIL, 0), min(stored.size, _TAIL))
+    if tail.endswith(b"PARE"):
+        raise DataError(f"{stored.name} is encrypted Parquet, which is not supported. Write a decrypted copy.")
+    size = int.from_bytes(tail[-8:-4], "little") + 8
+    if not tail.endswith(_MAGIC) or size + len(_MAGIC) > stored.size:
+        raise DataError(
+            f"{stored.name} does not end in a Parquet footer: it is truncated, still being written, or of another "
+            "format. Copy or download it again."
+        )
+    data = tail[-size:] if size <= len(tail) else _fetch(stored, stored.size - size, size)
+    metadata = pq.read_metadata(pa.BufferReader(_MAGIC + data))
+    # The footer's own total is wrong in some writers' files.
+    counts = [metadata.row_group(group).num_rows for group in range(metadata.num_row_groups)]
+    if min(counts, default=0) < 0:
+        raise ValueError("a row group has a negative number of rows")
+    return _Footer(metadata, zlib.crc32(data), size, list(accumulate(counts, initial=0)))
+
+
+def _cached_footer(stored: StoredFile, checksum: int) -> _Footer:
+    key = (stored.name, stored.size, stored.version, checksum)
+    if (footer := _footers.get(key)) is not None:
+        with suppress(KeyError):
+            _footers.move_to_end(key)
+        return footer
+    footer = _read_footer(stored)
+    if footer.checksum != checksum:
+        raise stored.changed()
+    # Even a tiny footer takes some kilobytes once parsed.
+    excess = sum(max(kept.size, 8 << 10) for kept in list(_footers.values())) - _CACHED_FOOTER_BYTES
+    with suppress(KeyError):
+        while excess > 0:
+            excess -= max(_footers.popitem(last=False)[1].size, 8 << 10)
+    _footers[key] = footer
+    return footer

@@ -1,0 +1,1 @@
+"""Plain text, and what JSON and CSV share with it."""

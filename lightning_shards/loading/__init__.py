@@ -1,0 +1,1 @@
+"""One rank's stream of batches: what to read, the stages, the workers, the loader and its state."""

@@ -1,0 +1,81 @@
+"""The loader that users and Lightning iterate over."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any
+
+from ..errors import OptionError
+from .spec import Spec
+from .stream import BatchStream
+
+
+@dataclass  # Not frozen: Lightning refuses those in what predict_step returns.
+class BatchInfo:
+    ids: list[int] | None
+    """Each record's position in its split, in file order. None under `sharding="files"`."""
+    is_padding: bool
+    """True if the batch only repeats another rank's record, so that this rank takes the step too."""
+    weight: int
+    """Pass it as `self.log(..., sync_dist=True, batch_size=info.weight)` for the exact mean over the split.
+
+    It is the number of records times the world size, because Lightning averages the counts over the ranks
+    and rounds down. Padding weighs 0.
+    """
+
+
+class Loader:
+    """Iterate over it for an epoch. An epoch that ran to its end is followed by the next."""
+
+    def __init__(self, spec: Spec, epoch: int = 0) -> None:
+        self.stream = BatchStream(spec, epoch)
+        """For this package's own use."""
+
+    @property
+    def batch_sampler(self) -> Any:
+        """Lightning announces the epoch through this. With a `sampler`, `overfit_batches` would rebuild us."""
+        return SimpleNamespace(sampler=self)
+
+    def set_epoch(self, epoch: int) -> None:
+        """Chooses the next epoch. For the epoch that a loaded state is in, the place in it is kept."""
+        stream = self.stream
+        stream.expects_more = True
+        if epoch != stream.start.epoch:
+            follows = epoch == stream.reached.epoch + 1 and stream.reached.done
+            stream.move_to(stream.next_epoch(stream.reached) if follows else stream.start_of(epoch))
+
+    def __len__(self) -> int:
+        steps = self.stream.steps_left(self.stream.start)
+        return self.stream.spec.length() if steps is None else steps
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __iter__(self) -> Iterator[Any]:
+        stream = self.stream
+        stream.move_to(stream.start)
+        yield from stream.batches(stream.steps_left(stream.start))
+        stream.move_to(stream.next_epoch(stream.reached))
+        stream.expects_more = True
+
+    def batch_info(self, batch_idx: int) -> BatchInfo:
+        """About a recent batch of the current epoch. After a resume, the count goes on from where it was."""
+        recent, spec = self.stream.recent, self.stream.spec
+        if batch_idx not in recent:
+            known = f"{next(iter(recent))} to {next(reversed(recent))}" if recent else "none"
+            raise OptionError(f"batch_info({batch_idx}): that batch is not among the recent ones ({known}).")
+        ids, is_padding = recent[batch_idx]
+        weight = 0 if is_padding else len(ids) * spec.world_size
+        return BatchInfo(ids.tolist() if spec.data.has_ids else None, is_padding, weight)
+
+    def state_dict(self) -> dict[str, Any]:
+        """The place after the last batch that was yielded. Any one rank's state serves all ranks."""
+        return self.stream.state_at(self.stream.reached)
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Goes on from a state, which may be of another world size, worker count or batch size."""
+        self.stream.move_to(self.stream.load(state))
+
+    def close(self) -> None:
+        """Stops the workers. They also stop when the loader is dropped, and start again when it is used."""
+        self.stream.close()

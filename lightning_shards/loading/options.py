@@ -1,0 +1,113 @@
+"""The options of one split's stream, checked once."""
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+
+from ..batching.policy import Batching, policy_of
+from ..checks import check_choice, check_count
+from ..errors import OptionError
+from ..storage.index_cache import default_cache_dir
+from ..storage.sizes import parse_bytes
+
+
+def default_seed() -> int:
+    """The seed that `seed_everything` left in the environment, else 0."""
+    return int(os.environ.get("PL_GLOBAL_SEED", 0))
+
+
+class Split(str):
+    """One of "train", "val", "test" and "predict"."""
+
+    name: str | None
+    """The key of the evaluation set or `Mix` part that the record came from, or None."""
+
+    def __new__(cls, split: str, name: str | None = None) -> Self:
+        self = super().__new__(cls, split)
+        self.name = name
+        return self
+
+    def of_part(self, part: str | None) -> "Split":
+        return self if part is None else Split(self, part)
+
+
+@dataclass(frozen=True)
+class Hooks:
+    """The user's functions. None stands for the default, which can then be skipped or done in bulk."""
+
+    split: Split
+    transform: Callable[[Any, Split], Any] | None = None
+    collate: Callable[[list[Any], Split], Any] | None = None
+    keep: Callable[[Any, Split], bool] | None = None
+    sample_length: Callable[[Any], int] | None = None
+    transform_batch: Callable[[Any, Split], Any] | None = None
+
+    @property
+    def any_overridden(self) -> bool:
+        return bool(self.transform or self.collate or self.keep or self.transform_batch)
+
+
+@dataclass(frozen=True)
+class Options:
+    """`ShardedDataModule` documents these."""
+
+    batch_size: int
+    shuffle: bool = True
+    seed: int | None = None
+    shuffle_buffer: int | str = "64MB"
+    drop_last: bool = False
+    sharding: str = "auto"
+    steps_per_epoch: int | None = None
+    cache_dir: str | Path | None = None
+    num_workers: int = 0
+    worker_type: str = "process"
+    pin_memory: bool = False
+    prefetch_factor: int | None = None
+    persistent_workers: bool = True
+    multiprocessing_context: Any = None
+    batching: Batching | None = None
+    on_error: str = "raise"
+    max_bad_share: float = 0.1
+
+    def __post_init__(self) -> None:
+        check_count("batch_size", self.batch_size, 1)
+        check_count("num_workers", self.num_workers, 0)
+        for name, least in ("steps_per_epoch", 1), ("prefetch_factor", 1), ("seed", 0):
+            if getattr(self, name) is not None:
+                check_count(name, getattr(self, name), least)
+        parse_bytes(self.shuffle_buffer, "shuffle_buffer")
+        check_choice("sharding", self.sharding, "auto", "blocks", "stride", "files", "dispatch")
+        check_choice("on_error", self.on_error, "raise", "skip")
+        policy_of(self.batching, self.batch_size)
+        if not 0 <= self.max_bad_share <= 1:
+            raise OptionError(f"max_bad_share is a share from 0 to 1, not {self.max_bad_share!r}.")
+        check_choice("worker_type", self.worker_type, "process", "thread")
+        # NumPy's integers would reach the state, and make a checkpoint fail under weights_only=True.
+        for name in "batch_size", "num_workers", "steps_per_epoch", "seed":
+            if getattr(self, name) is not None:
+                object.__setattr__(self, name, int(getattr(self, name)))
+
+    @classmethod
+    def of(cls, holder: object, **overrides: Any) -> Self:
+        """The options that an object has as attributes."""
+        return cls(**{field.name: getattr(holder, field.name) for field in fields(cls)} | overrides)
+
+    @property
+    def uses_threads(self) -> bool:
+        return self.num_workers > 0 and self.worker_type == "thread"
+
+    @property
+    def pins(self) -> bool:
+        return self.pin_memory and torch.accelerator.is_available()
+
+    @property
+    def buffer_bytes(self) -> int:
+        return parse_bytes(self.shuffle_buffer, "shuffle_buffer")
+
+    @property
+    def cache_path(self) -> Path:
+        return default_cache_dir() if self.cache_dir is None else Path(self.cache_dir).expanduser().absolute()

@@ -1,0 +1,1 @@
+"""Data together with its plan: one file for each kind of data."""

@@ -1,0 +1,95 @@
+"""Opens a split's data, and picks the plan for it."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from ...batching.rank_group import RankError, RankGroup
+from ...errors import DataError, OptionError
+from ...plan.position import PassPosition
+from ...plan.schedule import Topology
+from ...plan.source import Plan
+from ...sources.detect import Data, as_source
+from ...sources.file_list import FileList
+from ...sources.indexed import IndexedSource
+from ...sources.mix import Mix
+from ..options import Options, Split
+from ..reader import Reader
+from .data import PlannedData
+from .files import PlannedFiles
+from .mix import PlannedMix
+from .source import PlannedSource
+from .stream import PlannedStream
+
+
+@dataclass
+class OnRankZero(PlannedData):
+    """With `sharding="dispatch"`, what the other ranks know of the data: enough for lengths and states."""
+
+    records: int | None
+    plan: Plan
+    sharding: str
+    _order_options: dict[str, Any]
+    _fingerprint: dict[str, Any]
+    decodes_randomly = False
+
+    @classmethod
+    def of(cls, data: PlannedData) -> "OnRankZero":
+        plan = Plan(data.plan.records, None, None, True, data.plan.shuffle, False, 0)
+        return cls(data.records, plan, data.sharding, data.order_options(), data.fingerprint())
+
+    def order_options(self) -> dict[str, Any]:
+        return self._order_options
+
+    def fingerprint(self) -> dict[str, Any]:
+        return self._fingerprint
+
+    def reader(self, position: PassPosition, rank: int) -> Reader:
+        raise OptionError('With sharding="dispatch", only rank 0 reads.')
+
+    def explain(self, topology: Topology) -> tuple[str, float]:
+        return "rank 0 reads", 1.0
+
+
+Opened = IndexedSource | FileList | OnRankZero
+
+
+def open_data(data: Data, options: Options) -> Opened:
+    return (FileList if options.sharding == "files" else IndexedSource)(as_source(data), options.cache_path)
+
+
+def open_on_rank_zero(data: Data, options: Options, split: Split, group: RankGroup) -> Opened:
+    """A collective, for `sharding="dispatch"`."""
+    if group.rank:
+        told = group.exchange(None)[0]
+        if isinstance(told, str):
+            raise RankError(f"Rank 0 failed to open the {split} data. {told}")
+        return told
+    try:
+        opened = open_data(data, options)
+        told = OnRankZero.of(plan_data(opened, options, split, 0))
+    except Exception as error:
+        group.exchange(f"{type(error).__name__}: {error}")
+        raise
+    group.exchange(told)
+    return opened
+
+
+def knows_its_length(opened: Opened) -> bool:
+    if isinstance(opened, OnRankZero):
+        return opened.records is not None
+    return isinstance(opened, IndexedSource) and not opened.index.open_ended
+
+
+def plan_data(opened: Opened, options: Options, split: Split, seed: int) -> PlannedData:
+    if isinstance(opened, OnRankZero):
+        return replace(opened, plan=replace(opened.plan, seed=seed))
+    if not (opened.sizes if isinstance(opened, FileList) else opened.records or opened.index.open_ended):
+        label = f"{split} set {split.name!r}" if split.name else f"{split} data"
+        raise DataError(f"The {label} holds no records: {opened.source!r} is empty.")
+    if isinstance(opened, FileList):
+        return PlannedFiles(opened, options, seed)
+    if opened.index.open_ended:
+        return PlannedStream(opened, options, seed)
+    if isinstance(opened.source, Mix):
+        return PlannedMix(opened, options, seed, advances=split == "train")
+    return PlannedSource(opened, options, seed)

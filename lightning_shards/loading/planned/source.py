@@ -1,0 +1,69 @@
+"""One source with an index."""
+
+from typing import Any
+
+import numpy as np
+
+from ...plan.position import PassPosition
+from ...plan.ranges import offsets_of
+from ...plan.runs import Runs
+from ...plan.schedule import Topology
+from ...plan.source import Plan
+from ...sources.contract.source import decoding_of
+from ...sources.indexed import IndexedSource
+from ..options import Options
+from ..reader import Reader, WindowReader
+from .data import PlannedData
+
+
+class PlannedSource(PlannedData):
+    def __init__(self, source: IndexedSource, options: Options, seed: int) -> None:
+        self._source, self.records = source, source.records
+        self.plan = plan_of(source, options, options.buffer_bytes, seed)
+        self.sharding = "stride" if self.plan.stride else "blocks"
+        self.decodes_randomly = decoding_of(source.source).random
+
+    def fingerprint(self) -> dict[str, Any]:
+        return self._source.fingerprint()
+
+    def reader(self, position: PassPosition, rank: int) -> Reader:
+        return WindowReader(self._source, self.plan.phase(position).windows(rank, position.step))
+
+    def explain(self, topology: Topology) -> tuple[str, float]:
+        return explain_reading(self._source, self.plan, topology)
+
+
+def plan_of(source: IndexedSource, options: Options, buffer: int, seed: int) -> Plan:
+    index = source.index
+    if source.sizes is None or index.random_access:
+        runs, window = None, None if index.random_access else index.buffer_records
+    else:
+        runs, window = Runs.of(source.counts, source.sizes, source.joined, buffer), buffer
+    stride = runs is None or options.sharding == "stride"
+    return Plan(source.records, runs, window, stride, options.shuffle, options.drop_last, seed)
+
+
+def explain_reading(source: IndexedSource, plan: Plan, topology: Topology) -> tuple[str, float]:
+    if source.index.random_access:
+        return "the source has random access, so each reader fetches only its own records", 1.0
+    if plan.stride or source.sizes is None:
+        return "every reader goes through all of the data, and decodes only its own records", topology.readers
+    shards = topology.readers if plan.shuffle else topology.world_size
+    # Where two shards meet, both read the block, and the second also skips through half its unit on average.
+    sizes = source.sizes.astype(float)
+    units = np.diff(offsets_of(source.sizes)[np.append(np.flatnonzero(~source.joined), len(sizes))]).astype(float)
+    cost = 1 + (shards - 1) * ((sizes**2).sum() + (units**2).sum()) / 2 / max(sizes.sum(), 1) ** 2
+    reason = "each reader has its own runs of records, found through the index"
+    if shards < topology.readers:
+        reason = "each rank has its own stretch; to keep file order, its workers pass over each other's records"
+    if source.joined.any() and cost > 1.2:
+        reason += ". " + (source.index.advice or _CANNOT_SEEK)
+    elif cost > 1.2:
+        reason += ". The data has few blocks, so readers share some"
+    return reason, float(cost) * topology.readers / shards
+
+
+_CANNOT_SEEK = (
+    "Some of the data cannot be entered in the middle, so readers skip through it. "
+    "More files, gzip, or zstd in several frames would split cheaply (see docs/indexes.md)"
+)

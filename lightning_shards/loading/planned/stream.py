@@ -1,0 +1,89 @@
+"""A source whose length is unknown."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from ...plan.hashing import Ints
+from ...plan.position import PassPosition
+from ...plan.schedule import ENDLESS, Topology
+from ...plan.source import Plan
+from ...sources.chunk import Chunk
+from ...sources.contract.rows import Records, Rows, concat
+from ...sources.contract.source import decoding_of
+from ...sources.conversion import rows_of
+from ...sources.indexed import IndexedSource
+from ..options import Options
+from ..reader import Reader
+from ..stats import status_writer
+from .data import PlannedData
+
+
+class PlannedStream(PlannedData):
+    """Strides over an endless order. Records that lie past the stream's end are missing from their steps."""
+
+    records = None
+    sharding = "stride"
+
+    def __init__(self, source: IndexedSource, options: Options, seed: int) -> None:
+        self._source = source
+        self.plan = Plan(ENDLESS, None, source.index.buffer_records, True, options.shuffle, False, seed)
+        self.decodes_randomly = decoding_of(source.source).random
+
+    def fingerprint(self) -> dict[str, Any]:
+        return {"records": "unknown"}
+
+    def reader(self, position: PassPosition, rank: int) -> Reader:
+        return _StreamReader(self._source, self.plan.phase(position).windows(rank, position.step))
+
+    def explain(self, topology: Topology) -> tuple[str, float]:
+        return "the source is a stream of unknown length, which every reader goes through", topology.readers
+
+
+class _StreamReader:
+    def __init__(self, source: IndexedSource, windows: Iterator[Ints]) -> None:
+        self._source, self._windows, self._blocks = source, windows, source.read_to_the_end()
+        self._block: Any = ()
+        self._block_start = 0
+        self._rows: Rows = Records([])
+        self._ids = self._order = np.zeros(0, np.int64)
+        self.ended = False
+
+    def read(self, count: int, plan_index: int) -> list[Chunk]:
+        chunks = []
+        while count and not self.ended:
+            if not len(self._ids):
+                self._load(next(self._windows))
+            ids, order = self._ids[:count], self._order[:count]
+            self._ids, self._order = self._ids[count:], self._order[count:]
+            if len(present := np.flatnonzero(order < len(self._rows))):
+                chunks.append(
+                    Chunk(self._rows.take(order[present]), ids[present], plan_index + present, None, self._source)
+                )
+            count, plan_index = count - len(ids), plan_index + len(ids)
+        return chunks
+
+    def close(self) -> None:
+        self._blocks, self._rows = iter(()), Records([])
+
+    def _load(self, ids: Ints) -> None:
+        write_status = status_writer()
+        write_status(f"reading {self._source.label}")
+        self._rows, self._ids = Records([]), ids
+        wanted = np.sort(ids)
+        self._order = wanted.searchsorted(ids)
+        parts = []
+        while len(wanted):
+            end = self._block_start + len(self._block)
+            if here := int(wanted.searchsorted(end)):
+                parts.append(rows_of(self._block, wanted[:here] - self._block_start))
+                wanted = wanted[here:]
+            else:
+                self._block_start, self._block = end, next(self._blocks, ())
+                if not len(self._block):
+                    break
+        # Later windows lie further on, so they are empty too.
+        self.ended = not parts
+        self._rows = concat(parts)
+        write_status(f"decoding records of {self._source.label}, or in a hook")

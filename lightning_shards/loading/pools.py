@@ -1,0 +1,163 @@
+"""Three ways to turn tasks into results, in order: in this thread, in threads, or in processes."""
+
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Generator, Iterable, Iterator
+from itertools import cycle, islice
+from queue import SimpleQueue
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, Dataset
+
+from ..batching.messages import Message
+from ..generators import THIS_THREAD
+from ..torch_internals import stop_workers, worker_pids
+from .options import Options
+from .transport import open_result, pack_result
+from .worker import Result, Task, Worker
+
+PREFETCH_FACTOR = 2
+# How long to wait for a thread to end. One that is in a slow hook ends later, by itself.
+_JOIN_SECONDS = 0.5
+
+
+class Pool(ABC):
+    @abstractmethod
+    def start(self) -> Iterator[Result]:
+        """Iterates over the tasks anew. Work in progress is thrown away."""
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+    def pids(self) -> list[int]:
+        return []
+
+
+def make_pool(new_worker: Callable[[], Worker], options: Options, tasks: Iterable[Task]) -> Pool:
+    if not options.num_workers:
+        return _Inline(new_worker(), tasks, options.pins)
+    return _Threads(new_worker, tasks, options) if options.uses_threads else _Processes(new_worker(), tasks, options)
+
+
+class _Inline(Pool):
+    def __init__(self, worker: Worker, tasks: Iterable[Task], pins: bool) -> None:
+        self._worker, self._tasks, self._pins = worker, tasks, pins
+
+    def start(self) -> Iterator[Result]:
+        results = map(self._worker.run_here, self._tasks)
+        return map(Result.pin_memory, results) if self._pins else results
+
+    def close(self) -> None:
+        self._worker.close()
+
+
+class _Threads(Pool):
+    def __init__(self, new_worker: Callable[[], Worker], tasks: Iterable[Task], options: Options) -> None:
+        self._new_worker, self._tasks, self._options = new_worker, tasks, options
+        self._results: Generator[Result, None, None] | None = None
+
+    def start(self) -> Iterator[Result]:
+        self.close()
+        # New workers, because a thread of the last start may still be in a slow hook.
+        workers = [self._new_worker() for _ in range(self._options.num_workers)]
+        self._results = _in_threads(workers, iter(self._tasks), self._options)
+        return self._results
+
+    def close(self) -> None:
+        results, self._results = self._results, None
+        if results is not None:
+            results.close()
+
+
+class _WorkerThread(threading.Thread):
+    """A daemon, so that a hook that never returns does not keep the process from ending."""
+
+    def __init__(self, worker: Worker, pins: bool) -> None:
+        super().__init__(name="lightning-shards-worker", daemon=True)
+        self._worker, self._pins = worker, pins
+        # Pinning starts a context on the thread's current device, which would be the first one on every rank.
+        self._device = torch.accelerator.current_device_index() if pins else None
+        self.tasks: SimpleQueue[Task | None] = SimpleQueue()
+        self.results: SimpleQueue[Result | BaseException] = SimpleQueue()
+        self.is_wanted = True
+
+    def run(self) -> None:
+        THIS_THREAD.is_worker = True
+        try:
+            if self._device is not None:
+                torch.accelerator.set_device_index(self._device)
+            while (task := self.tasks.get()) and self.is_wanted:
+                result = self._worker.run(task)
+                self.results.put(result.pin_memory() if self._pins else result)
+            self._worker.close()
+        except BaseException as error:
+            self.results.put(error)
+
+
+def _in_threads(workers: list[Worker], tasks: Iterator[Task], options: Options) -> Generator[Result, None, None]:
+    """The threads end when this generator is closed or dropped."""
+    threads = [_WorkerThread(worker, options.pins) for worker in workers]
+    turns, busy = cycle(threads), list[_WorkerThread]()
+
+    def send(count: int) -> None:
+        for task in islice(tasks, count):
+            busy.append(next(turns))
+            busy[-1].tasks.put(task)
+
+    for thread in threads:
+        thread.start()
+    try:
+        send((options.prefetch_factor or PREFETCH_FACTOR) * len(threads))
+        while busy:
+            result = busy.pop(0).results.get()
+            if isinstance(result, BaseException):
+                raise result
+            send(1)
+            yield result
+    finally:
+        for thread in threads:
+            thread.is_wanted = False
+            thread.tasks.put(None)
+        for thread in threads:
+            if thread is not threading.current_thread():
+                thread.join(_JOIN_SECONDS)
+
+
+class _TaskDataset(Dataset[Message]):
+    """A map-style dataset whose indices are tasks, which makes `DataLoader` a pool of ordered workers."""
+
+    def __init__(self, worker: Worker) -> None:
+        self._worker = worker
+
+    def __getitem__(self, task: Task) -> Message:
+        return pack_result(self._worker.run(task))
+
+
+class _Processes(Pool):
+    def __init__(self, worker: Worker, tasks: Iterable[Task], options: Options) -> None:
+        self._loader = DataLoader(
+            _TaskDataset(worker),
+            batch_size=None,
+            sampler=tasks,
+            collate_fn=_unchanged,
+            num_workers=options.num_workers,
+            pin_memory=options.pins,
+            prefetch_factor=options.prefetch_factor or PREFETCH_FACTOR,
+            persistent_workers=True,
+            multiprocessing_context=options.multiprocessing_context,
+            generator=torch.Generator(),  # Without its own, DataLoader draws on the global one.
+        )
+
+    def start(self) -> Iterator[Result]:
+        return map(open_result, self._loader)
+
+    def close(self) -> None:
+        stop_workers(self._loader)
+
+    def pids(self) -> list[int]:
+        return worker_pids(self._loader)
+
+
+def _unchanged(message: Any) -> Any:
+    return message

@@ -1,0 +1,187 @@
+"""Everything that decides one rank's batches. The plan, the stages and the batcher are chosen here, and only here."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from ..batching.batcher import Batcher, Collator, Workers
+from ..batching.planned import PlannedBatcher
+from ..batching.policy import policy_of
+from ..batching.rank_group import RankGroup
+from ..batching.sequences import default_sample_length
+from ..batching.synced import SyncedBatcher, SyncSettings
+from ..checks import check_count
+from ..errors import OptionError
+from ..plan.position import PassPosition
+from ..plan.schedule import Schedule, Topology
+from ..sources.detect import Data
+from .options import Hooks, Options
+from .planned.data import PlannedData
+from .planned.opening import Opened, knows_its_length, open_data, plan_data
+from .stages.decode import Decode, to_batch, to_columns, to_records
+from .stages.hooks import Measure, PerRecord, TransformBatch
+from .stages.runner import Skips, SkipsBad, Stage
+
+# With `batching`, a step of the plan has so many records, whatever the batch size. Checkpoints refer to these.
+_RECORDS_PER_STEP = 64
+_RECORDS_PER_STEP_IN_BULK = 512
+
+
+@dataclass(frozen=True, eq=False)
+class Spec:
+    """Making one touches no file. The data is opened when it is first needed."""
+
+    given: Data | Opened
+    options: Options
+    hooks: Hooks
+    rank: int = 0
+    world_size: int = 1
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        check_count("world_size", self.world_size, 1)
+        check_count("rank", self.rank, 0)
+        if self.rank >= self.world_size:
+            raise OptionError(f"rank={self.rank} does not exist with world_size={self.world_size}. Ranks count from 0.")
+        for name in "rank", "world_size", "seed":
+            object.__setattr__(self, name, int(getattr(self, name)))
+
+    def with_seed(self, seed: int) -> "Spec":
+        return self if seed == self.seed else replace(self, given=self.opened, seed=seed)
+
+    # The plan.
+
+    @cached_property
+    def opened(self) -> Opened:
+        return self.given if isinstance(self.given, Opened) else open_data(self.given, self.options)
+
+    @cached_property
+    def data(self) -> PlannedData:
+        options = self.options
+        # Ranks that agree on each step drop what is left at the end, which the plan cannot foresee.
+        planned = replace(options, drop_last=False) if self.synced else options
+        data = plan_data(self.opened, planned, self.hooks.split, self.seed)
+        if options.drop_last and data.records is not None and self.has_length and not self.schedule(data.records).steps:
+            raise OptionError(
+                f"drop_last=True leaves no step: {data.records:,} records cannot fill {self.world_size} x "
+                f"{options.batch_size} (ranks x batch_size). Lower batch_size, or turn drop_last off."
+            )
+        return data
+
+    @cached_property
+    def topology(self) -> Topology:
+        """Of the readers, which is not that of the batches under dispatch or `batching`."""
+        options, records = self.options, self.options.batch_size
+        if options.batching:
+            records = _RECORDS_PER_STEP_IN_BULK if self.hooks.transform_batch else _RECORDS_PER_STEP
+        return Topology(1 if self.dispatches else self.world_size, max(options.num_workers, 1), records)
+
+    @property
+    def dispatches(self) -> bool:
+        return self.options.sharding == "dispatch" and self.world_size > 1
+
+    @property
+    def reading_rank(self) -> int | None:
+        """This rank's number in the plan, or None if it reads nothing."""
+        return self.rank if self.rank < self.topology.world_size else None
+
+    # The number of steps.
+
+    @cached_property
+    def has_length(self) -> bool:
+        """Whether the number of batches is known beforehand."""
+        leaves_out = self.hooks.keep or self.options.on_error == "skip"
+        return knows_its_length(self.opened) and not (leaves_out or self.options.batching)
+
+    @cached_property
+    def steps(self) -> int | None:
+        """The number of batches that each rank gets in a whole pass, if that is known."""
+        records = self.data.records
+        return self.schedule(records).steps if records is not None and self.has_length else None
+
+    def length(self) -> int:
+        if self.steps is None:
+            raise TypeError("The number of batches depends on the data, so there is no length.")
+        return self.steps
+
+    def steps_left(self, position: PassPosition) -> int | None:
+        """In the pass, if that is known."""
+        if not self.has_length:
+            return None
+        if self.dispatches:
+            return self.schedule(self.data.plan.left_after((*position.past, position.as_past()))).steps
+        return self.data.schedule(position).steps - position.step
+
+    def schedule(self, records: int) -> Schedule:
+        """Of the batches that so many records make."""
+        return Schedule(records, Topology(self.world_size, 1, self.options.batch_size), self.options.drop_last)
+
+    # The stages.
+
+    @cached_property
+    def stages(self) -> tuple[Stage, ...]:
+        hooks, batching, longest = self.hooks, self.options.batching, self.collator.policy.longest
+        split, keep = hooks.split, hooks.keep
+        measure = None
+        if batching and longest is not None:
+            measure = Measure(hooks.sample_length or default_sample_length, longest, batching)
+        stages: list[Stage] = [Decode(to_records if hooks.any_overridden or self.synced else to_batch)]
+        if hooks.transform_batch:
+            before = [PerRecord(split, keep, keeps_form=True)] if keep else []
+            stages, keep = [Decode(to_columns), *before, TransformBatch(split, hooks.transform_batch)], None
+        if keep or hooks.transform or measure:
+            stages.append(PerRecord(split, keep, hooks.transform, measure))
+        return tuple(stages)
+
+    @property
+    def skips(self) -> type[Skips]:
+        return SkipsBad if self.options.on_error == "skip" else Skips
+
+    @property
+    def seeds_steps(self) -> bool:
+        """Threads share the global generators with training, so seeding them would only disturb it."""
+        return not self.options.uses_threads and (self.data.decodes_randomly or self.hooks.any_overridden)
+
+    @property
+    def joins_windows(self) -> bool:
+        """Whether a step that lies in two windows is decoded as one chunk. Random draws would show the difference."""
+        return bool(self.hooks.transform_batch) or not self.data.decodes_randomly
+
+    # The batcher.
+
+    @property
+    def synced(self) -> bool:
+        """Whether the ranks settle each step among themselves."""
+        return self.dispatches or not self.has_length
+
+    @cached_property
+    def collator(self) -> Collator:
+        return Collator(policy_of(self.options.batching, self.options.batch_size), self.hooks.collate, self.hooks.split)
+
+    @property
+    def batcher_type(self) -> type[Batcher]:
+        return SyncedBatcher if self.synced else PlannedBatcher
+
+    @property
+    def worker_options(self) -> Options:
+        """Samples that a rank has yet to collate are not worth pinning."""
+        return replace(self.options, pin_memory=False) if self.synced else self.options
+
+    def batcher(self, workers: Workers, find_group: Callable[[], RankGroup | None]) -> Batcher:
+        """`find_group` may be a collective, and is called only if the ranks have to agree."""
+        if not self.synced:
+            return PlannedBatcher(workers)
+        options, group = self.options, find_group()
+        if group is None and self.dispatches:
+            raise OptionError('sharding="dispatch" needs the process group of its ranks, and there is none.')
+        settings = SyncSettings(
+            rank=self.reading_rank,
+            seed=self.seed,
+            records=self.data.records,
+            shuffle=options.shuffle,
+            drop_last=options.drop_last,
+            max_bad_share=options.max_bad_share,
+            seeds_collate=self.hooks.collate is not None and options.worker_type != "thread",
+            pins=options.pins,
+        )
+        return SyncedBatcher(workers, self.collator, settings, group)

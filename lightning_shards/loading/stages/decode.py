@@ -1,0 +1,48 @@
+"""The first stage: from raw records to records."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from ...sources.chunk import Chunk
+from ...sources.contract.rows import Records, Rows, concat
+from ...sources.conversion import decode_rows
+from .runner import Skips, Stage
+
+
+def to_records(rows: Rows) -> Rows:
+    return Records(rows.records())
+
+
+def to_columns(rows: Rows) -> Rows:
+    """Columns with a schema are left for `transform_batch` to ask for."""
+    return rows.parsed()
+
+
+def to_batch(rows: Rows) -> Rows:
+    return rows.for_collate()
+
+
+@dataclass(frozen=True)
+class Decode(Stage):
+    convert: Callable[[Rows], Rows]
+    """To the form that the next stage wants, so that whatever cannot be converted fails here."""
+
+    timed_as = "decode"
+
+    def __call__(self, chunk: Chunk, skips: Skips) -> Chunk:
+        assert chunk.source is not None
+        source = chunk.source.source
+        try:
+            return chunk.with_rows(self.convert(decode_rows(source, chunk.rows)))
+        except Exception:
+            pass
+        good, decoded = [], []
+        for row in range(len(chunk)):
+            try:
+                decoded.append(self.convert(decode_rows(source, chunk.rows.take(np.array([row])))))
+                good.append(row)
+            except Exception as error:
+                skips.bad(chunk, row, error)
+        return chunk.take(np.array(good, np.int64), concat(decoded))

@@ -1,0 +1,137 @@
+"""The stages that call the user's hooks."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from ...batching.policy import Batching
+from ...batching.sequences import truncate
+from ...errors import BadValuesError, DataError, ShardsError
+from ...sources.chunk import Chunk
+from ...sources.contract.rows import Records, Rows
+from ...sources.conversion import as_rows
+from ..options import Split
+from .blame import describe_records, record_at_fault
+from .runner import Skips, Stage
+
+
+class HookError(ShardsError):
+    """A hook returned something that cannot be used."""
+
+
+@dataclass(frozen=True)
+class Measure:
+    """How long a sample is, and what `batching` does with one that is too long."""
+
+    sample_length: Callable[[Any], int]
+    longest: int
+    batching: Batching
+
+    def fit(self, sample: Any, length: int) -> tuple[Any, int]:
+        if self.batching.too_long != "truncate":
+            return sample, length
+        sample = truncate(sample, length, self.longest)
+        return sample, int(self.sample_length(sample))
+
+    def refusal(self, place: str, length: int) -> DataError:
+        cure = 'pass too_long="truncate" or "skip"' if self.batching.too_long == "raise" else "it cannot be cut here"
+        return DataError(
+            f"{place}: the sample has length {length:,}, and {type(self.batching).__name__} allows "
+            f"{self.longest:,}. Shorten it in `transform`, or raise the limit; {cure}."
+        )
+
+
+@dataclass(frozen=True)
+class PerRecord(Stage):
+    """Each record goes through all of these hooks before the next one does. Random draws depend on that order."""
+
+    split: Split
+    keep: Callable[[Any, Split], bool] | None = None
+    transform: Callable[[Any, Split], Any] | None = None
+    measure: Measure | None = None
+    keeps_form: bool = False
+    """True to pass on the kept rows as they came, so that `transform_batch` still gets arrays."""
+
+    timed_as = "transform"
+
+    def __call__(self, chunk: Chunk, skips: Skips) -> Chunk:
+        keep, transform, measure, split = self.keep, self.transform, self.measure, self.split.of_part(chunk.part)
+        kept: list[int] = []
+        samples: list[Any] = []
+        lengths: list[int] = []
+        for row, sample in enumerate(chunk.rows.records()):
+            try:
+                hook = "keep"
+                if keep and not keep(sample, split):
+                    continue
+                hook = "transform"
+                if transform:
+                    sample = transform(sample, split)
+                if measure:
+                    hook = "sample_length"
+                    length = int(measure.sample_length(sample))
+                    if length > measure.longest:
+                        sample, length = measure.fit(sample, length)
+            except Exception as error:
+                error.add_note(f"Raised by `{hook}` on {chunk.locate(row)}.")
+                raise
+            if measure:
+                if length > measure.longest:
+                    if measure.batching.too_long != "skip":
+                        raise measure.refusal(chunk.locate(row), length)
+                    skips.counts.too_long += 1
+                    continue
+                lengths.append(length)
+            kept.append(row)
+            samples.append(sample)
+        if len(kept) < len(chunk):
+            chunk = chunk.take(np.array(kept, np.int64), None if self.keeps_form else Records(samples))
+        elif not self.keeps_form:
+            chunk = chunk.with_rows(Records(samples))
+        return replace(chunk, lengths=np.array(lengths, np.int64)) if measure else chunk
+
+
+@dataclass(frozen=True)
+class TransformBatch(Stage):
+    split: Split
+    hook: Callable[[Any, Split], Any]
+
+    timed_as = "transform"
+
+    def __call__(self, chunk: Chunk, skips: Skips) -> Chunk:
+        split = self.split.of_part(chunk.part)
+        try:
+            result = self.hook(chunk.rows.columns(), split)
+            try:
+                return chunk.with_rows(_checked(result, len(chunk)))
+            except _Unusable as unusable:
+                cause = str(unusable)
+        except BadValuesError:
+            raise
+        except Exception as error:
+            row = record_at_fault(chunk.rows, lambda rows: self.hook(rows.columns(), split), error)
+            place = describe_records(chunk) if row is None else chunk.locate(row)
+            error.add_note(f"Raised by `transform_batch` on {place}.")
+            raise
+        raise HookError(f"`transform_batch` returned {cause}. It was given {describe_records(chunk)}.")
+
+
+class _Unusable(Exception):
+    pass
+
+
+def _checked(result: Any, count: int) -> Rows:
+    try:
+        rows = as_rows(result)
+    except BadValuesError:
+        raise
+    except ValueError as error:
+        raise _Unusable(f"{error}. Return a dict of columns, or one column, with one row for each record") from None
+    if len(rows) != count:
+        raise _Unusable(
+            f"{len(rows):,} rows for {count:,} records. Return one row for each record: to leave records out, override "
+            "`keep`, and to join them, use batching=Packing(...)"
+        )
+    return rows

@@ -1,0 +1,64 @@
+"""Loaders that no Trainer has given a rank or a seed, and that therefore look out for the usual mistakes."""
+
+import warnings
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+import torch.distributed as dist
+
+from ..errors import OptionError
+from ..torch_internals import default_store
+from .loader import Loader
+
+# How many loaders this process has compared with the others', by (rank, world size).
+_COMPARED: Counter[tuple[int, int]] = Counter()
+
+
+class UnrankedLoader(Loader):
+    """From a `*_dataloader()` called outside a run. It holds all the data, which is right for one process only."""
+
+    def __iter__(self) -> Iterator[Any]:
+        if _processes() > 1:
+            raise OptionError(
+                "This loader was made outside a Trainer, so it has no rank, and every process would get every record. "
+                "Pass the DataModule itself, as in trainer.fit(model, datamodule=data), or use "
+                "data.loader(split, rank=..., world_size=...)."
+            )
+        return super().__iter__()
+
+
+class HandRankedLoader(Loader):
+    """From `loader(...)`."""
+
+    _is_checked = False
+
+    def __iter__(self) -> Iterator[Any]:
+        spec = self.stream.spec
+        if not self._is_checked and spec.hooks.split == "train" and _processes() > 1:
+            if spec.world_size == 1:
+                warnings.warn(
+                    f"This training loader has world_size=1 in a job of {_processes()} processes, so each that uses "
+                    "it gets every record. Pass rank= and world_size= to loader().",
+                    stacklevel=2,
+                )
+            elif spec.options.shuffle and not spec.dispatches:
+                _compare_seed(spec.seed, spec.rank, spec.world_size)
+            self._is_checked = True
+        return super().__iter__()
+
+
+def _processes() -> int:
+    return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
+
+
+def _compare_seed(seed: int, rank: int, world_size: int) -> None:
+    """Through the job's key-value store and not a collective, so that no rank waits for one that makes no loader."""
+    key = f"lightning_shards/seed/{world_size}/{_COMPARED[rank, world_size]}"
+    _COMPARED[rank, world_size] += 1
+    first = int(default_store().compare_set(key, "", str(seed)))
+    if first != seed:
+        raise OptionError(
+            f"Rank {rank} shuffles with seed {seed} and another rank with {first}, so records would be lost and "
+            "repeated. Give the DataModule the same seed= on every rank. Augmentations still differ by rank."
+        )

@@ -1,0 +1,103 @@
+"""A position in the data as plain values, for checkpoints. docs/resume.md describes the format."""
+
+from collections.abc import Mapping
+from dataclasses import astuple, dataclass
+from typing import Any
+
+from ..errors import START_AFRESH, ResumeError
+from ..plan.position import BufferState, PassPosition, PastPhase
+from ..plan.schedule import Topology
+from .spec import Spec
+
+FORMAT_KEY = "lightning_shards_format"
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class EpochPosition:
+    epoch: int
+    done: int
+    """Steps taken in this epoch."""
+    position: PassPosition
+
+
+def dump_state(spec: Spec, at: EpochPosition) -> dict[str, Any]:
+    position = at.position
+    state = {
+        FORMAT_KEY: FORMAT_VERSION,
+        "seed": spec.seed,
+        "options": order_options(spec),
+        "data": spec.data.fingerprint(),
+        "epoch": at.epoch,
+        "done": at.done,
+        "pass": position.pass_number,
+        "past": [[list(astuple(phase.topology)), list(phase.steps), list(phase.unused)] for phase in position.past],
+        "topology": list(astuple(position.topology)),
+        "step": position.step,
+        **spec.data.position_details(position),
+    }
+    if position.buffers:
+        state["batching"] = _batching(spec)
+        state["holdings"] = [
+            [held.steps_read, [list(map(list, group)) for group in held.queue], list(held.unbatched), held.exhausted]
+            for held in position.buffers
+        ]
+    return state
+
+
+def order_options(spec: Spec) -> dict[str, Any]:
+    return {**spec.data.order_options(), "drop_last": bool(spec.options.drop_last), "sharding": spec.data.sharding}
+
+
+def check_format(state: Mapping[str, Any]) -> None:
+    if FORMAT_KEY not in state:
+        raise ResumeError("This state was not made by lightning_shards. Pass what its state_dict() returned.")
+    if state[FORMAT_KEY] > FORMAT_VERSION:
+        raise ResumeError(
+            f"The data position has format {state[FORMAT_KEY]}, and this lightning_shards reads up to "
+            f"{FORMAT_VERSION}. Upgrade it. {START_AFRESH}"
+        )
+
+
+def load_state(spec: Spec, state: Mapping[str, Any]) -> tuple[Spec, EpochPosition]:
+    """The spec with the saved seed, and the saved position on the saved topology."""
+    check_format(state)
+    _compare("The data", state["data"], spec.data.fingerprint())
+    _compare("An option that defines the order", state["options"], order_options(spec))
+    if spec.options.seed is not None:
+        _compare("The seed", {"seed": state["seed"]}, {"seed": spec.options.seed})
+    past = tuple(
+        PastPhase(Topology(*topology), tuple(steps), tuple(unused)) for topology, steps, unused in state["past"]
+    )
+    buffers = tuple(
+        BufferState(steps_read, tuple(tuple(map(tuple, group)) for group in queue), tuple(unbatched), exhausted)
+        for steps_read, queue, unbatched, exhausted in state.get("holdings", ())
+    )
+    position = PassPosition(state["pass"], Topology(*state["topology"]), state["step"], past, buffers)
+    return spec.with_seed(state["seed"]), EpochPosition(state["epoch"], state["done"], position)
+
+
+def forms_batches_alike(state: Mapping[str, Any], spec: Spec) -> bool:
+    """Whether the batches that a state's ranks had formed are still good."""
+    return state.get("batching") == (_batching(spec) if spec.synced else None)
+
+
+def _batching(spec: Spec) -> list[Any]:
+    batching, policy = spec.options.batching, spec.collator.policy
+    return [
+        policy.batch_size,
+        *([type(batching).__name__, int(policy.longest or 0), batching.too_long] if batching else []),
+    ]
+
+
+def _compare(what: str, saved: Mapping[str, Any], now: Mapping[str, Any]) -> None:
+    changes = [
+        f"{name} was {saved.get(name)!r} and is {now.get(name)!r}"
+        for name in {**saved, **now}
+        if saved.get(name) != now.get(name)
+    ]
+    if changes:
+        raise ResumeError(
+            f"{what} has changed since the checkpoint ({'; '.join(changes)}), so its place in the data no longer "
+            f"holds. Undo the change to resume exactly. {START_AFRESH}"
+        )

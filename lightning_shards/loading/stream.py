@@ -1,0 +1,148 @@
+"""One rank's batches, epoch after epoch, and its position among them. `Loader` is the public face of this."""
+
+import math
+from collections import OrderedDict
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
+from itertools import islice
+from typing import Any
+
+from ..batching.batcher import Batch, Batcher
+from ..batching.rank_group import RankGroup, default_group
+from ..checks import check_count
+from ..errors import OptionError, ResumeError
+from ..plan.hashing import Ints
+from ..plan.position import PassPosition
+from .prefetcher import Prefetcher
+from .spec import Spec
+from .state import EpochPosition, dump_state, forms_batches_alike, load_state
+from .stats import Stats
+
+_REMEMBERED_IDS = 1 << 20
+
+
+class BatchStream:
+    def __init__(self, spec: Spec, epoch: int = 0) -> None:
+        self.spec = spec
+        spec.data  # noqa: B018 - opens the data, so that an error in it shows at once
+        self.find_group: Callable[[BatchStream], RankGroup | None] = _default_group
+        self.stats = Stats()
+        self.recent: OrderedDict[int, tuple[Ints, bool]] = OrderedDict()
+        """By batch index: the ids of the epoch's last batches, and whether they are padding."""
+        self.expects_more = False
+        """Whether another epoch is likely to follow, so that it is worth reading ahead into."""
+        self._prefetcher: Prefetcher | None = None
+        self._batcher: Batcher | None = None
+        self.move_to(self.start_of(epoch))
+
+    def move_to(self, start: EpochPosition) -> None:
+        self.start = self.reached = start
+
+    @property
+    def epoch_steps(self) -> int | None:
+        """The number of batches in a whole epoch, if that is known."""
+        return self.spec.options.steps_per_epoch or self.spec.steps
+
+    def steps_left(self, at: EpochPosition) -> int | None:
+        per_epoch = self.spec.options.steps_per_epoch
+        return max(per_epoch - at.done, 0) if per_epoch else self.spec.steps_left(at.position)
+
+    def fresh_pass(self, epoch: int) -> EpochPosition:
+        return EpochPosition(epoch, 0, PassPosition(epoch, self.spec.topology))
+
+    def start_of(self, epoch: int) -> EpochPosition:
+        check_count("epoch", epoch, 0)
+        epoch, per_epoch = int(epoch), self.spec.options.steps_per_epoch
+        if not per_epoch or not epoch:
+            return self.fresh_pass(epoch)
+        if self.spec.synced:
+            raise OptionError(
+                f"With steps_per_epoch, where epoch {epoch} starts depends on the batches before it. "
+                "Go through the epochs in order from 0, or load a state."
+            )
+        pass_number, step = divmod(epoch * per_epoch, self.spec.length())
+        return EpochPosition(epoch, 0, PassPosition(pass_number, self.spec.topology, step))
+
+    def next_epoch(self, at: EpochPosition) -> EpochPosition:
+        carries_on = self.spec.options.steps_per_epoch
+        return EpochPosition(at.epoch + 1, 0, at.position if carries_on else at.position.next_pass())
+
+    def batches(self, count: int | None) -> Iterator[Any]:
+        """So many batches from `start`, or those left in the pass. `reached` is the position after the last."""
+        start, options = self.start, self.spec.options
+        self.recent.clear()
+        if not options.persistent_workers:
+            self._stop_workers()
+        remembered = _REMEMBERED_IDS // (options.batch_size + 32) + 8
+        steps = self.stats.timed(islice(self._through_passes(start.position, count), count))
+        for done, (batch, position) in enumerate(steps, start.done):
+            self.recent[done] = batch.ids, batch.is_padding
+            if len(self.recent) > remembered:
+                self.recent.popitem(last=False)
+            # Lightning stops at len(), so nothing after the last yield would run.
+            if done - start.done + 1 == count and not options.persistent_workers:
+                self._stop_workers()
+            self.reached = EpochPosition(start.epoch, done + 1, position)
+            yield batch.value
+        if not options.persistent_workers:
+            self._stop_workers()
+
+    def state_at(self, at: EpochPosition) -> dict[str, Any]:
+        state = dump_state(self.spec, at)
+        alone = 0 < len(at.position.buffers) < self.spec.topology.world_size
+        return {**state, "only_rank": self.spec.rank} if alone else state
+
+    def load(self, state: Mapping[str, Any]) -> EpochPosition:
+        """Takes the state's seed, and gives its position on this topology."""
+        self.close()
+        spec, at = load_state(self.spec, state)
+        if spec is not self.spec:
+            self.spec, self._prefetcher = spec, None
+        position = at.position
+        same = position.topology == spec.topology and forms_batches_alike(state, spec)
+        # Under dispatch the readers stay the same, but the last batches were cut for the old number of ranks.
+        same &= "only_rank" in state or len(position.buffers) in (0, spec.world_size)
+        if "only_rank" in state and not (same and state["only_rank"] == spec.rank):
+            raise ResumeError(
+                f"This state was taken without a process group, so it knows how far rank {state['only_rank']} got and "
+                "nothing of the others. It resumes only that rank, on the same topology and with the same batching."
+            )
+        return at if same else replace(at, position=position.new_phase(spec.topology))
+
+    def worker_pids(self) -> list[int]:
+        return self._prefetcher.pool.pids() if self._prefetcher else []
+
+    def close(self) -> None:
+        self._stop_workers()
+        batcher, self._batcher = self._batcher, None
+        if batcher is not None:
+            batcher.report()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_prefetcher": None, "_batcher": None, "stats": Stats(), "find_group": _default_group}
+
+    def _through_passes(self, position: PassPosition, count: int | None) -> Iterator[tuple[Batch, PassPosition]]:
+        """Batches to the end of the pass, or with `steps_per_epoch` through pass after pass."""
+        spec, options = self.spec, self.spec.options
+        prefetcher = self._prefetcher = self._prefetcher or Prefetcher(spec, self.stats)
+        batcher = self._batcher = self._batcher or spec.batcher(prefetcher, lambda: self.find_group(self))
+        tasks = prefetcher.tasks
+        tasks.left_in_epoch = math.inf if count is None else count
+        while True:
+            ahead = self.expects_more and options.persistent_workers and spec.hooks.split == "train"
+            tasks.last_pass = math.inf if options.steps_per_epoch else position.pass_number + ahead
+            for step in batcher.batches(position):
+                position = step[1]
+                tasks.left_in_epoch -= 1
+                yield step
+            if not options.steps_per_epoch or not (position.step or position.past):
+                return
+            position = position.next_pass()
+
+    def _stop_workers(self) -> None:
+        if self._prefetcher is not None:
+            self._prefetcher.close()
+
+
+def _default_group(stream: BatchStream) -> RankGroup | None:
+    return default_group(stream.spec.rank, stream.spec.world_size)

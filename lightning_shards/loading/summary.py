@@ -1,0 +1,82 @@
+"""What a run will do, worked out before it is launched."""
+
+from dataclasses import dataclass, field
+from html import escape
+
+from .spec import Spec
+
+
+@dataclass(frozen=True)
+class Summary:
+    split: str
+    records: int | None
+    steps: int | None
+    """On each rank, in one pass over the data. None, like the other counts, where it depends on the data."""
+    world_size: int
+    batch_size: int
+    global_batch_size: int
+    dropped: int | None
+    """Records that `drop_last` leaves out of a pass."""
+    padded: int | None
+    """Batches that only repeat a record."""
+    sharding: str
+    reason: str
+    read_cost: float
+    """About how many times the job as a whole reads each byte in a pass."""
+    _notes: tuple[tuple[str, str], ...] = field(default=(), repr=False)
+
+    def _rows(self) -> list[tuple[str, str]]:
+        return [
+            ("split", self.split),
+            ("records", _count(self.records)),
+            (
+                "steps",
+                _count(self.steps)
+                + (f" on each of {self.world_size} ranks" if self.steps and self.world_size > 1 else ""),
+            ),
+            ("global batch size", f"{self.global_batch_size:,} ({self.world_size} x {self.batch_size})"),
+            ("dropped records", _count(self.dropped)),
+            ("padded batches", _count(self.padded)),
+            ("sharding", f"{self.sharding}: {self.reason}"),
+            ("read cost", f"each byte about {self.read_cost:.1f} times"),
+            *self._notes,
+        ]
+
+    def __str__(self) -> str:
+        return "\n".join(f"{name:<18} {value}" for name, value in self._rows())
+
+    def _repr_html_(self) -> str:
+        cell = ' style="text-align:left"'
+        rows = (f"<tr><th{cell}>{name}</th><td{cell}>{escape(value)}</td></tr>" for name, value in self._rows())
+        return f"<table>{''.join(rows)}</table>"
+
+
+def summarize(spec: Spec) -> Summary:
+    data, split, options = spec.data, spec.hooks.split, spec.options
+    schedule = spec.schedule(data.records) if data.records and spec.has_length else None
+    reason, cost = data.explain(spec.topology)
+    if spec.dispatches:
+        reason = f"rank 0 reads, and sends the others their batches. On rank 0, {reason}"
+    notes = []
+    if options.batching:
+        notes.append(("batching", f"{options.batching!r}, so the batch size is a limit"))
+    if options.steps_per_epoch:
+        notes.append(("epoch", f"{options.steps_per_epoch:,} steps. The counts above are for a pass over the data"))
+    return Summary(
+        split=f"{split} ({split.name})" if split.name else str(split),
+        records=data.records,
+        steps=schedule.steps if schedule else None,
+        world_size=spec.world_size,
+        batch_size=options.batch_size,
+        global_batch_size=spec.world_size * options.batch_size,
+        dropped=schedule.dropped if schedule else None,
+        padded=schedule.padded if schedule else None,
+        sharding="dispatch" if options.sharding == "dispatch" else data.sharding,
+        reason=reason,
+        read_cost=round(cost, 2),
+        _notes=tuple(notes),
+    )
+
+
+def _count(count: int | None) -> str:
+    return "unknown until the data is read" if count is None else f"{count:,}"

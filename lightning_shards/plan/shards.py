@@ -1,0 +1,113 @@
+"""Gives each reader a shard of the shuffled order, and shuffles that shard window by window."""
+
+import numpy as np
+
+from .draws import draw_order, drawn_below
+from .hashing import Ints, scramble
+from .ranges import Ranges, find, offsets_of
+from .runs import ShuffledOrder
+
+# How many units that cannot seek one reader keeps open, to mix them.
+OPEN_UNITS = 8
+
+
+class Shards:
+    """Reader `r` gets the next `shard_sizes[r]` of the remaining records. What is left over is dropped."""
+
+    def __init__(self, order: ShuffledOrder, remaining: Ranges, shard_sizes: Ints, buffer: int, key: int) -> None:
+        self._key = key
+        self._recent: tuple[int, Ints] | None = None
+        self._bounds = offsets_of(shard_sizes)
+        pieces = remaining
+        if order.units is not None and remaining.total:
+            pieces = remaining.cut(self._bounds)
+            pieces = _interleaved(pieces, order.units[order.runs_at(pieces.starts)], self._bounds)
+        self._pieces = pieces
+        self._weights = np.append(order.weights[order.runs_at(pieces.starts)], 1)
+        self._bytes = offsets_of(self._weights[:-1] * pieces.counts)
+        self._byte_bounds = self._bytes_before(self._bounds)
+        shard = np.maximum(np.diff(self._byte_bounds), 1)
+        # Equal windows: a short last one would mix badly.
+        self._widths = -(-shard // -(-shard // buffer))
+
+    def span(self, reader: int, offset: int) -> tuple[int, int]:
+        """The offsets, within the reader's shard, of the window that holds this offset."""
+        base = self._bounds[reader]
+        begin, end = self._windows(np.array([reader]), np.array([base + offset]))
+        return int(begin[0] - base), int(end[0] - base)
+
+    def positions(self, reader: int, span: tuple[int, int]) -> Ints:
+        """A window's positions in the shuffled order, in the order the reader hands them over."""
+        begin, end = self._bounds[reader] + np.array(span)
+        recent = self._recent
+        if recent is None or recent[0] != begin:
+            recent = self._recent = begin, self._shuffled(begin, end)
+        return recent[1]
+
+    def _shuffled(self, begin: int, end: int) -> Ints:
+        offsets = self._pieces.offsets
+        first, last = find(offsets, np.array([begin, end - 1]))
+        counts = np.diff(np.clip(offsets[first : last + 2], begin, end))
+        # The narrowest type makes the stable sort below a radix sort.
+        piece = np.repeat(np.arange(len(counts), dtype=np.min_scalar_type(len(counts))), counts)
+        drawn = piece[draw_order(end - begin, int(self._masks(np.array([begin]))[0]))]
+        # A draw takes the front of the piece that holds its slot, so what is left stays a range.
+        positions = np.empty(end - begin, np.int64)
+        positions[np.argsort(drawn, kind="stable")] = self._pieces.at(np.arange(begin, end))
+        return positions
+
+    def remaining(self, taken: Ints) -> Ranges:
+        """What is left when each reader has handed over `taken[reader]` records."""
+        here = self._bounds[:-1] + taken
+        begins, ends = here.copy(), here.copy()
+        busy = np.flatnonzero(here < self._bounds[1:])
+        begins[busy], ends[busy] = self._windows(busy, here[busy])
+        pieces = self._pieces.cut(np.concatenate([self._bounds, begins, ends]))
+        fronts = pieces.offsets[:-1]
+        reader = np.minimum(find(self._bounds, fronts), len(taken) - 1)
+        gone = np.where(fronts < begins[reader], pieces.counts, 0)
+        open_ = np.flatnonzero((fronts >= begins[reader]) & (fronts < ends[reader]))
+        reader = reader[open_]
+        draws = here - begins
+        below = drawn_below(ends - begins, self._masks(begins), draws, reader, fronts[open_] - begins[reader])
+        closes = pieces.offsets[open_ + 1] == ends[reader]
+        gone[open_] = np.where(closes, draws[reader], np.roll(below, -1)) - below
+        del reader, below, open_
+        return Ranges.of(pieces.starts + gone, pieces.counts - gone)
+
+    def _masks(self, begins: Ints) -> Ints:
+        return (scramble(begins, self._key) >> np.uint64(1)).astype(np.int64)
+
+    def _windows(self, readers: Ints, offsets: Ints) -> tuple[Ints, Ints]:
+        base, width = self._byte_bounds[readers], self._widths[readers]
+        begin = base + (self._bytes_before(offsets) - base) // width * width
+        end = np.minimum(begin + width, self._byte_bounds[readers + 1])
+        return self._first_offset_from(begin), self._first_offset_from(end)
+
+    def _bytes_before(self, offsets: Ints) -> Ints:
+        piece = find(self._pieces.offsets, offsets)
+        return self._bytes[piece] + (offsets - self._pieces.offsets[piece]) * self._weights[piece]
+
+    def _first_offset_from(self, byte: Ints) -> Ints:
+        piece = find(self._bytes, byte)
+        return self._pieces.offsets[piece] - (self._bytes[piece] - byte) // self._weights[piece]
+
+
+def _interleaved(pieces: Ranges, units: Ints, bounds: Ints) -> Ranges:
+    """Reorders each shard so that it advances through several units at once, each still front to back."""
+    fronts = pieces.offsets[:-1]
+    bounds = np.append(bounds, pieces.total)
+    reader = find(bounds, fronts)
+    unit_front, _ = _groups(pieces, units, reader)
+    stream = (unit_front - bounds[reader]) * OPEN_UNITS // (bounds[reader + 1] - bounds[reader])
+    stream_front, stream_size = _groups(pieces, stream, reader)
+    order = np.lexsort(((fronts - stream_front + pieces.counts // 2) / stream_size, reader))
+    return Ranges(pieces.starts[order], pieces.counts[order])
+
+
+def _groups(pieces: Ranges, labels: Ints, reader: Ints) -> tuple[Ints, Ints]:
+    """For each piece, the first offset and the size of its stretch of equal label and reader."""
+    opens = (np.diff(labels, prepend=-1) != 0) | (np.diff(reader, prepend=-1) != 0)
+    fronts = np.append(pieces.offsets[:-1][opens], pieces.total)
+    group = np.cumsum(opens) - 1
+    return fronts[group], np.diff(fronts)[group]

@@ -1,0 +1,82 @@
+"""The plan of one source, as a pure function of (block sizes, seed, pass, topology, position)."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from .hashing import key_of
+from .orders import BlockOrder, FileOrder, Order, WindowOrder
+from .phases import BlockPhase, Phase, StridePhase
+from .position import PassPosition, PastPhase, rows_by_step
+from .ranges import Ranges
+from .runs import Runs, ShuffledOrder
+from .schedule import Schedule, Topology
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Everything besides the position that defines the order."""
+
+    records: int
+    runs: Runs | None
+    """None for a source without byte sizes."""
+    buffer: int | None
+    """The size of a window: in bytes with `runs`, in records without. None for random access."""
+    stride: bool
+    shuffle: bool
+    drop_last: bool
+    seed: int
+    _recent: dict[PassPosition, Phase] = field(default_factory=dict, compare=False, repr=False, init=False)
+
+    def phase(self, position: PassPosition) -> Phase:
+        """The phase that a position is on."""
+        start = position.at(0)
+        phase = self._recent.get(start)
+        if phase is None:
+            self._recent.clear()
+            phase = self._recent[start] = self._build(start)
+        return phase
+
+    def schedule(self, position: PassPosition) -> Schedule:
+        """`phase(position).schedule`, without the cost of shuffling."""
+        return Schedule(self.left_after(position.past), position.topology, self.drop_last)
+
+    def left_after(self, phases: tuple[PastPhase, ...]) -> int:
+        records = self.records
+        for past in phases:
+            taken = Schedule(records, past.topology, self.drop_last).taken(np.array(past.steps))
+            records -= int(taken.sum()) - len(past.unused)
+        return records
+
+    def shuffled_order(self, pass_number: int) -> ShuffledOrder:
+        assert self.runs is not None
+        return ShuffledOrder(self.runs, key_of(self.seed, pass_number))
+
+    def order(self, pass_number: int) -> Order:
+        key = key_of(self.seed, pass_number)
+        if self.runs is None or self.buffer is None:
+            window = self.buffer or max(self.records, 1)
+            return WindowOrder(self.records, window, key if self.shuffle else None, self.buffer is not None)
+        return BlockOrder(self.runs, self.buffer, key) if self.shuffle else FileOrder(self.runs, self.buffer)
+
+    def _build(self, position: PassPosition) -> Phase:
+        by_blocks = self.runs is not None and self.shuffle and not self.stride
+        base = self.shuffled_order(position.pass_number) if by_blocks else self.order(position.pass_number)
+
+        def phase_over(remaining: Ranges, topology: Topology, number: int) -> Phase:
+            schedule = Schedule(remaining.total, topology, self.drop_last)
+            if not isinstance(base, ShuffledOrder):
+                return StridePhase(base, remaining, schedule, by_rank=not self.stride)
+            assert self.buffer is not None
+            return BlockPhase(base, remaining, schedule, self.buffer, key_of(self.seed, position.pass_number, number))
+
+        remaining = base.everything() if isinstance(base, ShuffledOrder) else Ranges.whole(self.records)
+        for number, past in enumerate(position.past):
+            remaining = _left_by(phase_over(remaining, past.topology, number), past)
+        return phase_over(remaining, position.topology, len(position.past))
+
+
+def _left_by(phase: Phase, past: PastPhase) -> Ranges:
+    remaining = phase.remaining(np.broadcast_to(past.steps, past.topology.world_size))
+    unused = [phase.positions(*slot)[rows] for slot, rows in rows_by_step(past.topology, past.unused).items()]
+    return remaining.plus(np.concatenate(unused)) if unused else remaining

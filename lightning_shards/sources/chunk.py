@@ -1,0 +1,60 @@
+"""Some records on their way from a reader to a batch."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from ..plan.hashing import Ints
+from .contract.rows import Rows, concat
+from .indexed import IndexedSource
+
+
+@dataclass(frozen=True, slots=True)
+class Chunk:
+    rows: Rows
+    ids: Ints
+    """Each record's position in its split, in file order."""
+    plan_index: Ints
+    """Each record's position in the plan, which is how a checkpoint names it."""
+    part: str | None = None
+    """The part of a mixture that the records are from."""
+    source: IndexedSource | None = None
+    """For naming a record in an error. It stays in the worker."""
+    lengths: Ints | None = None
+    """Of the samples, once they are measured for `batching`."""
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    def with_rows(self, rows: Rows) -> "Chunk":
+        """The same records in another form."""
+        return Chunk(rows, self.ids, self.plan_index, self.part, self.source, self.lengths)
+
+    def take(self, rows: Ints, taken: Rows | None = None) -> "Chunk":
+        """Some of the records. `taken` is their new form, if they have one."""
+        lengths = None if self.lengths is None else self.lengths[rows]
+        taken = self.rows.take(rows) if taken is None else taken
+        return Chunk(taken, self.ids[rows], self.plan_index[rows], self.part, self.source, lengths)
+
+    def locate(self, row: int) -> str:
+        assert self.source is not None
+        return self.source.locate(int(self.ids[row]))
+
+    def detached(self) -> "Chunk":
+        """Fit to be sent to another process."""
+        return replace(self, part=None, source=None)
+
+
+def concat_chunks(chunks: list[Chunk]) -> Chunk:
+    """The result has the first one's part and source."""
+    first = chunks[0]
+    if len(chunks) == 1:
+        return first
+    return Chunk(
+        concat([chunk.rows for chunk in chunks]),
+        np.concatenate([chunk.ids for chunk in chunks]),
+        np.concatenate([chunk.plan_index for chunk in chunks]),
+        first.part,
+        first.source,
+        None if first.lengths is None else np.concatenate([chunk.lengths for chunk in chunks]),
+    )

@@ -1,0 +1,1 @@
+"""What a source is, and what it gives. Built-in formats and users' formats build on this alone."""

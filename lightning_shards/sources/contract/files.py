@@ -1,0 +1,147 @@
+"""What all file formats share: finding the files, and reading them only while they are unchanged."""
+
+import os
+from abc import abstractmethod
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, ClassVar
+
+from ...errors import DataError, OptionError
+from ...storage.datafile import DataFile
+from ...storage.discovery import find_files
+from ...storage.index_cache import IndexCache
+from ...storage.remote.cache import RemoteCache
+from ...storage.remote.file import RemoteFile
+from ...storage.remote.urls import redact
+from ...storage.sizes import format_bytes, parse_bytes
+from ...storage.stored import StoredFile
+from .index_key import IndexKey, index_name, keyed_options
+from .indexing import Block, FileLayout, index_of
+from .source import Index, RawBlock, Source
+
+# LightningCLI reads anything as an os.PathLike and prints anything as a Path, even a list. So Path comes last.
+Paths = str | Sequence[str | Path] | Path
+
+_CHECKED_BYTES = 256 << 10
+
+
+class FileSource(Source):
+    """A file format. Subclass it with `scan` and `read_blocks`, and if need be `decode`.
+
+    Args:
+        paths: A path, glob, folder or URL, or a list of those. Files are taken in natural sorted order, and
+            a list keeps its own order.
+        max_record_bytes: A larger record is refused, before it can exhaust memory.
+        storage_options: For URLs: the arguments of their fsspec file system, such as credentials or an endpoint.
+        remote_cache: For URLs: keep up to this much of what is downloaded, such as "20GB", in the cache folder.
+            All sources and processes that use that folder share the space, so give them the same limit.
+    """
+
+    suffixes: ClassVar[tuple[str, ...]] = ()
+    """The extensions to take from a folder, compression aside. Empty means all."""
+    _index_key = IndexKey("lightning_shards.sources.files", ("max_record_bytes",))
+
+    def __init__(
+        self,
+        paths: Paths,
+        *,
+        max_record_bytes: int | str = "256MB",
+        storage_options: dict[str, Any] | None = None,
+        remote_cache: int | str | None = None,
+    ) -> None:
+        listed = [paths] if isinstance(paths, str | os.PathLike) else paths
+        if not isinstance(listed, Sequence) or not all(isinstance(path, str | os.PathLike) for path in listed):
+            raise OptionError(f"{type(self).__name__} takes a path or a list of paths, not {redact(repr(paths)):.100}.")
+        if not listed:
+            raise OptionError(f"{type(self).__name__} was given an empty list of paths. Did a glob match nothing?")
+        self.paths = [os.fspath(path) for path in listed]
+        self.max_record_bytes = parse_bytes(max_record_bytes, "max_record_bytes")
+        if not isinstance(storage_options, Mapping | None):
+            raise OptionError(f"storage_options takes a dict, not {type(storage_options).__name__}.")
+        # Private, which keeps them out of `scan_options`: they say how to get at the bytes, not what these mean.
+        self._storage_options = dict(storage_options or {})
+        self._remote_cache = None if remote_cache is None else parse_bytes(remote_cache, "remote_cache")
+
+    @abstractmethod
+    def scan(self, file: DataFile) -> Iterable[Block]:
+        """Goes through one file and yields its blocks in order. About 128 KB each mixes well."""
+
+    @abstractmethod
+    def read_blocks(self, file: DataFile, blocks: Sequence[Block]) -> Iterator[RawBlock]:
+        """Yields each of these consecutive blocks: a list of raw records, an array, a dict of columns or a table.
+
+        The caller may stop early.
+        """
+
+    def locate_in(self, file: DataFile, block: Block, row: int) -> str:
+        """Names a record within its file, such as "line 7"."""
+        return f"record {row + 1} of the block at byte {block.offset}"
+
+    def scan_options(self) -> dict[str, Any]:
+        """What `scan` depends on besides the file. When it changes, files are indexed again."""
+        return keyed_options(self)
+
+    def index(self, cache_dir: Path) -> Index:
+        return index_files(self, list_files(self, cache_dir), cache_dir)
+
+    def read(self, index: Index, start: int, stop: int) -> Iterator[RawBlock]:
+        layout: FileLayout = index.details
+        while start < stop:
+            number = layout.file_of(start)
+            file, end = layout.files[number], min(stop, layout.first_blocks[number + 1])
+            try:
+                blocks = layout.blocks(start, end)
+                yield from _if_unchanged(file.stored, blocks, self.read_blocks(file, blocks))
+            except Exception:
+                # A changed file explains any other failure.
+                file.stored.check()
+                raise
+            start = end
+
+    def locate(self, index: Index, block: int, row: int) -> str:
+        layout: FileLayout = index.details
+        file = layout.files[layout.file_of(block)]
+        return f"{file.name}, {self.locate_in(file, layout.blocks(block, block + 1)[0], row)}"
+
+    def __repr__(self) -> str:
+        more = f" and {len(self.paths) - 1} more" if len(self.paths) > 1 else ""
+        return f"{type(self).__name__}({redact(self.paths[0])!r}{more})"
+
+    def _block_bytes(self, file: DataFile) -> int:
+        """The block size to aim at. A small file gets small blocks, so that it too is spread over readers."""
+        return min(max(file.stored.size // 64, 4 << 10), 128 << 10)
+
+    def _too_large(self, file: DataFile, place: str) -> DataError:
+        return DataError(
+            f"{file.name}, {place}: a record is larger than {format_bytes(self.max_record_bytes)}. If that is "
+            f"right, raise the limit: {type(self).__name__}(..., max_record_bytes=...)."
+        )
+
+
+def list_files(source: FileSource, cache_dir: Path) -> list[StoredFile]:
+    """The files that are not empty."""
+    options, limit = source._storage_options, source._remote_cache  # noqa: SLF001 - this module's own
+    files = [file for file in find_files(source.paths, source.suffixes, options) if file.size]
+    if limit is None:
+        return files
+    cache = RemoteCache.under(cache_dir, limit)
+    return [replace(file, cache=cache) if isinstance(file, RemoteFile) else file for file in files]
+
+
+def index_files(source: FileSource, files: list[StoredFile], cache_dir: Path, quiet: bool = False) -> Index:
+    return index_of(files, source.scan, IndexCache(cache_dir, index_name(source)), quiet)
+
+
+def _if_unchanged(file: StoredFile, blocks: list[Block], read: Iterable[RawBlock]) -> Iterator[RawBlock]:
+    """Holds each block back until the file is seen to be unchanged. Small blocks share one look."""
+    held, size = deque[RawBlock](), 0
+    for block, records in zip(blocks, read, strict=False):
+        held.append(records)
+        size += block.size
+        if size >= _CHECKED_BYTES or block is blocks[-1]:
+            file.check()
+            size = 0
+            while held:
+                yield held.popleft()

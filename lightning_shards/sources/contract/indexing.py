@@ -1,0 +1,167 @@
+"""Builds an index of some files, from the cache where it can, and by a format's `scan` where it cannot."""
+
+import hashlib
+import os
+import sys
+from bisect import bisect_right
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import msgspec
+import numpy as np
+from tqdm import tqdm
+
+from ...errors import DataError
+from ...plan.hashing import Ints
+from ...plan.ranges import offsets_of
+from ...storage.compression.codecs import detect_codec
+from ...storage.datafile import DataFile
+from ...storage.index_cache import FileIndex, IndexCache
+from ...storage.stored import StoredFile
+from .source import Index
+
+_SAMPLE = 4096
+_MERGED_BLOCK = 1 << 20
+_LFS_POINTER = b"version https://git-lfs.github.com/spec/"
+
+
+class Block(NamedTuple):
+    """Some consecutive records of one file. `read_blocks` gets back what `scan` gave.
+
+    In a compressed file, neighbours may come back merged into one block that spans their bytes.
+    """
+
+    records: int
+    offset: int
+    """Where the block starts in the stream that `DataFile.open` gives."""
+    size: int
+    """Its length in bytes. `shuffle_buffer` counts these."""
+    line: int = 0
+    """The number of its first line or row, for error messages."""
+    joined: bool = False
+    """True if it is cheap to read only just after the block before it. Compression is seen to for you."""
+
+
+Scan = Callable[[DataFile], Iterable[Block]]
+
+
+@dataclass(frozen=True)
+class FileLayout:
+    """The `details` of an index of files."""
+
+    files: list[DataFile]
+    first_blocks: list[int]
+    table: Ints
+
+    def file_of(self, block: int) -> int:
+        return bisect_right(self.first_blocks, block) - 1
+
+    def blocks(self, start: int, stop: int) -> list[Block]:
+        return [Block(a, b, c, d, bool(e)) for a, b, c, d, e in self.table[start:stop].tolist()]
+
+
+def index_of(stored: list[StoredFile], scan: Scan, cache: IndexCache, quiet: bool) -> Index:
+    cached = [cache.load(file) for file in stored]
+    missing = [file for file, entry in zip(stored, cached, strict=True) if entry is None]
+    built = iter(_build(missing, scan, cache, quiet) if missing else [])
+    entries = [entry or next(built) for entry in cached]
+    table = np.frombuffer(b"".join(entry.blocks for entry in entries), "<i8").reshape(-1, len(Block._fields))
+    row_bytes = 8 * len(Block._fields)
+    first_blocks = offsets_of(np.array([len(entry.blocks) // row_bytes for entry in entries], np.int64))
+    files = [DataFile(file, entry.codec, cache, entry.notes) for file, entry in zip(stored, entries, strict=True)]
+    return Index(
+        counts=table[:, 0],
+        sizes=table[:, 2],
+        joined=table[:, 4] != 0,
+        fingerprint={
+            "files": len(files),
+            "bytes": sum(file.size for file in stored),
+            "content": _digest("".join(entry.digest for entry in entries).encode()),
+        },
+        concurrency=max((file.concurrency for file in stored), default=1),
+        details=FileLayout(files, first_blocks.tolist(), table),
+    )
+
+
+def _build(files: list[StoredFile], scan: Scan, cache: IndexCache, quiet: bool) -> list[FileIndex]:
+    threads = max(min(os.cpu_count() or 1, 8), *(file.concurrency for file in files))
+    total = sum(file.size for file in files)
+    with tqdm(
+        total=total,
+        desc="Indexing",
+        unit="B",
+        unit_scale=True,
+        delay=1,
+        leave=False,
+        disable=quiet,
+        mininterval=0.1 if sys.stderr.isatty() else 30,
+    ) as bar:
+        pool = ThreadPoolExecutor(threads)
+        try:
+            return list(pool.map(lambda file: cache.build(file, lambda f: _scan(f, scan, cache, bar)), files))
+        finally:
+            pool.shutdown(cancel_futures=True)
+
+
+def _scan(stored: StoredFile, scan: Scan, cache: IndexCache, bar: tqdm) -> FileIndex:
+    sample = sample_of(stored)
+    if sample.startswith(_LFS_POINTER):
+        raise DataError(f"{stored.name} is a Git LFS pointer, not the data. Run `git lfs pull`.")
+    file = DataFile(stored, detect_codec(sample), cache)
+    blocks, shown = [], 0
+    for block in scan(file):
+        if block.records:
+            blocks.append(block)
+        # Compressed bytes are not in sight here, so guess how many a block took.
+        step = min(block.size // (4 if file.codec else 1), stored.size - shown)
+        shown += step
+        bar.update(step)
+    bar.update(stored.size - shown)
+    stored.check()
+    points = file.seek_points()
+    blocks[:1] = [first._replace(joined=False) for first in blocks[:1]]
+    table = np.array(blocks if points is None else _at_seek_points(blocks, points), "<i8")
+    content = sample + msgspec.json.encode([stored.size, file.notes], order="sorted")
+    return FileIndex(
+        stored.name,
+        stored.size,
+        stored.version,
+        file.codec,
+        file.notes,
+        _digest(content),
+        table.tobytes(),
+    )
+
+
+def _at_seek_points(blocks: list[Block], points: Sequence[int]) -> list[Block]:
+    """Merges the blocks between two seek points. A long stretch becomes several joined blocks."""
+    merged: list[Block] = []
+    reached = -1
+    for block in blocks:
+        point = bisect_right(points, block.offset)
+        joined = block.joined or point == reached
+        reached = point
+        if joined and merged and merged[-1].size < _MERGED_BLOCK:
+            last = merged[-1]
+            size = block.offset + block.size - last.offset
+            merged[-1] = last._replace(records=last.records + block.records, size=size)
+        else:
+            merged.append(block._replace(joined=joined))
+    return merged
+
+
+def sample_of(file: StoredFile) -> bytes:
+    """The file's start, middle and end."""
+    whole = file.size <= 3 * _SAMPLE
+    parts = []
+    for offset in [0] if whole else [0, file.size // 2, file.size - _SAMPLE]:
+        size = file.size if whole else _SAMPLE
+        with file.open(offset, size) as stream:
+            parts.append(stream.read(size))
+    return b"".join(parts)
+
+
+def _digest(data: bytes) -> str:
+    return hashlib.blake2b(data, digest_size=8).hexdigest()

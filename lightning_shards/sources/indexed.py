@@ -1,0 +1,91 @@
+"""A source together with its index: the form in which the rest of the package holds data."""
+
+import hashlib
+from collections.abc import Generator, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ..errors import DataError
+from ..plan.hashing import Ints
+from ..plan.ranges import find, offsets_of
+from ..plan.schedule import ENDLESS
+from .contract.indexing import FileLayout
+from .contract.source import Index, Source
+from .conversion import as_block
+
+
+class IndexedSource:
+    def __init__(self, source: Source, cache_dir: Path, index: Index | None = None, first_id: int = 0) -> None:
+        self.first_id = first_id
+        """The id, within the split, of its first record. Only the parts of a mixture have another than 0."""
+        self.source, self.label = source, repr(source)
+        self.index = index = index or source.index(cache_dir)
+        self.counts = np.asarray(index.counts, np.int64)
+        self.sizes = None if index.sizes is None else np.asarray(index.sizes, np.int64)
+        self.joined = np.zeros(len(self.counts), bool) if index.joined is None else np.array(index.joined, bool)
+        self.joined[:1] = False
+        lengths = {len(array) for array in (self.counts, self.sizes, self.joined) if array is not None}
+        if len(lengths) > 1 or self.counts.min(initial=1) < 1:
+            raise DataError(
+                f"{type(source).__name__}.index() must give each block at least one record, "
+                "and as many sizes and joined flags as counts."
+            )
+        self.offsets = offsets_of(self.counts)
+        self.records = int(self.offsets[-1])
+        self._layout: str | None = None
+
+    def fingerprint(self) -> dict[str, int | str]:
+        if self._layout is None:
+            layout = hashlib.blake2b(digest_size=8)
+            for array in (self.counts, self.sizes, self.joined):
+                if array is not None:
+                    layout.update(array.astype("<i8").data)
+            self._layout = layout.hexdigest()
+        facts = {name: value if type(value) is int else str(value) for name, value in self.index.fingerprint.items()}
+        return {"records": self.records, **facts, "blocks": self._layout}
+
+    def blocks_of(self, ids: Ints) -> Ints:
+        return find(self.offsets, ids)
+
+    def locate(self, record_id: int) -> str:
+        record = record_id - self.first_id
+        block = int(self.blocks_of(np.array([record]))[0])
+        return self.source.locate(self.index, block, record - int(self.offsets[block]))
+
+    def file_of(self, block: int) -> str:
+        """Names what a block is read from, without reading."""
+        layout = self.index.details
+        return layout.files[layout.file_of(block)].name if isinstance(layout, FileLayout) else self.label
+
+    def unit_end(self, block: int) -> int:
+        """The first later block that can be reached by seeking."""
+        later = self.joined[block + 1 :]
+        end = int(later.argmin()) if len(later) else 0
+        return block + 1 + (end if len(later) and not later[end] else len(later))
+
+    def read(self, start: int, stop: int) -> Generator[Any, None, None]:
+        """`Source.read`, held to the index."""
+        blocks = iter(self.source.read(self.index, start, stop))
+        try:
+            for block in range(start, stop):
+                records = self._block(next(blocks, ()))
+                if len(records) != self.counts[block]:
+                    raise DataError(
+                        f"{self.source!r} gave {len(records)} records for block {block}, where its index has "
+                        f"{self.counts[block]}. The data has changed, or the source counts and reads differently."
+                    )
+                yield records
+        finally:
+            getattr(blocks, "close", tuple)()
+
+    def read_to_the_end(self) -> Iterator[Any]:
+        """The blocks of an open-ended source."""
+        return filter(len, map(self._block, self.source.read(self.index, 0, ENDLESS)))
+
+    def _block(self, raw: Any) -> Any:
+        try:
+            return as_block(raw)
+        except ValueError as error:
+            raise DataError(f"{self.label} gave a block that is {error}.") from None

@@ -1,1 +1,0 @@
-"""From a source and a plan to batches: reading, hooks, collation and workers."""
