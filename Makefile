@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 # Few of the installed modules are ever imported, so they are compiled on first use and not by pip.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup lint test demo bench
+.PHONY: setup lint test demo bench bench-jobs
 
 setup: $(VENV)/.ready
 
@@ -29,6 +29,10 @@ demo: setup
 # make bench ARGS="--loaders ours --workloads jsonl" measures a part. ARGS=--help lists the options.
 bench: .venv-bench/.ready
 	.venv-bench/bin/python -m benchmarks.peers $(ARGS)
+
+# The table, text and JSONL jobs, each beside a tuned loop. It downloads GPT-2's tokenizer.
+bench-jobs: .venv-bench/.ready
+	.venv-bench/bin/python -m benchmarks.jobs $(ARGS)
 
 # torch comes first, so that nothing else chooses a build of it.
 .venv-bench/.ready: pyproject.toml $(wildcard benchmarks/peers/requirements*.txt)

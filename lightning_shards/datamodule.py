@@ -15,8 +15,9 @@ from .batching.rank_group import default_group
 from .batching.sequences import default_sample_length
 from .checks import check_count
 from .errors import OptionError
+from .loading.hooks import Hooks, Split
 from .loading.loader import BatchInfo, Loader
-from .loading.options import Hooks, Options, Split, default_seed
+from .loading.options import Options, default_seed
 from .loading.planned.opening import open_on_rank_zero
 from .loading.spec import Spec
 from .loading.standalone import HandRankedLoader, UnrankedLoader
@@ -34,7 +35,6 @@ OneSet = Source | str | list[str] | list[Path] | Path
 ManySets = Source | str | list[str] | list[Path] | dict[str, OneSet] | Path
 
 _SPLITS_OF_STAGE = {"fit": ("train", "val"), "validate": ("val",), "test": ("test",), "predict": ("predict",)}
-_HOOKS = ("keep", "transform", "sample_length", "collate")
 _SPLITS = ("train", "val", "test", "predict")
 
 
@@ -115,6 +115,24 @@ class ShardedDataModule(LightningDataModule):
     def keep(self, record: Any, split: Split) -> bool:
         """Whether to use a record. Once this is overridden, loaders have no length."""
         return True
+
+    def transform_batch(self, columns: Any, split: Split) -> Any:
+        """Works on many records at once, after `keep` and before `transform`. It is much faster than `transform`.
+
+        Args:
+            columns: For dict records, a mapping from name to column; for other records, the one column. A column is
+                a NumPy array where the file gives it a numeric type, and otherwise a list.
+            split: As for the other hooks. The records of one call are all from one part of a `Mix`.
+
+        Returns:
+            A dict of columns (arrays, tensors or lists), or one column, with one row for each record. With no later
+            hook and no `batching`, arrays become the batch's tensors as they are.
+
+        Example:
+            def transform_batch(self, columns, split):
+                return {"x": np.column_stack([columns["age"], columns["height"]]), "y": columns["label"]}
+        """
+        return columns
 
     def transform(self, record: Any, split: Split) -> Any:
         """Turns a record into a sample. It runs once per record, on the reader that owns it."""
@@ -281,15 +299,8 @@ class ShardedDataModule(LightningDataModule):
             return sets
         raise OptionError(f"{type(self).__name__} has no {split} data. Pass {split}=..., or set self.{split}.")
 
-    def __hooks(self, split: Split) -> Hooks:
-        def overridden(name: str) -> Any:
-            hook = getattr(self, name)
-            return None if getattr(hook, "__func__", None) is getattr(ShardedDataModule, name) else hook
-
-        return Hooks(split, **{name: overridden(name) for name in _HOOKS})
-
     def __spec(self, split: Split, data: Data, run: Run | None, rank: int = 0, world_size: int = 1) -> Spec:
-        options, hooks = self.__options(split), self.__hooks(split)
+        options, hooks = self.__options(split), Hooks.of(self, ShardedDataModule, split)
         if run is None:
             return Spec(data, options, hooks, rank, world_size, self.__seed())
         return Spec(run.opened(split, data, options), options, hooks, run.rank, run.world_size, run.seed)

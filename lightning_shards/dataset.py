@@ -10,7 +10,8 @@ import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
 from .errors import OptionError, ResumeError
-from .loading.options import Hooks, Options, Split
+from .loading.hooks import Hooks, Split
+from .loading.options import Options
 from .loading.spec import Spec
 from .loading.state import EpochPosition, dump_state, load_state
 from .loading.worker import Worker

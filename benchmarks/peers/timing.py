@@ -95,11 +95,11 @@ def records_per_second(loader, data, folder, workers, seconds):
         epochs.append((ids, checksums))
     expected = np.load(data.checksums)
     for ids, checksums in epochs:
-        _check(np.array(ids), checksums, expected, loader.shuffles)
+        check(np.array(ids), checksums, expected, loader.shuffles)
     return len(expected) * (epoch - skipped) / (starts[-1] - starts[skipped])
 
 
-def _check(ids, checksums, expected, shuffles):
+def check(ids, checksums, expected, shuffles):
     if not np.array_equal(np.sort(ids), np.arange(len(expected))):
         raise ValueError(f"an epoch of {len(expected)} records had {len(ids)}, {len(np.unique(ids))} of them distinct")
     if expected[list(checksums)].tolist() != list(checksums.values()):

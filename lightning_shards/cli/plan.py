@@ -17,7 +17,8 @@ def run(args: Namespace) -> Report:
         _check_plot(args)
     source = source_of(args)
     # These load torch, which takes seconds, so a mistyped argument is reported before them.
-    from ..loading.options import Hooks, Options, Split
+    from ..loading.hooks import Hooks, Split
+    from ..loading.options import Options
     from ..loading.spec import Spec
     from ..loading.summary import summarize
 

@@ -1,7 +1,6 @@
 """The options of one split's stream, checked once."""
 
 import os
-from collections.abc import Callable
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any, Self
@@ -18,37 +17,6 @@ from ..storage.sizes import parse_bytes
 def default_seed() -> int:
     """The seed that `seed_everything` left in the environment, else 0."""
     return int(os.environ.get("PL_GLOBAL_SEED", 0))
-
-
-class Split(str):
-    """One of "train", "val", "test" and "predict"."""
-
-    name: str | None
-    """The key of the evaluation set or `Mix` part that the record came from, or None."""
-
-    def __new__(cls, split: str, name: str | None = None) -> Self:
-        self = super().__new__(cls, split)
-        self.name = name
-        return self
-
-    def of_part(self, part: str | None) -> "Split":
-        return self if part is None else Split(self, part)
-
-
-@dataclass(frozen=True)
-class Hooks:
-    """The user's functions. None stands for the default, which can then be skipped or done in bulk."""
-
-    split: Split
-    transform: Callable[[Any, Split], Any] | None = None
-    collate: Callable[[list[Any], Split], Any] | None = None
-    keep: Callable[[Any, Split], bool] | None = None
-    sample_length: Callable[[Any], int] | None = None
-    transform_batch: Callable[[Any, Split], Any] | None = None
-
-    @property
-    def any_overridden(self) -> bool:
-        return bool(self.transform or self.collate or self.keep or self.transform_batch)
 
 
 @dataclass(frozen=True)

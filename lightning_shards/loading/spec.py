@@ -15,12 +15,13 @@ from ..errors import OptionError
 from ..plan.position import PassPosition
 from ..plan.schedule import Schedule, Topology
 from ..sources.detect import Data
-from .options import Hooks, Options
+from .hooks import Hooks
+from .options import Options
 from .planned.data import PlannedData
 from .planned.opening import Opened, knows_its_length, open_data, plan_data
 from .stages.decode import Decode, to_batch, to_columns, to_records
-from .stages.hooks import Measure, PerRecord, TransformBatch
 from .stages.runner import Skips, SkipsBad, Stage
+from .stages.transform import Measure, PerRecord, TransformBatch
 
 # With `batching`, a step of the plan has so many records, whatever the batch size. Checkpoints refer to these.
 _RECORDS_PER_STEP = 64

@@ -7,8 +7,9 @@ from lightning.pytorch import Trainer
 
 from ..batching.rank_group import GlooGroup, RankGroup, SingleRank
 from ..errors import DataError, OptionError
+from ..loading.hooks import Split
 from ..loading.loader import BatchInfo, Loader
-from ..loading.options import Options, Split
+from ..loading.options import Options
 from ..loading.planned.opening import Opened, open_data, open_on_rank_zero
 from ..loading.stream import BatchStream
 from ..sources.detect import Data

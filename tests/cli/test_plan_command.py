@@ -2,8 +2,9 @@ import sys
 
 import pytest
 
+from lightning_shards.loading.hooks import Hooks, Split
 from lightning_shards.loading.loader import Loader
-from lightning_shards.loading.options import Hooks, Options, Split
+from lightning_shards.loading.options import Options
 from lightning_shards.loading.spec import Spec
 
 

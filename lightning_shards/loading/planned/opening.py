@@ -12,7 +12,8 @@ from ...sources.detect import Data, as_source
 from ...sources.file_list import FileList
 from ...sources.indexed import IndexedSource
 from ...sources.mix import Mix
-from ..options import Options, Split
+from ..hooks import Split
+from ..options import Options
 from ..reader import Reader
 from .data import PlannedData
 from .files import PlannedFiles

@@ -1,1 +1,1 @@
-"""From raw records to samples. A stage takes a chunk and gives a chunk. Only `hooks` needs torch."""
+"""From raw records to samples. A stage takes a chunk and gives a chunk. Only `transform` needs torch."""

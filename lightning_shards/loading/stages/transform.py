@@ -12,7 +12,7 @@ from ...errors import BadValuesError, DataError, ShardsError
 from ...sources.chunk import Chunk
 from ...sources.contract.rows import Records, Rows
 from ...sources.conversion import as_rows
-from ..options import Split
+from ..hooks import Split
 from .blame import describe_records, record_at_fault
 from .runner import Skips, Stage
 

@@ -1,0 +1,64 @@
+"""The user's hooks, and the split that they are told of."""
+
+import inspect
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass, fields
+from typing import Any, Self
+
+import torch
+
+
+class Split(str):
+    """One of "train", "val", "test" and "predict"."""
+
+    name: str | None
+    """The key of the evaluation set or `Mix` part that the record came from, or None."""
+
+    def __new__(cls, split: str, name: str | None = None) -> Self:
+        self = super().__new__(cls, split)
+        self.name = name
+        return self
+
+    def of_part(self, part: str | None) -> "Split":
+        return self if part is None else Split(self, part)
+
+
+@dataclass(frozen=True)
+class Hooks:
+    """The user's functions. None stands for the default, which can then be skipped or done in bulk."""
+
+    split: Split
+    transform: Callable[[Any, Split], Any] | None = None
+    collate: Callable[[list[Any], Split], Any] | None = None
+    keep: Callable[[Any, Split], bool] | None = None
+    sample_length: Callable[[Any], int] | None = None
+    transform_batch: Callable[[Any, Split], Any] | None = None
+
+    @classmethod
+    def of(cls, holder: object, base: type, split: Split) -> Self:
+        """The methods in which an object differs from its base class."""
+        hooks = {field.name: getattr(holder, field.name) for field in fields(cls)[1:]}
+        own = {name: hook for name, hook in hooks.items() if getattr(hook, "__func__", None) is not getattr(base, name)}
+        if own.get("transform_batch") is not None and not _takes_two_arguments(own["transform_batch"]):
+            # Subclasses that are older than this hook may have something else of its name.
+            del own["transform_batch"]
+            warnings.warn(
+                f"{type(holder).__name__}.transform_batch is not a function of (columns, split), so the loader does "
+                "not call it. For the hook, define transform_batch(self, columns, split). Otherwise, rename it.",
+                stacklevel=1,
+            )
+        return cls(split, **own)
+
+    @property
+    def any_overridden(self) -> bool:
+        return bool(self.transform or self.collate or self.keep or self.transform_batch)
+
+
+def _takes_two_arguments(function: Any) -> bool:
+    try:
+        inspect.signature(function).bind(None, None)
+    except TypeError:
+        return False
+    # A module's signature takes anything.
+    return not isinstance(function, torch.nn.Module)
