@@ -47,7 +47,7 @@ def run(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     runpy.run_path(str(EXAMPLES / "make_data.py"), run_name="__main__")
     (tmp_path / "lightning_shards" / "sources").mkdir(parents=True)
-    (tmp_path / "lightning_shards" / "sources" / "csv.py").symlink_to(ROOT / "lightning_shards" / "sources" / "csv.py")
+    (tmp_path / "lightning_shards" / "sources" / "csv.py").symlink_to(ROOT / "lightning_shards/formats/csv/source.py")
 
     def run(name, command, *flags, ranks=2):
         def be_rank():
