@@ -31,6 +31,7 @@ RELEASE = "2facf74"
 
 TABLES = {
     "tuned loop": table.tuned_loop,
+    "plain loop": table.plain_loop,
     "transform_batch": table.ours,
     "transform_batch, 2 workers": partial(table.ours, num_workers=2),
     "own format": table.own_format,
@@ -44,7 +45,7 @@ JSONL = {
 }
 # For each set of files: its job, and the loaders. Those named "release" run the code of that commit.
 JOBS = {
-    "table": (table, TABLES | {"transform": table.per_record}),
+    "table": (table, TABLES | {"transform": table.per_record, "release, transform": table.per_record}),
     "table-small-groups": (table, TABLES),
     "table-tenfold": (
         table,

@@ -67,6 +67,23 @@ def tuned_loop(folder, cache):
     return batches
 
 
+def plain_loop(folder, cache):
+    """The same in the plainest calls, on one thread as under torchrun."""
+
+    def batches(epoch):
+        draw = np.random.default_rng(epoch)
+        for path in draw.permutation(sorted(folder.iterdir())):
+            table = pq.read_table(path)
+            embedding = table["embedding"].combine_chunks().flatten().to_numpy().reshape(-1, WIDTH)
+            x = np.column_stack([*(table[name].to_numpy() for name in FEATURES), embedding])
+            y, order = table["label"].to_numpy(), draw.permutation(len(x))
+            for start in range(0, len(x), BATCH):
+                rows = order[start : start + BATCH]
+                yield {"x": torch.from_numpy(x[rows]), "y": torch.from_numpy(y[rows])}
+
+    return batches
+
+
 def ours(folder, cache, source=None, **options):
     from lightning_shards import ShardedDataModule
 

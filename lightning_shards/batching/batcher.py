@@ -13,7 +13,7 @@ from .policy import Policy
 from .skips import SkipCounts
 
 
-class Step(NamedTuple):
+class StepChunks(NamedTuple):
     """What the stages left of one step of the plan."""
 
     chunks: list[Chunk]
@@ -62,7 +62,7 @@ class Workers(Protocol):
 class Batcher(ABC):
     @staticmethod
     @abstractmethod
-    def in_worker(step: Step, collator: Collator) -> Any:
+    def in_worker(step: StepChunks, collator: Collator) -> Any:
         """What a worker sends to its rank for a step."""
 
     @abstractmethod

@@ -9,7 +9,7 @@ import numpy as np
 from ..plan.hashing import key_of
 from ..plan.position import BufferState, Group, PassPosition
 from ..sources.chunk import Chunk, concat_chunks
-from .batcher import Step
+from .batcher import StepChunks
 from .policy import Policy
 
 _GOLDEN = 0x9E3779B97F4A7C15
@@ -52,7 +52,9 @@ class SampleBuffer:
             self._rows = dict(zip(self._chunks[0].plan_index.tolist(), count()))
         return self._chunks[0].take(np.fromiter(map(self._rows.__getitem__, indexes), np.int64, len(indexes)))
 
-    def fill(self, batches: int, position: PassPosition, steps: int, read: Callable[[PassPosition], Step]) -> None:
+    def fill(
+        self, batches: int, position: PassPosition, steps: int, read: Callable[[PassPosition], StepChunks]
+    ) -> None:
         """Reads on until it has so many batches, or has read all `steps` of its shard."""
 
         def can_read() -> bool:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from ..plan.position import PassPosition
 from ..sources.chunk import concat_chunks
-from .batcher import Batch, Batcher, Collator, Step, Workers
+from .batcher import Batch, Batcher, Collator, StepChunks, Workers
 
 
 class PlannedBatcher(Batcher):
@@ -12,7 +12,7 @@ class PlannedBatcher(Batcher):
         self._workers = workers
 
     @staticmethod
-    def in_worker(step: Step, collator: Collator) -> Batch:
+    def in_worker(step: StepChunks, collator: Collator) -> Batch:
         chunk = concat_chunks(step.chunks)
         return Batch(collator(chunk.rows), chunk.ids, step.is_padding)
 

@@ -19,7 +19,7 @@ from ..plan.hashing import key_of
 from ..plan.position import BufferState, Group, PassPosition, rows_by_step
 from ..sources.chunk import Chunk
 from ..torch_internals import pin_memory
-from .batcher import Batch, Batcher, Collator, Step, Workers
+from .batcher import Batch, Batcher, Collator, StepChunks, Workers
 from .buffer import SampleBuffer, indexes_in, is_exhausted, pick
 from .messages import Message, pack
 from .rank_group import RankError, RankGroup, SingleRank
@@ -49,7 +49,7 @@ class SyncedBatcher(Batcher):
         self._unreported, self._skipped = SkipCounts(), SkipCounts()
 
     @staticmethod
-    def in_worker(step: Step, collator: Collator) -> Step:
+    def in_worker(step: StepChunks, collator: Collator) -> StepChunks:
         """It stops before collation, because samples may yet be regrouped, or go to another rank."""
         return step._replace(chunks=[chunk.detached() for chunk in step.chunks])
 
@@ -134,8 +134,8 @@ class SyncedBatcher(Batcher):
             self._skipped.add(skipped)
         self._skipped.check(self._settings.max_bad_share, self._settings.records, finished=False)
 
-    def _read(self, position: PassPosition) -> Step:
-        step: Step = self._workers.get(position)
+    def _read(self, position: PassPosition) -> StepChunks:
+        step: StepChunks = self._workers.get(position)
         self._unreported.add(step.skipped)
         return step
 

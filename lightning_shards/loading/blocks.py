@@ -1,7 +1,7 @@
 """Reads a source's blocks in as few calls as it can, in threads where the source asks for them."""
 
 from collections import OrderedDict
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -12,29 +12,32 @@ from ..sources.indexed import IndexedSource
 class BlockReader:
     """Reads blocks. It keeps its place in units that cannot seek, so that going on there costs nothing."""
 
-    def __init__(self, source: IndexedSource) -> None:
-        self._source = source
+    def __init__(self, source: IndexedSource, threads: int = 1) -> None:
+        self._source, threads = source, max(source.index.concurrency, threads)
+        self.has_threads = threads > 1 and not source.index.random_access
+        self._threads = ThreadPoolExecutor(threads) if self.has_threads else None
         # By the end of the unit: the next block, and the stream that gives it.
         self._open: OrderedDict[int, tuple[int, Generator[Any, None, None]]] = OrderedDict()
 
     def read(self, blocks: list[int]) -> Iterator[Any]:
         """The raw records of each of these ascending blocks."""
         stretches = self._stretches(blocks)
-        threads = min(self._source.index.concurrency, len(stretches))
-        if threads <= 1:
+        if self._threads is None or len(stretches) == 1:
             for stretch in stretches:
                 yield from self._read(stretch)
         else:
-            pool = ThreadPoolExecutor(threads)
-            try:
-                for records in pool.map(lambda stretch: list(self._read(stretch)), stretches):
-                    yield from records
-            finally:
-                pool.shutdown(cancel_futures=True)
+            for records in self._threads.map(lambda stretch: list(self._read(stretch)), stretches):
+                yield from records
         while len(self._open) > 2 * OPEN_UNITS:
             self._open.popitem(last=False)[1][1].close()
 
+    def map(self, function: Callable[[Any], Any], items: Iterable[Any]) -> Iterator[Any]:
+        """In this reader's threads, if it has any."""
+        return (self._threads.map if self._threads else map)(function, items)
+
     def close(self) -> None:
+        if self._threads is not None:
+            self._threads.shutdown(cancel_futures=True)
         while self._open:
             self._open.popitem()[1][1].close()
 

@@ -8,11 +8,12 @@ import numpy as np
 
 from ..plan.hashing import Ints
 from ..sources.chunk import Chunk
-from ..sources.contract.rows import Records, Rows, concat
+from ..sources.contract.rows import Records, Rows
 from ..sources.conversion import rows_of
 from ..sources.indexed import IndexedSource
 from .blocks import BlockReader
 from .stats import status_writer
+from .window import Window, window_of
 
 _MOST_BLOCKS_KEPT = 32
 
@@ -29,26 +30,31 @@ class Reader(Protocol):
     def close(self) -> None: ...
 
 
-class _Window(NamedTuple):
-    rows: Rows
-    order: Ints
-    """The row of each record, in planned order."""
+_NO_WINDOW = Window(Records([]), np.zeros(0, np.int64), np.zeros(0, np.int64))
+
+
+class _Wanted(NamedTuple):
+    """What the plan says of one window."""
+
     ids: Ints
-
-
-_NO_WINDOW = _Window(Records([]), np.zeros(0, np.int64), np.zeros(0, np.int64))
+    ascending: Ints
+    """The ids to read, each once."""
+    order: Ints
+    """Each id's place among those."""
 
 
 class WindowReader:
     ended = False
 
-    def __init__(self, source: IndexedSource, windows: Iterator[Ints], part: str | None = None) -> None:
+    def __init__(
+        self, source: IndexedSource, windows: Iterator[Ints], part: str | None = None, threads: int = 1
+    ) -> None:
         self._source, self._windows, self._part = source, windows, part
         self._write_status = status_writer()
-        self._blocks = BlockReader(source)
-        self._upcoming = next(windows, None)
+        self._blocks = BlockReader(source, threads)
+        self._upcoming = self._plan_next()
         self._kept: dict[int, Any] = {}
-        self._ahead: Future[_Window] | None = None
+        self._ahead: tuple[_Wanted, Future[list[Rows]]] | None = None
         self._window, self._at = _NO_WINDOW, 0
 
     def read(self, count: int, plan_index: int) -> list[Chunk]:
@@ -63,38 +69,48 @@ class WindowReader:
 
     def close(self) -> None:
         if self._ahead is not None:
-            self._ahead.exception()
+            self._ahead[1].exception()
         self._blocks.close()
 
     def _take(self, most: int, plan_index: int) -> Chunk:
-        rows, order, ids = self._window
-        start, stop = self._at, min(self._at + most, len(ids))
-        self._at = stop
+        window, source = self._window, self._source
+        start, stop = self._at, min(self._at + most, len(window.ids))
+        self._at, rows = stop, window.rows(start, stop)
+        if stop - start < most:
+            # A copy, so that this window can go before the next is read.
+            rows = rows.take(np.arange(stop - start))
         indexes = np.arange(plan_index, plan_index + stop - start)
-        source = self._source
-        return Chunk(rows.take(order[start:stop]), ids[start:stop] + source.first_id, indexes, self._part, source)
+        return Chunk(rows, window.ids[start:stop] + source.first_id, indexes, self._part, source)
 
     def _advance(self) -> None:
-        ahead, self._ahead, self._window, self._at = self._ahead, None, _NO_WINDOW, 0
-        self._window = ahead.result() if ahead else self._load()
+        self._window, self._at = _NO_WINDOW, 0
+        self._window = self._next_window()
         self._write_status(f"decoding records of {self._source.label}, or in a hook")
-        if self._source.index.concurrency > 1 and self._upcoming is not None:
-            thread = ThreadPoolExecutor(1)
-            self._ahead = thread.submit(self._load)
+        if self._blocks.has_threads and self._upcoming is not None:
+            # Only the reading goes to a thread. The many short calls of the rest would fight for the interpreter lock.
+            wanted, thread = self._pop_wanted(), ThreadPoolExecutor(1)
+            self._ahead = wanted, thread.submit(list, self._wanted_rows(wanted.ascending))
             thread.shutdown(wait=False)
 
-    def _load(self) -> _Window:
-        ids, self._upcoming = self._upcoming, next(self._windows, None)
-        assert ids is not None
+    def _next_window(self) -> Window:
+        (wanted, ahead), self._ahead = self._ahead or (self._pop_wanted(), None), None
         if self._source.index.random_access:
-            return _Window(Records(ids.tolist()), np.arange(len(ids)), ids)
-        by_id = np.argsort(ids)
-        ascending = ids[by_id]
-        # A small part of a mixture may come round more than once in a window.
-        new = np.diff(ascending, prepend=-1) > 0
-        order = np.empty_like(by_id)
-        order[by_id] = np.cumsum(new) - 1
-        return _Window(concat(list(self._wanted_rows(ascending[new]))), order, ids)
+            return Window(Records(wanted.ids.tolist()), wanted.order, wanted.ids)
+        parts = ahead.result() if ahead else list(self._wanted_rows(wanted.ascending))
+        return window_of(parts, wanted.order, wanted.ids, self._blocks.map)
+
+    def _pop_wanted(self) -> _Wanted:
+        wanted, self._upcoming = self._upcoming, self._plan_next()
+        assert wanted is not None
+        return wanted
+
+    def _plan_next(self) -> _Wanted | None:
+        ids = next(self._windows, None)
+        if ids is None:
+            return None
+        return (
+            _Wanted(ids, ids, np.arange(len(ids))) if self._source.index.random_access else _Wanted(ids, *_unique(ids))
+        )
 
     def _wanted_rows(self, ids: Ints) -> Iterator[Rows]:
         source = self._source
@@ -102,7 +118,7 @@ class WindowReader:
         firsts = np.flatnonzero(np.diff(owners, prepend=-1))
         blocks, bounds = owners[firsts].tolist(), [*firsts.tolist(), len(ids)]
         # A block that the next window shares is kept, since a stream that cannot seek has passed it by then.
-        upcoming = np.sort(self._upcoming) if self._upcoming is not None else ids[:0]
+        upcoming = self._upcoming.ascending if self._upcoming is not None else ids[:0]
         kept, self._kept = self._kept, {}
         fresh, noted = self._blocks.read([block for block in blocks if block not in kept]), None
         for block, begin, end in zip(blocks, bounds, bounds[1:], strict=False):
@@ -117,3 +133,20 @@ class WindowReader:
                 self._kept[block] = records
             yield rows_of(records, ids[begin:end] - source.offsets[block])
         next(fresh, None)
+
+
+def _unique(ids: Ints) -> tuple[Ints, Ints]:
+    """`np.unique` with its inverse. A small part of a mixture may come round more than once in a window."""
+    bits = len(ids).bit_length()
+    if int(ids.max()) >> (63 - bits):
+        return np.unique(ids, return_inverse=True)
+    # Sorting each id with its place in the low bits is several times faster than argsort.
+    packed = ids << bits
+    packed |= np.arange(len(ids))
+    packed.sort()
+    ascending = packed >> bits
+    packed &= (1 << bits) - 1
+    new = np.diff(ascending, prepend=-1) > 0
+    inverse = np.empty_like(packed)
+    inverse[packed] = np.cumsum(new) - 1
+    return ascending[new], inverse

@@ -9,7 +9,7 @@ from operator import attrgetter
 from time import perf_counter
 from typing import Any, NamedTuple
 
-from ..batching.batcher import Step
+from ..batching.batcher import StepChunks
 from ..generators import borrowed_generators, seed_generators
 from ..plan.hashing import key_of
 from ..plan.position import PassPosition, plan_index_of
@@ -100,7 +100,7 @@ class Worker:
         skips = self._skips()
         chunks = [done for chunk in chunks if len(done := run_stages(self._stages, chunk, skips, self._lap))]
         ended = self._reader is not None and self._reader.ended
-        output = self._finish(Step(chunks, skips.counts, not size, ended), spec.collator)
+        output = self._finish(StepChunks(chunks, skips.counts, not size, ended), spec.collator)
         self._lap("collate")
         return output
 

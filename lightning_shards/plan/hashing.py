@@ -11,6 +11,8 @@ Keys = NDArray[np.uint64]
 
 _ODD = np.uint64(0x9E3779B97F4A7C15)
 _ROUNDS = 6
+# So many values and their temporaries stay in the CPU's cache through all rounds.
+_AT_ONCE = 8192
 
 
 def key_of(*parts: int | str | None) -> int:
@@ -57,6 +59,9 @@ def permute(values: Ints, sizes: Ints, keys: Keys) -> Ints:
 
 
 def _feistel(x: Keys, bits: Keys, keys: Keys) -> Keys:
+    if len(x) > _AT_ONCE:
+        pieces = (slice(start, start + _AT_ONCE) for start in range(0, len(x), _AT_ONCE))
+        return np.concatenate([_feistel(x[some], bits[some], keys[some]) for some in pieces])
     one = np.uint64(1)
     low_bits = bits >> one
     masks = [(one << low_bits) - one, (one << (bits - low_bits)) - one]

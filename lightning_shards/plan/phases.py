@@ -1,6 +1,6 @@
 """A phase is the part of a pass that runs on one topology. It shards whatever earlier phases left."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import islice
 from typing import Protocol
 
@@ -34,16 +34,15 @@ class BlockPhase:
 
     def __init__(self, order: ShuffledOrder, remaining: Ranges, schedule: Schedule, buffer: int, key: int) -> None:
         self.schedule = schedule
-        self._order = order
         self._shard_sizes = schedule.taken(schedule.steps)
         self._shards = Shards(order, remaining, self._shard_sizes, buffer, key)
 
     def windows(self, rank: int, step: int) -> Iterator[Ints]:
-        return map(self._order.ids, self._positions_from(rank, step))
+        return self._windows_from(rank, step, self._shards.ids)
 
     def positions(self, rank: int, step: int) -> Ints:
         size, found = self.schedule.size(step, rank), np.zeros(0, np.int64)
-        windows = self._positions_from(rank, step)
+        windows = self._windows_from(rank, step, self._shards.positions)
         while len(found) < size:
             found = np.concatenate([found, next(windows)[: size - len(found)]])
         return found
@@ -51,12 +50,12 @@ class BlockPhase:
     def remaining(self, steps: Ints) -> Ranges:
         return self._shards.remaining(self.schedule.taken(steps))
 
-    def _positions_from(self, rank: int, step: int) -> Iterator[Ints]:
+    def _windows_from(self, rank: int, step: int, values_of: Callable[[int, tuple[int, int]], Ints]) -> Iterator[Ints]:
         reader = self.schedule.topology.reader(rank, step)
         offset = int(self.schedule.taken(step)[reader])
         while offset < self._shard_sizes[reader]:
             span = self._shards.span(reader, offset)
-            yield self._shards.positions(reader, span)[offset - span[0] :]
+            yield values_of(reader, span)[offset - span[0] :]
             offset = span[1]
 
 

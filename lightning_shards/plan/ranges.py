@@ -53,6 +53,9 @@ class Ranges:
         item = find(self.offsets, offsets)
         return self.starts[item] + (offsets - self.offsets[item])
 
+    def positions(self) -> Ints:
+        return np.arange(self.total) + np.repeat(self.starts - self.offsets[:-1], self.counts)
+
     def cut(self, offsets: Ints) -> "Ranges":
         """The same positions, with a new range starting at each of these offsets."""
         offsets = np.sort(offsets[offsets < self.total])

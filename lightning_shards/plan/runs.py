@@ -84,3 +84,11 @@ class ShuffledOrder:
         run = self.runs_at(positions)
         rows = permute(positions - self._offsets[run], self._counts[run], scramble(run, self._key))
         return self._first_ids[run] + rows
+
+    def ids_in(self, pieces: Ranges) -> Ints:
+        """`ids(pieces.positions())` with no search for each position. No piece may cross the end of a run."""
+        run, counts = self.runs_at(pieces.starts), pieces.counts
+        rows = Ranges(pieces.starts - self._offsets[run], counts).positions()
+        rows = permute(rows, np.repeat(self._counts[run], counts), np.repeat(scramble(run, self._key), counts))
+        rows += np.repeat(self._first_ids[run], counts)
+        return rows

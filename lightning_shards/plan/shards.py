@@ -1,5 +1,7 @@
 """Gives each reader a shard of the shuffled order, and shuffles that shard window by window."""
 
+from collections.abc import Callable
+
 import numpy as np
 
 from .draws import draw_order, drawn_below
@@ -15,7 +17,7 @@ class Shards:
     """Reader `r` gets the next `shard_sizes[r]` of the remaining records. What is left over is dropped."""
 
     def __init__(self, order: ShuffledOrder, remaining: Ranges, shard_sizes: Ints, buffer: int, key: int) -> None:
-        self._key = key
+        self._order, self._key = order, key
         self._recent: tuple[int, Ints] | None = None
         self._bounds = offsets_of(shard_sizes)
         pieces = remaining
@@ -41,20 +43,26 @@ class Shards:
         begin, end = self._bounds[reader] + np.array(span)
         recent = self._recent
         if recent is None or recent[0] != begin:
-            recent = self._recent = begin, self._shuffled(begin, end)
+            recent = self._recent = begin, self._shuffled(begin, end, Ranges.positions)
         return recent[1]
 
-    def _shuffled(self, begin: int, end: int) -> Ints:
+    def ids(self, reader: int, span: tuple[int, int]) -> Ints:
+        """The records at those positions."""
+        begin, end = self._bounds[reader] + np.array(span)
+        return self._shuffled(begin, end, self._order.ids_in)
+
+    def _shuffled(self, begin: int, end: int, values_of: Callable[[Ranges], Ints]) -> Ints:
         offsets = self._pieces.offsets
         first, last = find(offsets, np.array([begin, end - 1]))
-        counts = np.diff(np.clip(offsets[first : last + 2], begin, end))
+        bounds = np.clip(offsets[first : last + 2], begin, end)
+        pieces = Ranges(self._pieces.at(bounds[:-1]), np.diff(bounds))
         # The narrowest type makes the stable sort below a radix sort.
-        piece = np.repeat(np.arange(len(counts), dtype=np.min_scalar_type(len(counts))), counts)
-        drawn = piece[draw_order(end - begin, int(self._masks(np.array([begin]))[0]))]
+        piece = np.repeat(np.arange(last + 1 - first, dtype=np.min_scalar_type(last + 1 - first)), pieces.counts)
+        drawn = piece.take(draw_order(end - begin, int(self._masks(np.array([begin]))[0])))
         # A draw takes the front of the piece that holds its slot, so what is left stays a range.
-        positions = np.empty(end - begin, np.int64)
-        positions[np.argsort(drawn, kind="stable")] = self._pieces.at(np.arange(begin, end))
-        return positions
+        values = np.empty(end - begin, np.int64)
+        values[np.argsort(drawn, kind="stable")] = values_of(pieces)
+        return values
 
     def remaining(self, taken: Ints) -> Ranges:
         """What is left when each reader has handed over `taken[reader]` records."""

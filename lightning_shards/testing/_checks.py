@@ -12,7 +12,7 @@ import torch
 from ..datamodule import ShardedDataModule
 from ..errors import ShardsError
 from ..sources.contract.source import Source
-from ._job import Played, PlayedStep, play
+from ._job import Played, Step, play
 
 _Topology = tuple[int, int]
 
@@ -98,7 +98,7 @@ class _Checker:
             where += f", resumed on {_words(following)}"
             self._check_once([rank[:done] for rank in whole] + self._rest(following, state, where), where)
 
-    def _rest(self, topology: _Topology, state: dict[str, Any] | None, where: str) -> list[list[PlayedStep]]:
+    def _rest(self, topology: _Topology, state: dict[str, Any] | None, where: str) -> list[list[Step]]:
         ranks, lengths, _ = play(self._module, topology, self._split, self._name, state=state)
         for steps, length in zip(ranks, lengths, strict=True):
             if length not in (None, len(steps)):
@@ -107,7 +107,7 @@ class _Checker:
             raise CheckError(f"Equal steps, {where}: the ranks got {list(map(len, ranks))} batches.")
         return ranks
 
-    def _check_once(self, ranks: list[list[PlayedStep]], where: str) -> None:
+    def _check_once(self, ranks: list[list[Step]], where: str) -> None:
         seen = _ids(ranks)
         missing, repeated = (self._expected - seen).total(), (seen - self._expected).total()
         if repeated or (missing and not self._drops):
@@ -121,7 +121,7 @@ class _Records(ShardedDataModule):
         return samples
 
 
-def _ids(ranks: list[list[PlayedStep]]) -> Counter[int | None]:
+def _ids(ranks: list[list[Step]]) -> Counter[int | None]:
     return Counter(i for steps in ranks for step in steps for i in step.ids)
 
 

@@ -15,14 +15,16 @@ from ..datamodule import ShardedDataModule
 from ..loading.loader import Loader
 
 
-class PlayedStep(NamedTuple):
+class Step(NamedTuple):
+    """Its name is part of the digests in tests/stored."""
+
     ids: list[int | None]
     """Empty for padding. Under `sharding="files"`, None for each record."""
     value: Any
 
 
 class Played(NamedTuple):
-    ranks: list[list[PlayedStep]]
+    ranks: list[list[Step]]
     lengths: list[int | None]
     state: dict[str, Any]
     """Rank 0's after its last step, as it comes out of a checkpoint."""
@@ -61,8 +63,8 @@ class _Turns:
         self.errors: list[BaseException] = []
         self.finished: set[int] = set()
 
-    def run(self, loaders: list[Loader], steps: int | None) -> list[list[PlayedStep]]:
-        ranks: list[list[PlayedStep]] = [[] for _ in loaders]
+    def run(self, loaders: list[Loader], steps: int | None) -> list[list[Step]]:
+        ranks: list[list[Step]] = [[] for _ in loaders]
 
         def be_rank(rank: int, loader: Loader) -> None:
             with self.turn:
@@ -72,7 +74,7 @@ class _Turns:
                         info = loader.batch_info(batch_idx)
                         unknown: Any = [None] * (info.weight // self.size)
                         ids: Any = info.ids or unknown
-                        ranks[rank].append(PlayedStep([] if info.is_padding else ids, value))
+                        ranks[rank].append(Step([] if info.is_padding else ids, value))
                 except BaseException as error:
                     self.errors.append(error)
                 loader.close()

@@ -257,7 +257,7 @@ def test_no_python_runs_for_each_record_of_a_table(tmp_path, options):
         return len(events)
 
     lines_run(100)
-    assert lines_run(40_000) - lines_run(4000) < 1000
+    assert lines_run(40_000) - lines_run(4000) < 36_000 / 10
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,7 @@
 """Arrow tables as `Rows`. Plain numbers move to NumPy, whose calls start sooner; other columns stay in Arrow."""
 
+from collections.abc import Callable, Mapping
+from functools import cached_property, partial
 from typing import Any, Self
 
 import numpy as np
@@ -17,13 +19,39 @@ _NUMBERS = {
 }
 
 
-def rows_of_table(table: Any) -> Columns:
+def rows_of_table(table: Any) -> Rows:
     """Of a table or a record batch."""
-    fields = {}
-    for name, column in zip(table.schema.names, table.columns, strict=True):
-        chunks = [column] if isinstance(column, pa.Array) else column.chunks or [pa.nulls(0, column.type)]
-        fields[name] = concat([_rows_of(chunk, name) for chunk in chunks])
-    return Columns(fields, table.num_rows)
+    return concat(
+        [ArrowTable(batch) for batch in ([table] if isinstance(table, pa.RecordBatch) else table.to_batches())]
+    )
+
+
+class ArrowTable(Columns):
+    """A record batch. Its columns are looked at as late as possible, best once for a whole window of batches."""
+
+    def __init__(self, batch: Any) -> None:
+        self.batch, self._length = batch, batch.num_rows
+
+    @cached_property
+    def fields(self) -> Mapping[Any, Rows]:  # type: ignore[override]
+        names = self.batch.schema.names
+        return dict(zip(names, map(_rows_of, self.batch.columns, names), strict=True))
+
+    def take(self, rows: Ints) -> Columns:
+        try:
+            return ArrowTable(pc.call_function("take", [self.batch, _indices(rows)]))
+        except pa.ArrowNotImplementedError:
+            return super().take(rows)
+
+    @classmethod
+    def joiners(cls, parts: list[Self]) -> dict[Any, Callable[[], Rows]]:
+        table = pa.Table.from_batches([part.batch for part in parts])
+        return {
+            name: partial(_joined, column, name) for name, column in zip(table.column_names, table.columns, strict=True)
+        }
+
+    def kind(self) -> object:
+        return ArrowTable, self.batch.schema
 
 
 class ArrowColumn(Rows):
@@ -36,9 +64,8 @@ class ArrowColumn(Rows):
         return len(self.array)
 
     def take(self, rows: Ints) -> Rows:
-        indices = pa.Array.from_buffers(pa.int64(), len(rows), [None, pa.py_buffer(rows.astype(np.int64))])
         try:
-            taken = pc.call_function("take", [self.array, indices])
+            taken = pc.call_function("take", [self.array, _indices(rows)])
         except pa.ArrowNotImplementedError:
             # Some types, such as string_view, have no kernel for it.
             taken = pa.concat_arrays([self.array[:0], *(self.array.slice(row, 1) for row in rows.tolist())])
@@ -85,6 +112,16 @@ class ArrowColumn(Rows):
             raise ValueError(
                 f"column {self.name!r} has no Python value ({error}). Correct it, or leave it out with columns=[...]"
             ) from None
+
+
+def _indices(rows: Ints) -> Any:
+    return pa.Array.from_buffers(pa.int64(), len(rows), [None, pa.py_buffer(rows.astype(np.int64))])
+
+
+def _joined(column: Any, name: str) -> Rows:
+    if column.type.id in _NUMBERS and column.num_chunks > 1:
+        return _rows_of(column.combine_chunks(), name)
+    return concat([_rows_of(chunk, name) for chunk in column.chunks])
 
 
 def _rows_of(array: Any, name: str) -> Rows:

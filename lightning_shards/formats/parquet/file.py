@@ -48,6 +48,8 @@ class ParquetFile:
             self._metadata, self.checksum, _, self.first_rows = footer
             self._reader = self._open(0)
             self._leaves = self._select(columns)
+        self.width = len(self._leaves)
+        """The number of Parquet columns that are read."""
 
     def sizes(self) -> list[tuple[int, int]]:
         """For each row group: its decompressed bytes by the footer, and a lower bound on its bytes in memory."""

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 # A row group written as 4 MB takes a little more once read.
 _WHOLE_GROUP = 6 << 20
 _JOINED_BLOCK = 1 << 20
+_WIDEST = 48
 _ADVICE = (
     "Some row groups are large, and a row group can only be read from its start. Write the files with "
     "row groups of about 4 MB or less: pyarrow.parquet.write_table(..., row_group_size=<rows>)."
@@ -35,6 +36,7 @@ class Parquet(FileSource):
     """
 
     suffixes = (".parquet", ".parq", ".pq")
+    releases_gil = True
     _index_key = IndexKey("lightning_shards.sources.parquet", ("columns",))
 
     def __init__(self, paths: Paths, columns: Sequence[str] | None = None, **options: Any) -> None:
@@ -78,7 +80,7 @@ class Parquet(FileSource):
 
     def read_blocks(self, file: DataFile, blocks: Sequence[Block]) -> Iterator[Sequence[Any]]:
         parquet = _file_class()(file.stored, self.columns, file.notes["checksum"])
-        from ..arrow.rows import rows_of_table
+        from ..arrow.rows import ArrowTable
         from ..arrow.sizes import first_row_above
 
         for group, members in groupby(blocks, key=lambda block: block.offset):
@@ -93,7 +95,7 @@ class Parquet(FileSource):
                     if (row := first_row_above(batch, self.max_record_bytes)) is not None:
                         raise self._too_large(file, self.locate_in(file, block, before + row))
                     before += batch.num_rows
-                yield concat([rows_of_table(batch) for batch in batches])
+                yield concat(list(map(ArrowTable, batches)))
 
     def locate_in(self, file: DataFile, block: Block, row: int) -> str:
         return f"row {block.line + row}"
@@ -112,14 +114,14 @@ def _file_class() -> "type[ParquetFile]":
 def _batches_of(parquet: "ParquetFile", group: int, blocks: list[Block]) -> Iterator[tuple[Block, list[Any]]]:
     """Each of these consecutive blocks of one row group, with the Arrow batches that make it up."""
     at, end = parquet.first_rows[group : group + 2]
-    if blocks[0].records == end - at:
-        yield blocks[0], parquet.read_whole(group)
-        return
     rows = blocks[0].records
-    if blocks[0].line + rows == end:
+    # A stream holds pages of every column, so a group of many short columns takes less memory whole. It is faster too.
+    if rows == end - at or blocks[0].size * (end - at) // rows <= _JOINED_BLOCK * min(parquet.width, _WIDEST):
+        stream = iter(parquet.read_whole(group))
+    else:
         # The last block may be short, and skipping to it in batches of its size would be slow.
-        rows = max(rows, rows * _JOINED_BLOCK // blocks[0].size)
-    stream = parquet.stream(group, rows)
+        is_last = blocks[0].line + rows == end
+        stream = parquet.stream(group, max(rows, rows * _JOINED_BLOCK // blocks[0].size) if is_last else rows)
     batch = None
     for block in blocks:
         batches, row, stop = [], block.line, block.line + block.records

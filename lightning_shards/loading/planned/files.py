@@ -15,7 +15,7 @@ from ..options import Options
 from ..reader import Reader, WindowReader
 from ..stats import status_writer
 from .data import PlannedData
-from .source import plan_of
+from .source import plan_of, reading_threads
 
 
 class PlannedFiles(PlannedData):
@@ -55,7 +55,8 @@ class PlannedFiles(PlannedData):
             left = group.remaining(source.records)
             if skip < left.total:
                 plan = plan_of(source, self._options, self._options.buffer_bytes, self._files_plan.seed_of(group))
-                yield WindowReader(source, windows_of(plan.order(pass_number), left, skip)), left.total - skip
+                windows = windows_of(plan.order(pass_number), left, skip)
+                yield WindowReader(source, windows, threads=reading_threads(source, self._options)), left.total - skip
             skip = max(skip - left.total, 0)
 
 

@@ -1,8 +1,10 @@
 """One source with an index."""
 
+import os
 from typing import Any
 
 import numpy as np
+from torch.utils.data import get_worker_info
 
 from ...plan.position import PassPosition
 from ...plan.ranges import offsets_of
@@ -15,10 +17,12 @@ from ..options import Options
 from ..reader import Reader, WindowReader
 from .data import PlannedData
 
+_MOST_THREADS = 4
+
 
 class PlannedSource(PlannedData):
     def __init__(self, source: IndexedSource, options: Options, seed: int) -> None:
-        self._source, self.records = source, source.records
+        self._source, self._options, self.records = source, options, source.records
         self.plan = plan_of(source, options, options.buffer_bytes, seed)
         self.sharding = "stride" if self.plan.stride else "blocks"
         self.decodes_randomly = decoding_of(source.source).random
@@ -27,10 +31,17 @@ class PlannedSource(PlannedData):
         return self._source.fingerprint()
 
     def reader(self, position: PassPosition, rank: int) -> Reader:
-        return WindowReader(self._source, self.plan.phase(position).windows(rank, position.step))
+        windows = self.plan.phase(position).windows(rank, position.step)
+        return WindowReader(self._source, windows, threads=reading_threads(self._source, self._options))
 
     def explain(self, topology: Topology) -> tuple[str, float]:
         return explain_reading(self._source, self.plan, topology)
+
+
+def reading_threads(source: IndexedSource, options: Options) -> int:
+    """Workers already keep the cores busy. Without them, a source that can read in threads does."""
+    has_workers = options.num_workers or get_worker_info()
+    return min(os.cpu_count() or 1, _MOST_THREADS) if source.index.releases_gil and not has_workers else 1
 
 
 def plan_of(source: IndexedSource, options: Options, buffer: int, seed: int) -> Plan:

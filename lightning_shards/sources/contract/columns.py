@@ -1,6 +1,7 @@
 """Rows that are held column by column."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -34,8 +35,12 @@ class Columns(Rows):
 
     @classmethod
     def join(cls, parts: list[Self]) -> "Columns":
-        fields = {name: concat([part.fields[name] for part in parts]) for name in parts[0].fields}
-        return Columns(fields, sum(map(len, parts)))
+        return Columns({name: join() for name, join in cls.joiners(parts).items()}, sum(map(len, parts)))
+
+    @classmethod
+    def joiners(cls, parts: list[Self]) -> dict[Any, Callable[[], Rows]]:
+        """For each field, a function that lays its rows in all parts end to end."""
+        return {name: partial(concat, [part.fields[name] for part in parts]) for name in parts[0].fields}
 
     def kind(self) -> object:
         return Columns, *self.fields
@@ -62,8 +67,16 @@ class ArrayRows(Rows):
     def __len__(self) -> int:
         return len(self.array)
 
-    def take(self, rows: Ints) -> Rows:
-        return ArrayRows(self.array.take(rows, axis=0))
+    def take(self, rows: Ints, out: NDArray[Any] | None = None) -> "ArrayRows":
+        # In its default mode, `take` writes to a buffer first.
+        return ArrayRows(self.array.take(rows, 0, out, "wrap"))
+
+    def view(self, start: int, stop: int) -> Rows:
+        """These rows, with no copy. No conversion of them shares their memory."""
+        return ArrayRows(self.array[start:stop])
+
+    def has_nulls(self) -> bool:
+        return False
 
     def records(self) -> list[Any]:
         # A structured scalar is a view, like a row and unlike other scalars.
@@ -84,7 +97,7 @@ class ArrayRows(Rows):
         return self.array.copy() if self.array.dtype.kind in "biufc" else self.records()
 
     def for_collate(self) -> Rows:
-        return self
+        return self if self.array.flags.owndata else ArrayRows(self.array.copy())
 
     def stacked(self) -> Any | None:
         return self.array if self.array.dtype in _TORCH_TYPES else None
@@ -97,8 +110,16 @@ class Numbers(ArrayRows):
         """Where a float is null, the array holds NaN."""
         self.array, self.name, self.nulls = array, name, nulls
 
-    def take(self, rows: Ints) -> Rows:
-        return Numbers(self.array.take(rows, axis=0), self.name, None if self.nulls is None else self.nulls[rows])
+    def take(self, rows: Ints, out: NDArray[Any] | None = None) -> ArrayRows:
+        return Numbers(
+            self.array.take(rows, 0, out, "wrap"), self.name, None if self.nulls is None else self.nulls[rows]
+        )
+
+    def view(self, start: int, stop: int) -> Rows:
+        return Numbers(self.array[start:stop], self.name, None if self.nulls is None else self.nulls[start:stop])
+
+    def has_nulls(self) -> bool:
+        return self.nulls is not None
 
     def records(self) -> list[Any]:
         records: list[Any] = self.array.tolist()
@@ -114,7 +135,7 @@ class Numbers(ArrayRows):
         return Numbers(np.concatenate([part.array for part in parts]), parts[0].name, nulls)
 
     def column(self) -> Any:
-        if self.array.dtype.kind != "f" and (rows := self._null_rows()):
+        if self.nulls is not None and self.array.dtype.kind != "f" and (rows := self._null_rows()):
             cause = ValueError(
                 f"column {self.name!r} holds a null, which an array of {self.array.dtype} cannot. Leave such records "
                 f"out with `keep`, or use columns.get({self.name!r}), which gives a list with None"
@@ -126,7 +147,7 @@ class Numbers(ArrayRows):
         # uint64 may not fit, and the default collate turns a list into one tensor for each of its places.
         if self.array.ndim > 1 or self.array.dtype == np.uint64 or self._null_rows():
             return Records(self.records())
-        return Numbers(self.array.astype(_COLLATED_AS[self.array.dtype.kind], copy=False), self.name)
+        return Numbers(self.array.astype(_COLLATED_AS[self.array.dtype.kind]), self.name)
 
     def stacked(self) -> Any | None:
         is_plain = self.nulls is None and self.array.ndim == 1

@@ -41,6 +41,8 @@ class FileSource(Source):
 
     suffixes: ClassVar[tuple[str, ...]] = ()
     """The extensions to take from a folder, compression aside. Empty means all."""
+    releases_gil: ClassVar[bool] = False
+    """True if this class's own `read_blocks` spends its time in native code, and can run in several threads at once."""
     _index_key = IndexKey("lightning_shards.sources.files", ("max_record_bytes",))
 
     def __init__(
@@ -131,7 +133,9 @@ def list_files(source: FileSource, cache_dir: Path) -> list[StoredFile]:
 
 
 def index_files(source: FileSource, files: list[StoredFile], cache_dir: Path, quiet: bool = False) -> Index:
-    return index_of(files, source.scan, IndexCache(cache_dir, index_name(source)), quiet)
+    index = index_of(files, source.scan, IndexCache(cache_dir, index_name(source)), quiet)
+    reading_class = next(base for base in type(source).__mro__ if "read_blocks" in vars(base))
+    return replace(index, releases_gil=vars(reading_class).get("releases_gil") is True)
 
 
 def _if_unchanged(file: StoredFile, blocks: list[Block], read: Iterable[RawBlock]) -> Iterator[RawBlock]:

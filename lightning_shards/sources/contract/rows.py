@@ -181,9 +181,8 @@ class MissingFieldError(KeyError):
 class ColumnMap(MutableMapping[Any, Any]):
     """The columns of dict records, by name. Each is converted when it is first asked for."""
 
-    def __init__(self, rows: Rows) -> None:
-        self._rows = rows
-        self._columns: dict[Any, Any] = {}
+    def __init__(self, rows: Rows, ready: dict[Any, Any] | None = None) -> None:
+        self._rows, self._columns = rows, ready or {}
         self._deleted: set[Any] = set()
 
     def __getitem__(self, name: Any) -> Any:

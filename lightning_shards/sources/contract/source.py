@@ -44,6 +44,8 @@ class Index:
     """Why blocks are `joined`, and the cure. `plan` shows it where they make reading costly."""
     open_ended: bool = False
     """True if the length is unknown. Then `counts` is empty, and `read` starts at 0 and yields until the data ends."""
+    releases_gil: bool = False
+    """True if `read` spends its time in native code, and can run in several threads at once."""
 
 
 class Decoding(NamedTuple):
