@@ -1,21 +1,27 @@
 """Samples of uneven length: measuring them, cutting them short, and the default collates that pad and pack them."""
 
+import struct
 from collections.abc import Mapping, Sequence
-from itertools import pairwise
+from contextlib import suppress
+from itertools import chain, pairwise
 from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from ..errors import OptionError
+from ..plan.ranges import offsets_of
 from .collate import CollateError, check_keys, collate
 
 # What torch's losses and Hugging Face's models leave out.
 _IGNORED_LABEL = -100
+# The check for a dict is much quicker than that for the abstract class.
+_MAPPINGS = (dict, Mapping)
 
 
 def default_sample_length(sample: Any) -> int:
-    tokens = sample.get("input_ids") if isinstance(sample, Mapping) else sample
+    tokens = sample.get("input_ids") if isinstance(sample, _MAPPINGS) else sample
     if isinstance(tokens, list) or getattr(tokens, "ndim", 0) > 0:
         return len(tokens)  # type: ignore[arg-type]
     raise OptionError(
@@ -26,7 +32,7 @@ def default_sample_length(sample: Any) -> int:
 
 def truncate(sample: Any, length: int, longest: int) -> Any:
     """A sequence cut short, or a dict with each field of that length cut short. Anything else stays as it is."""
-    if isinstance(sample, Mapping):
+    if isinstance(sample, _MAPPINGS):
         return {key: truncate(value, length, longest) for key, value in sample.items()}
     return sample[:longest] if _length(sample) == length else sample
 
@@ -34,32 +40,37 @@ def truncate(sample: Any, length: int, longest: int) -> Any:
 def collate_padded(samples: list[Any], pad_id: int) -> dict[str, Any]:
     """Pads each field that has a value per token, and adds `attention_mask`."""
     fields, lengths = _fields(samples)
-    real = torch.arange(max(lengths)) < torch.tensor(lengths)[:, None]
+    real = np.arange(max(lengths)) < np.array(lengths)[:, None]
     batch = {
-        key: _spread(column, real, key, pad_id) if _per_token(column, lengths) else collate(column, f"sample[{key!r}]")
+        key: _spread(_joined(column, key), real, key, pad_id)
+        if _per_token(column, lengths)
+        else collate(column, f"sample[{key!r}]")
         for key, column in fields.items()
     }
-    return batch if "attention_mask" in batch else {**batch, "attention_mask": real.long()}
+    return batch if "attention_mask" in batch else {**batch, "attention_mask": torch.from_numpy(real.astype(np.int64))}
 
 
 def collate_packs(packs: list[list[Any]], length: int, pad_id: int) -> dict[str, Any]:
     """Lays each pack's samples end to end. A field without a value per token becomes a list for each pack."""
-    fields, lengths = _fields([sample for pack in packs for sample in pack])
-    bounds = np.cumsum([0, *map(len, packs)]).tolist()
-    spans = list(pairwise(bounds))
-    real = torch.arange(length) < torch.tensor([sum(lengths[begin:end]) for begin, end in spans])[:, None]
-    fields["position_ids"] = [np.arange(size) for size in lengths]
-    fields["segment_ids"] = [np.full(lengths[i], i - begin + 1) for begin, end in spans for i in range(begin, end)]
-    return {
-        key: _spread(column, real, key, pad_id)
+    fields, lengths = _fields(list(chain.from_iterable(packs)))
+    counts = np.array(list(map(len, packs)))
+    firsts, starts = offsets_of(counts), offsets_of(np.array(lengths))
+    real = np.arange(length) < np.diff(starts[firsts])[:, None]
+    batch = {
+        key: _spread(_joined(column, key), real, key, pad_id)
         if _per_token(column, lengths)
-        else [column[begin:end] for begin, end in spans]
+        else [column[begin:end] for begin, end in pairwise(firsts.tolist())]
         for key, column in fields.items()
     }
+    positions = np.arange(starts[-1]) - np.repeat(starts[:-1], lengths)
+    segments = np.repeat(np.arange(1, len(lengths) + 1) - np.repeat(firsts[:-1], counts), lengths)
+    for key, values in ("position_ids", positions), ("segment_ids", segments):
+        batch[key] = _spread(torch.from_numpy(values), real, key, pad_id)
+    return batch
 
 
 def _fields(samples: list[Any]) -> tuple[dict[str, list[Any]], list[int]]:
-    records = [sample if isinstance(sample, Mapping) else {"input_ids": sample} for sample in samples]
+    records = [sample if isinstance(sample, _MAPPINGS) else {"input_ids": sample} for sample in samples]
     check_keys(records, "sample")
     lengths = [_length(record.get("input_ids")) for record in records]
     if -1 in lengths:
@@ -78,20 +89,32 @@ def _per_token(column: Sequence[Any], lengths: list[int]) -> bool:
     return list(map(_length, column)) == lengths
 
 
-def _spread(column: Sequence[Any], real: torch.Tensor, key: str, pad_id: int) -> torch.Tensor:
-    """The values one after another in the places where `real` is true, and padding elsewhere."""
+def _joined(column: Sequence[Any], key: str) -> torch.Tensor:
+    """The samples' values one after another."""
+    pieces = [value for value in column if len(value)]
+    if set(map(type, pieces)) == {list} and type(pieces[0][0]) is int:
+        # Several times faster than NumPy, which first looks for the type of each item.
+        with suppress(struct.error, TypeError, ValueError, RuntimeError):
+            packed = bytearray().join([struct.pack(f"{len(piece)}q", *piece) for piece in pieces])
+            return torch.frombuffer(packed, dtype=torch.int64)
     try:
-        pieces = [
-            torch.as_tensor(np.array(value) if isinstance(value, list) else value) for value in column if len(value)
-        ]
-        flat = torch.cat(pieces) if pieces else torch.zeros(0, dtype=torch.int64)
+        tensors = [torch.as_tensor(np.array(value) if isinstance(value, list) else value) for value in pieces]
+        flat = torch.cat(tensors) if tensors else torch.zeros(0, dtype=torch.int64)
     except (TypeError, ValueError, RuntimeError) as error:
         raise CollateError(
             f"The default collate cannot pad sample[{key!r}]: {error}. Override the `collate` hook."
         ) from error
     # Embeddings and losses want int64, and an unsigned type could not hold the ignored label.
-    flat = flat if flat.is_floating_point() or flat.dtype is torch.bool else flat.long()
+    return flat if flat.is_floating_point() or flat.dtype is torch.bool else flat.long()
+
+
+def _spread(flat: torch.Tensor, real: NDArray[np.bool_], key: str, pad_id: int) -> torch.Tensor:
+    """The values in the places where `real` is true, and padding elsewhere."""
     filler = {"input_ids": pad_id, "labels": _IGNORED_LABEL}.get(key, 0)
     spread = flat.new_full((*real.shape, *flat.shape[1:]), filler)
-    spread[real] = flat
+    if flat.dtype is torch.int64 and flat.is_cpu:
+        # NumPy copies each stretch of the mask at once, where torch first lists every index.
+        spread.numpy()[real] = flat.numpy()
+    else:
+        spread[torch.from_numpy(real)] = flat
     return spread

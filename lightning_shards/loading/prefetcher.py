@@ -51,7 +51,7 @@ class Tasks:
 
     def adapt(self, result: Result) -> None:
         # Reading comes in bursts, a window at a time, and says nothing of the next task.
-        seconds = result.seconds.total() - result.seconds["read"]
+        seconds = result.seconds.total() - result.longest_read
         share = max(seconds / _SECONDS_PER_TASK, result.size / _BYTES_PER_TASK, 0.5)
         self.steps = max(min(int(result.task.steps / share), _MOST_PER_TASK), 1)
 

@@ -78,7 +78,7 @@ class WindowReader:
         self._at, rows = stop, window.rows(start, stop)
         if stop - start < most:
             # A copy, so that this window can go before the next is read.
-            rows = rows.take(np.arange(stop - start))
+            rows = rows.slice(0, stop - start)
         indexes = np.arange(plan_index, plan_index + stop - start)
         return Chunk(rows, window.ids[start:stop] + source.first_id, indexes, self._part, source)
 

@@ -126,7 +126,7 @@ class Spec:
         measure = None
         if batching and longest is not None:
             measure = Measure(hooks.sample_length or default_sample_length, longest, batching)
-        stages: list[Stage] = [Decode(to_records if hooks.any_overridden or self.synced else to_batch)]
+        stages: list[Stage] = [Decode(to_records if hooks.any_overridden or batching else to_batch)]
         if hooks.transform_batch:
             before = [PerRecord(split, keep, keeps_form=True)] if keep else []
             stages, keep = [Decode(to_columns), *before, TransformBatch(split, hooks.transform_batch)], None
@@ -147,6 +147,13 @@ class Spec:
     def joins_windows(self) -> bool:
         """Whether a step that lies in two windows is decoded as one chunk. Random draws would show the difference."""
         return bool(self.hooks.transform_batch) or not self.data.decodes_randomly
+
+    @property
+    def steps_at_once(self) -> int:
+        """Where no code of the user's could tell, small steps are read and decoded together, to spare the calls."""
+        if self.synced or self.hooks.any_overridden or self.data.decodes_randomly or self.data.reads_by_step:
+            return 1
+        return max(_RECORDS_PER_STEP_IN_BULK // self.options.batch_size, 1)
 
     # The batcher.
 

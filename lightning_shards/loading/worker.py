@@ -1,15 +1,17 @@
 """One worker's work: it reads a step, runs the stages, and hands the result to the batcher's half in the worker."""
 
 from collections import Counter
+from collections.abc import Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import groupby
+from itertools import accumulate, groupby, pairwise
 from operator import attrgetter
 from time import perf_counter
 from typing import Any, NamedTuple
 
 from ..batching.batcher import StepChunks
+from ..errors import DataError
 from ..generators import borrowed_generators, seed_generators
 from ..plan.hashing import key_of
 from ..plan.position import PassPosition, plan_index_of
@@ -36,6 +38,8 @@ class Result:
     outputs: list[Any] = field(default_factory=list)
     error: Exception | None = None
     seconds: Seconds = field(default_factory=Counter)
+    longest_read: float = 0.0
+    """In seconds. That read has loaded a window, if any has."""
     size: int = 0
     """Bytes sent between processes."""
 
@@ -52,21 +56,23 @@ class Worker:
         self._spec, self._rank, self._status = spec, rank, status
         self._seeds, self._joins, self._pads = spec.seeds_steps, spec.joins_windows, not spec.synced
         self._stages, self._skips, self._finish = spec.stages, spec.skips, spec.batcher_type.in_worker
+        self._at_once = spec.steps_at_once
         self._reader: Reader | None = None
         self._expected: PassPosition | None = None
 
     def run(self, task: Task) -> Result:
         result, position, stride = Result(task), task.position, task.position.topology.workers
-        self._seconds, self._clock = result.seconds, perf_counter()
+        self._result, self._clock = result, perf_counter()
         set_status_writer(partial(self._status.write, position.step % stride) if self._status else lambda text: None)
         try:
             if position != self._expected:
                 self.close()
                 self._schedule = self._spec.data.schedule(position)
-            for step in range(position.step, position.step + task.steps * stride, stride):
-                result.outputs.append(self._step(position, step))
-            self._expected = position.at(step + stride)
-            if step + stride >= self._schedule.steps:
+            steps = range(position.step, position.step + task.steps * stride, stride)
+            for first in range(0, task.steps, self._at_once):
+                result.outputs.extend(self._steps(position, steps[first : first + self._at_once]))
+            self._expected = position.at(steps.stop)
+            if steps.stop >= self._schedule.steps:
                 self.close()
         except Exception as error:
             result.error = error
@@ -89,12 +95,28 @@ class Worker:
             self._reader.close()
         self._reader = self._expected = None
 
-    def _step(self, phase: PassPosition, step: int) -> Any:
+    def _steps(self, phase: PassPosition, steps: range) -> Iterator[Any]:
+        sizes = [self._schedule.size(step, self._rank) for step in steps]
+        if len(steps) == 1 or not all(sizes):
+            yield from map(partial(self._step, phase), steps, sizes)
+            return
+        (raw,) = self._read(phase, steps[0], sum(sizes))
+        self._lap("read")
+        skips = self._skips()
+        try:
+            done: Chunk | None = run_stages(self._stages, raw, skips, self._lap)
+        except DataError:
+            done = None  # It is raised again below, after the steps that come before it.
+        for start, stop in pairwise(accumulate(sizes, initial=0)):
+            chunk = done.slice(start, stop) if done else run_stages(self._stages, raw.slice(start, stop), skips)
+            yield self._finish(StepChunks([chunk], skips.counts), self._spec.collator)
+        self._lap("collate")
+
+    def _step(self, phase: PassPosition, step: int, size: int) -> Any:
         spec = self._spec
         if self._seeds:
             split, place = spec.hooks.split, (phase.pass_number, len(phase.past), step, self._rank)
             seed_generators(key_of(spec.seed, split, split.name, *place))
-        size = self._schedule.size(step, self._rank)
         chunks = self._read(phase, step, size) if size else self._padding(phase.at(step)) if self._pads else []
         self._lap("read")
         skips = self._skips()
@@ -122,6 +144,8 @@ class Worker:
 
     def _lap(self, stage: str) -> None:
         """Books the time since the last call."""
-        now = perf_counter()
-        self._seconds[stage] += now - self._clock
+        result, now = self._result, perf_counter()
+        result.seconds[stage] += now - self._clock
+        if stage == "read":
+            result.longest_read = max(result.longest_read, now - self._clock)
         self._clock = now

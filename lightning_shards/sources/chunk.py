@@ -36,6 +36,11 @@ class Chunk:
         taken = self.rows.take(rows) if taken is None else taken
         return Chunk(taken, self.ids[rows], self.plan_index[rows], self.part, self.source, lengths)
 
+    def slice(self, start: int, stop: int) -> "Chunk":
+        lengths = None if self.lengths is None else self.lengths[start:stop]
+        rows = self.rows.slice(start, stop)
+        return Chunk(rows, self.ids[start:stop], self.plan_index[start:stop], self.part, self.source, lengths)
+
     def locate(self, row: int) -> str:
         assert self.source is not None
         return self.source.locate(int(self.ids[row]))

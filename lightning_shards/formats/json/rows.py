@@ -15,7 +15,7 @@ from ...sources.contract.rows import Records, Rows, pick
 
 Decode = Callable[[Any], Any]
 
-_DTYPES: dict[type, Any] = {int: np.int64, float: np.float64, bool: np.bool_, str: None}
+_DTYPES: dict[type, Any] = {int: np.int64, float: np.float64, bool: np.bool_}
 _FAILURES = ValueError, TypeError, AttributeError, OverflowError, RecursionError, msgspec.MsgspecError
 # Lines are decoded as one array with this number between them. It is in every second place only if each line
 # is exactly one value, since no line can know it, and the line break keeps it out of strings.
@@ -71,23 +71,29 @@ def decode_columns(lines: list[Any]) -> Columns | None:
         objects = decode and decode_all(lines, decode)
         if not objects:
             return None
-        fields: dict[str, Rows] = {}
-        for number, (key, value) in enumerate(first.items()):
-            column, dtype = map(attrgetter(f"f{number}"), objects), _DTYPES[type(value)]
-            fields[key] = (
-                Records(list(column)) if dtype is None else Numbers(np.fromiter(column, dtype, len(lines)), key)
-            )
+        fields = {
+            key: _column(list(map(attrgetter(f"f{number}"), objects)), type(value), key)
+            for number, (key, value) in enumerate(first.items())
+        }
         return Columns(fields, len(lines))
     except _FAILURES:
         return None
 
 
+def _column(values: list[Any], kind: type, name: str) -> Rows:
+    # What the default collate makes of ints among floats depends on which comes first in a batch.
+    if kind is str or (kind is float and int in set(map(type, values))):
+        return Records(values)
+    return Numbers(np.fromiter(values, _DTYPES[kind], len(values)), name)
+
+
 @lru_cache(64)
 def _decoder(keys: tuple[str, ...], kinds: tuple[type, ...]) -> Decode | None:
-    if not all(kind in _DTYPES for kind in kinds):
+    if not all(kind in _DTYPES or kind is str for kind in kinds):
         return None
     names = [f"f{number}" for number in range(len(keys))]
-    fields, rename = list(zip(names, kinds, strict=True)), dict(zip(names, keys, strict=True))
+    fields: Any = [(name, float | int if kind is float else kind) for name, kind in zip(names, kinds, strict=True)]
+    rename = dict(zip(names, keys, strict=True))
     try:
         shape: Any = msgspec.defstruct("Record", fields, rename=rename, forbid_unknown_fields=True, gc=False)
     except ValueError:

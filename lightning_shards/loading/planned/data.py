@@ -20,6 +20,8 @@ class PlannedData(ABC):
     decodes_randomly: bool
     """Whether decoding may draw random numbers, so that the generators must be seeded for it."""
     has_ids = True
+    reads_by_step = False
+    """True if reading several steps in one call would give their records in another order."""
 
     def schedule(self, position: PassPosition) -> Schedule:
         return self.plan.schedule(position)

@@ -19,6 +19,8 @@ from .source import explain_reading, plan_of
 
 
 class PlannedMix(PlannedData):
+    reads_by_step = True
+
     def __init__(self, mix: IndexedSource, options: Options, seed: int, advances: bool) -> None:
         parts, counts = mix.index.details
         self._mix, self.records = mix, mix.records

@@ -28,6 +28,9 @@ class Columns(Rows):
     def take(self, rows: Ints) -> "Columns":
         return Columns({name: field.take(rows) for name, field in self.fields.items()}, len(rows))
 
+    def slice(self, start: int, stop: int) -> "Columns":
+        return Columns({name: field.slice(start, stop) for name, field in self.fields.items()}, stop - start)
+
     def records(self) -> list[Any]:
         names = list(self.fields)
         values = zip(*(field.records() for field in self.fields.values())) if names else [()] * self._length  # noqa: B905
@@ -71,7 +74,12 @@ class ArrayRows(Rows):
         # In its default mode, `take` writes to a buffer first.
         return ArrayRows(self.array.take(rows, 0, out, "wrap"))
 
-    def view(self, start: int, stop: int) -> Rows:
+    def slice(self, start: int, stop: int) -> Rows:
+        rows = self.view(start, stop)
+        rows.array = rows.array.copy()
+        return rows
+
+    def view(self, start: int, stop: int) -> "ArrayRows":
         """These rows, with no copy. No conversion of them shares their memory."""
         return ArrayRows(self.array[start:stop])
 
@@ -115,7 +123,7 @@ class Numbers(ArrayRows):
             self.array.take(rows, 0, out, "wrap"), self.name, None if self.nulls is None else self.nulls[rows]
         )
 
-    def view(self, start: int, stop: int) -> Rows:
+    def view(self, start: int, stop: int) -> ArrayRows:
         return Numbers(self.array[start:stop], self.name, None if self.nulls is None else self.nulls[start:stop])
 
     def has_nulls(self) -> bool:

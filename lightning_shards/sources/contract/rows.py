@@ -31,6 +31,10 @@ class Rows(Sequence[Any]):
     def join(cls, parts: list[Self]) -> "Rows":
         """Parts of one `kind`, laid end to end."""
 
+    def slice(self, start: int, stop: int) -> "Rows":
+        """As `take`, for neighbouring rows."""
+        return self.take(np.arange(start, stop))
+
     def kind(self) -> object:
         """Equal for rows that can be joined with no change to any value."""
         return type(self)
@@ -85,6 +89,9 @@ class Records(Rows):
 
     def take(self, rows: Ints) -> Self:
         return type(self)(pick(self.items, rows))
+
+    def slice(self, start: int, stop: int) -> Self:
+        return type(self)(self.items[start:stop])
 
     def records(self) -> list[Any]:
         return self.items
