@@ -22,12 +22,12 @@ class CollateError(ShardsError):
 
 def collate_rows(rows: Rows, field: str = "sample") -> Any:
     """What `collate` gives for the records. Arrays and tensors become the batch as they are."""
-    if isinstance(rows, Columns):
-        return {name: collate_rows(column, f"{field}[{name!r}]") for name, column in rows.fields.items()}
     stacked = rows.stacked()
     if stacked is None:
+        if isinstance(rows, Columns):
+            return {name: collate_rows(column, f"{field}[{name!r}]") for name, column in rows.fields.items()}
         return collate(rows.records(), field)
-    if isinstance(stacked, torch.Tensor):
+    if not isinstance(stacked, np.ndarray):
         return stacked
     # A hook may return a view, or an array that is read-only.
     return torch.from_numpy(stacked if stacked.flags.carray else stacked.copy())

@@ -8,7 +8,7 @@ depends only on the states, so a run that is resumed from them makes the same mo
 import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import groupby
 from time import perf_counter
 from typing import Any
@@ -55,7 +55,7 @@ class SyncedBatcher(Batcher):
 
     def batches(self, position: PassPosition) -> Iterator[tuple[Batch, PassPosition]]:
         if self._alone and len(position.buffers) > 1:
-            position = replace(position, buffers=(position.buffers[self._settings.rank or 0],))
+            position = position._replace(buffers=(position.buffers[self._settings.rank or 0],))
         while batch := self._next(position):
             position = self._expected = position.at(position.step + 1, tuple(self._states))
             yield batch, position

@@ -26,6 +26,7 @@ from .stages.transform import Measure, PerRecord, TransformBatch
 # With `batching`, a step of the plan has so many records, whatever the batch size. Checkpoints refer to these.
 _RECORDS_PER_STEP = 64
 _RECORDS_PER_STEP_IN_BULK = 512
+_RECORDS_AT_ONCE = 2048
 
 
 @dataclass(frozen=True, eq=False)
@@ -153,7 +154,7 @@ class Spec:
         """Where no code of the user's could tell, small steps are read and decoded together, to spare the calls."""
         if self.synced or self.hooks.any_overridden or self.data.decodes_randomly or self.data.reads_by_step:
             return 1
-        return max(_RECORDS_PER_STEP_IN_BULK // self.options.batch_size, 1)
+        return max(_RECORDS_AT_ONCE // self.options.batch_size, 1)
 
     # The batcher.
 

@@ -1,8 +1,8 @@
 """A position in the data as plain values, for checkpoints. docs/resume.md describes the format."""
 
 from collections.abc import Mapping
-from dataclasses import astuple, dataclass
-from typing import Any
+from dataclasses import astuple
+from typing import Any, NamedTuple
 
 from ..errors import START_AFRESH, ResumeError
 from ..plan.position import BufferState, PassPosition, PastPhase
@@ -13,8 +13,7 @@ FORMAT_KEY = "lightning_shards_format"
 FORMAT_VERSION = 1
 
 
-@dataclass(frozen=True)
-class EpochPosition:
+class EpochPosition(NamedTuple):
     epoch: int
     done: int
     """Steps taken in this epoch."""

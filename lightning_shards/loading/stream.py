@@ -3,7 +3,6 @@
 import math
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import replace
 from itertools import islice
 from typing import Any
 
@@ -107,7 +106,7 @@ class BatchStream:
                 f"This state was taken without a process group, so it knows how far rank {state['only_rank']} got and "
                 "nothing of the others. It resumes only that rank, on the same topology and with the same batching."
             )
-        return at if same else replace(at, position=position.new_phase(spec.topology))
+        return at if same else at._replace(position=position.new_phase(spec.topology))
 
     def worker_pids(self) -> list[int]:
         return self._prefetcher.pool.pids() if self._prefetcher else []

@@ -56,9 +56,8 @@ class PastPhase:
     """The plan indexes of records in those steps that were not trained on."""
 
 
-@dataclass(frozen=True)
-class PassPosition:
-    """The next step to train on."""
+class PassPosition(NamedTuple):
+    """The next step to train on. It is a tuple because several are made and compared at each step."""
 
     pass_number: int
     topology: Topology

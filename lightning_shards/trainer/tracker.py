@@ -117,10 +117,10 @@ class Tracker:
             return loader.first_position(epoch)
         if last is not loader and not _same_order(last, loader):
             fresh = at.position.next_pass() if at.position.step or at.position.past else at.position
-            at = replace(at, position=fresh)
+            at = at._replace(position=fresh)
         old, new = last.stream.spec, loader.stream.spec
         moved = old.topology != new.topology or old.options != new.options
-        return replace(at, position=at.position.new_phase(new.topology)) if moved else at
+        return at._replace(position=at.position.new_phase(new.topology)) if moved else at
 
     def _resume(self, loader: TrainLoader, epoch: int) -> EpochPosition:
         trainer = self.trainer
@@ -145,7 +145,7 @@ class Tracker:
                 raise
             # The unbroken run, too, would have started afresh on the data that it reloaded for this epoch.
             at = EpochPosition(state["epoch"], 0, PassPosition(state["pass"], loader.stream.spec.topology))
-            at = replace(at, position=at.position.next_pass()) if loader.stream.spec.options.steps_per_epoch else at
+            at = at._replace(position=at.position.next_pass()) if loader.stream.spec.options.steps_per_epoch else at
         if progress.closed:
             at, progress = loader.stream.next_epoch(at), Progress(progress.batches, progress.logged_steps)
         left = 0 if progress.ended else loader.stream.steps_left(at)
@@ -155,7 +155,7 @@ class Tracker:
                 # A share of the epoch is a share of the records, whereas a number of steps stays one.
                 done = whole - left if isinstance(trainer.limit_train_batches, float) else at.done
                 left = min(left, max(int(total) - done, 0))
-            at = replace(at, done=int(total) - left)
+            at = at._replace(done=int(total) - left)
         if not progress.ended and at.done >= total:
             progress = replace(progress, ended=True, owes_validation=True)
         loops.rewrite_loops(trainer, at.epoch, at.done, progress)
