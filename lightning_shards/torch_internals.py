@@ -26,7 +26,7 @@ def default_store() -> Any:
 
 
 def stop_workers(loader: Any) -> None:
-    """Ends a `DataLoader`'s persistent workers. It starts new ones when it is used again."""
+    """Ends a `DataLoader`'s persistent workers, even if a traceback still refers to its iterator."""
     running, loader._iterator = loader._iterator, None
     if running is not None:
         running._shutdown_workers()

@@ -14,6 +14,7 @@ from ..batching.messages import Message
 from ..generators import THIS_THREAD
 from ..torch_internals import stop_workers, worker_pids
 from .options import Options
+from .ring import Ring
 from .transport import open_result, pack_result
 from .worker import Result, Task, Worker
 
@@ -127,36 +128,56 @@ def _in_threads(workers: list[Worker], tasks: Iterator[Task], options: Options) 
 class _TaskDataset(Dataset[Message]):
     """A map-style dataset whose indices are tasks, which makes `DataLoader` a pool of ordered workers."""
 
-    def __init__(self, worker: Worker) -> None:
-        self._worker = worker
+    def __init__(self, worker: Worker, ring: Ring) -> None:
+        self._worker, self._ring = worker, ring
 
-    def __getitem__(self, task: Task) -> Message:
-        return pack_result(self._worker.run(task))
+    def __getitem__(self, numbered: tuple[int, Task]) -> Message:
+        number, task = numbered
+        message = pack_result(self._worker.run(task))
+        message.body = self._ring.put(number, message.body)
+        return message
+
+
+class _Numbered:
+    def __init__(self, tasks: Iterable[Task]) -> None:
+        self._tasks = tasks
+
+    def __iter__(self) -> Iterator[tuple[int, Task]]:
+        return enumerate(self._tasks)
 
 
 class _Processes(Pool):
     def __init__(self, worker: Worker, tasks: Iterable[Task], options: Options) -> None:
-        self._loader = DataLoader(
-            _TaskDataset(worker),
-            batch_size=None,
-            sampler=tasks,
-            collate_fn=_unchanged,
-            num_workers=options.num_workers,
-            pin_memory=options.pins,
-            prefetch_factor=options.prefetch_factor or PREFETCH_FACTOR,
-            persistent_workers=True,
-            multiprocessing_context=options.multiprocessing_context,
-            generator=torch.Generator(),  # Without its own, DataLoader draws on the global one.
-        )
+        self._worker, self._tasks, self._options = worker, tasks, options
+        self._loader: DataLoader[Message] | None = None
 
     def start(self) -> Iterator[Result]:
+        if self._loader is None:
+            options = self._options
+            prefetch_factor = options.prefetch_factor or PREFETCH_FACTOR
+            # DataLoader gives out a task only once it has received a result, and waits for its workers to restart.
+            ring = Ring(prefetch_factor * options.num_workers + 1)
+            self._loader = DataLoader(
+                _TaskDataset(self._worker, ring),
+                batch_size=None,
+                sampler=_Numbered(self._tasks),
+                collate_fn=_unchanged,
+                num_workers=options.num_workers,
+                pin_memory=options.pins,
+                prefetch_factor=prefetch_factor,
+                persistent_workers=True,
+                multiprocessing_context=options.multiprocessing_context,
+                generator=torch.Generator(),  # Without its own, DataLoader draws on the global one.
+            )
         return map(open_result, self._loader)
 
     def close(self) -> None:
-        stop_workers(self._loader)
+        loader, self._loader = self._loader, None
+        if loader is not None:
+            stop_workers(loader)
 
     def pids(self) -> list[int]:
-        return worker_pids(self._loader)
+        return [] if self._loader is None else worker_pids(self._loader)
 
 
 def _unchanged(message: Any) -> Any:

@@ -1,3 +1,6 @@
+import time
+from itertools import islice
+
 import psutil
 import pytest
 import torch
@@ -50,3 +53,21 @@ def test_a_batch_that_cannot_be_pickled_is_an_error_and_no_hang():
 
     with pytest.raises(ShardsError, match="cannot be sent from its worker"):
         list(Lambdas(FromDataset(range(8)), num_workers=1).loader("train"))
+
+
+class Sized(ShardedDataModule):
+    """Messages that are too small for the shared ring, that go through it, and that are too large."""
+
+    def collate(self, samples, split):
+        (number,) = samples
+        time.sleep(0.002 * (number % 3))
+        return number, bytes([number]) * [100, 300_000, 900_000, 60_000, 5_000_000][number % 5]
+
+
+@pytest.mark.parametrize("prefetch_factor", [1, 3])
+def test_messages_of_any_size_stay_whole_while_workers_run_ahead_and_restart(prefetch_factor):
+    data = Sized(FromDataset(range(60)), batch_size=1, num_workers=3, prefetch_factor=prefetch_factor, shuffle=False)
+    loader = data.loader("train")
+    for count in 7, 1, 60, 60:
+        slow = [time.sleep(0.003) or batch for batch in islice(loader, count)]
+        assert slow == [data.collate([number], "train") for number in range(count)]
