@@ -36,6 +36,7 @@ TABLES = {
     "transform_batch, 2 workers": partial(table.ours, num_workers=2),
     "own format": table.own_format,
 }
+TENFOLD = {"transform_batch": table.ours, "16MB buffer": partial(table.ours, shuffle_buffer="16MB")}
 JSONL = {
     "recipe": jsonl.recipe,
     "no hook": jsonl.ours,
@@ -45,19 +46,17 @@ JSONL = {
 }
 # For each set of files: its job, and the loaders. Those named "release" run the code of that commit.
 JOBS = {
-    "table": (table, TABLES | {"transform": table.per_record, "release, transform": table.per_record}),
+    "table": (table, TABLES | {"release, transform": table.per_record}),
     "table-small-groups": (table, TABLES),
-    "table-tenfold": (
-        table,
-        {"transform_batch": table.ours, "16MB buffer": partial(table.ours, shuffle_buffer="16MB")},
-    ),
+    "table-tenfold": (table, TENFOLD),
+    "table-small-groups-tenfold": (table, TENFOLD),
     "text": (
         text,
         {
             "tuned loop": text.tuned_loop,
             "transform_batch": text.ours,
             "Hugging Face": text.hugging_face,
-            "transform": partial(text.ours, in_bulk=False),
+            "release, transform": partial(text.ours, in_bulk=False),
         },
     ),
     "jsonl": (jsonl, JSONL),
@@ -69,11 +68,14 @@ RATIOS = [
         for files in ("table", "table-small-groups")
         for one, other in [
             ("transform_batch", "tuned loop"),
-            ("transform_batch, 2 workers", "tuned loop"),
+            ("transform_batch", "plain loop"),
             ("own format", "transform_batch"),
         ]
     ),
-    (("table-tenfold", "transform_batch"), ("table", "transform_batch")),
+    *(
+        ((f"{files}-tenfold", "transform_batch"), (files, "transform_batch"))
+        for files in ("table", "table-small-groups")
+    ),
     (("text", "transform_batch"), ("text", "tuned loop")),
     (("text", "transform_batch"), ("text", "Hugging Face")),
     *(
@@ -86,17 +88,18 @@ RATIOS = [
 
 def make(name, root):
     folder = root / name
-    if name == "table-tenfold":
-        make("table", root)
-    if not folder.exists():
-        {
-            "table": lambda: table.make(folder),
-            "table-small-groups": lambda: table.make(folder, row_group=10_000),
-            "table-tenfold": lambda: table.repeat(folder, root / "table", 10),
-            "text": lambda: text.make(folder, ENVIRONMENT),
-            "jsonl": lambda: jsonl.make(folder, 15),
-            "jsonl-130MB": lambda: jsonl.make(folder, 130),
-        }[name]()
+    if folder.exists():
+        return
+    if name.endswith("-tenfold"):
+        make(original := name.removesuffix("-tenfold"), root)
+        return table.repeat(folder, root / original, 10)
+    {
+        "table": lambda: table.make(folder),
+        "table-small-groups": lambda: table.make(folder, row_group=10_000),
+        "text": lambda: text.make(folder, ENVIRONMENT),
+        "jsonl": lambda: jsonl.make(folder, 15),
+        "jsonl-130MB": lambda: jsonl.make(folder, 130),
+    }[name]()
 
 
 def megabytes(field):
@@ -161,7 +164,13 @@ def report(results):
     for (name, loader), measured in results.items():
         rates, memory = [rate / 1000 for rate, _ in measured], median(added for _, added in measured)
         spread = f"{min(rates):,.0f} to {max(rates):,.0f}"
-        print_row(name, loader, f"{median(rates):,.0f} {JOBS[name][0].UNIT}", spread, f"{memory:.0f}")
+        print_row(
+            name,
+            loader,
+            f"{median(rates):,.0f} {JOBS[name][0].UNIT}",
+            spread,
+            "" if "workers" in loader else f"{memory:.0f}",
+        )
     print()
     print_header("Rate of", "Against", "Median of the rounds' ratios", "Range")
     for one, other in RATIOS:

@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 import torch
 
 FEATURES = [f"f{number}" for number in range(40)]
-WIDTH, BATCH, FILES, ROWS = 32, 1024, 8, 62_500
+WIDTH, BATCH, FILES, ROWS = 32, 1024, 16, 62_500
 UNIT = "rows"
 
 

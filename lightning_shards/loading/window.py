@@ -62,7 +62,9 @@ class _TableWindow(Window):
         names = sorted(joiners, key=targets.__contains__)
         prepared = dict(zip(names, in_threads(prepare, names), strict=True))
         self._fields = {name: prepared[name] for name in joiners}
-        self._not_plain = [name for name in targets if name not in self._in_order or self._in_order[name].has_nulls()]
+        self._not_plain = [
+            name for name in targets if name not in self._in_order or not self._in_order[name].is_plain()
+        ]
 
     def rows(self, start: int, stop: int) -> Rows:
         return _TableSlice(self, start, stop)
@@ -98,6 +100,12 @@ class _TableSlice(Columns):
 
     def field(self, name: Any) -> Rows:
         return self._window.field(name, self._start, self._stop)
+
+    def column_of(self, name: Any) -> Any:
+        field = self.field(name)
+        if isinstance(field, ArrayRows) and field.is_plain() and field.array.flags.owndata:
+            return field.array  # It was copied out of the window just now.
+        return field.column()
 
     def columns(self) -> ColumnMap:
         return ColumnMap(self, self._window.plain_columns(self._start, self._stop))

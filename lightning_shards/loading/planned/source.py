@@ -76,5 +76,5 @@ def explain_reading(source: IndexedSource, plan: Plan, topology: Topology) -> tu
 
 _CANNOT_SEEK = (
     "Some of the data cannot be entered in the middle, so readers skip through it. "
-    "More files, gzip, or zstd in several frames would split cheaply (see docs/indexes.md)"
+    "More files would split cheaply, and for compressed ones gzip, or zstd in several frames (see docs/indexes.md)"
 )

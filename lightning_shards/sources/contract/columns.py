@@ -83,8 +83,9 @@ class ArrayRows(Rows):
         """These rows, with no copy. No conversion of them shares their memory."""
         return ArrayRows(self.array[start:stop])
 
-    def has_nulls(self) -> bool:
-        return False
+    def is_plain(self) -> bool:
+        """Whether the array is the column as it is."""
+        return self.array.dtype.kind in "biufc"
 
     def records(self) -> list[Any]:
         # A structured scalar is a view, like a row and unlike other scalars.
@@ -102,7 +103,7 @@ class ArrayRows(Rows):
 
     def column(self) -> Any:
         # A copy, since a hook may write to it, and is called again on the same rows after a failure.
-        return self.array.copy() if self.array.dtype.kind in "biufc" else self.records()
+        return self.array.copy() if self.is_plain() else self.records()
 
     def for_collate(self) -> Rows:
         return self if self.array.flags.owndata else ArrayRows(self.array.copy())
@@ -126,8 +127,8 @@ class Numbers(ArrayRows):
     def view(self, start: int, stop: int) -> ArrayRows:
         return Numbers(self.array[start:stop], self.name, None if self.nulls is None else self.nulls[start:stop])
 
-    def has_nulls(self) -> bool:
-        return self.nulls is not None
+    def is_plain(self) -> bool:
+        return self.nulls is None or self.array.dtype.kind == "f"
 
     def records(self) -> list[Any]:
         records: list[Any] = self.array.tolist()
@@ -143,7 +144,7 @@ class Numbers(ArrayRows):
         return Numbers(np.concatenate([part.array for part in parts]), parts[0].name, nulls)
 
     def column(self) -> Any:
-        if self.nulls is not None and self.array.dtype.kind != "f" and (rows := self._null_rows()):
+        if not self.is_plain() and (rows := self._null_rows()):
             cause = ValueError(
                 f"column {self.name!r} holds a null, which an array of {self.array.dtype} cannot. Leave such records "
                 f"out with `keep`, or use columns.get({self.name!r}), which gives a list with None"
@@ -158,8 +159,8 @@ class Numbers(ArrayRows):
         return Numbers(self.array.astype(_COLLATED_AS[self.array.dtype.kind]), self.name)
 
     def stacked(self) -> Any | None:
-        is_plain = self.nulls is None and self.array.ndim == 1
-        return self.array if is_plain and self.array.dtype == _COLLATED_AS[self.array.dtype.kind] else None
+        are_numbers = self.nulls is None and self.array.ndim == 1
+        return self.array if are_numbers and self.array.dtype == _COLLATED_AS[self.array.dtype.kind] else None
 
     def _null_rows(self) -> list[int]:
         return [] if self.nulls is None else np.flatnonzero(self.nulls).tolist()

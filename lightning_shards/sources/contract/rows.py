@@ -57,6 +57,9 @@ class Rows(Sequence[Any]):
     def field(self, name: Any) -> "Rows":
         raise KeyError(name)
 
+    def column_of(self, name: Any) -> Any:
+        return self.field(name).column()
+
     def parsed(self) -> "Rows":
         """The same records, with any parsing that was put off done now."""
         return self
@@ -197,13 +200,12 @@ class ColumnMap(MutableMapping[Any, Any]):
             try:
                 if name in self._deleted:
                     raise KeyError(name)
-                field = self._rows.field(name)
+                self._columns[name] = self._rows.column_of(name)
             except KeyError:
                 raise MissingFieldError(
                     f"A record has no field {name!r}. The records have {list(self)!r:.300}. For a field that only some "
                     f"have, columns.get({name!r}) gives a list with None for the others."
                 ) from None
-            self._columns[name] = field.column()
         return self._columns[name]
 
     def get(self, name: Any, default: Any = None) -> list[Any]:
