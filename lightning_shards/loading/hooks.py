@@ -60,5 +60,7 @@ def _takes_two_arguments(function: Any) -> bool:
         inspect.signature(function).bind(None, None)
     except TypeError:
         return False
+    except ValueError:
+        pass  # Some built-in functions have no signature.
     # A module's signature takes anything.
     return not isinstance(function, torch.nn.Module)

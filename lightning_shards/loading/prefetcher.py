@@ -7,8 +7,8 @@ from functools import partial
 from typing import Any
 
 from ..plan.position import PassPosition
+from .executors import make_executor
 from .planned.data import PlannedData
-from .pools import make_pool
 from .spec import Spec
 from .stats import Stats, WorkerStatus
 from .worker import Result, Task, Worker
@@ -64,7 +64,7 @@ class Prefetcher:
         self._spec, self._stats = spec, stats
         stats.status = WorkerStatus(spec.topology.workers, options.num_workers > 0 and not options.uses_threads)
         self.tasks = Tasks(spec.data, inline=not options.num_workers)
-        self.pool = make_pool(partial(Worker, spec, spec.reading_rank or 0, stats.status), options, self.tasks)
+        self.executor = make_executor(partial(Worker, spec, spec.reading_rank or 0, stats.status), options, self.tasks)
         self._results: Iterator[Result] = iter(())
         self._ready: dict[tuple[int, int], Any] = {}
         self._expected: PassPosition | None = None
@@ -108,14 +108,14 @@ class Prefetcher:
     def close(self) -> None:
         self._results, self._expected = iter(()), None
         self._ready.clear()
-        self.pool.close()
+        self.executor.close()
 
     def _restart(self, position: PassPosition) -> None:
         self._ready.clear()
         self._steps = self.steps(position)
         self.tasks.start, self.tasks.steps = position, 1
         self.tasks.last_pass = max(self.tasks.last_pass, position.pass_number)
-        self._results = self.pool.start()
+        self._results = self.executor.start()
 
     def _accept(self, result: Result) -> None:
         self.tasks.adapt(result)

@@ -12,7 +12,7 @@ from ..sources.contract.rows import Records, Rows
 from ..sources.conversion import rows_of
 from ..sources.indexed import IndexedSource
 from .blocks import BlockReader
-from .stats import status_writer
+from .stats import decoding_status, status_writer
 from .window import Window, window_of
 
 _MOST_BLOCKS_KEPT = 32
@@ -85,7 +85,6 @@ class WindowReader:
     def _advance(self) -> None:
         self._window, self._at = _NO_WINDOW, 0
         self._window = self._next_window()
-        self._write_status(f"decoding records of {self._source.label}, or in a hook")
         if self._blocks.has_threads and self._upcoming is not None:
             # Only the reading goes to a thread. The many short calls of the rest would fight for the interpreter lock.
             wanted, thread = self._pop_wanted(), ThreadPoolExecutor(1)
@@ -108,9 +107,9 @@ class WindowReader:
         ids = next(self._windows, None)
         if ids is None:
             return None
-        return (
-            _Wanted(ids, ids, np.arange(len(ids))) if self._source.index.random_access else _Wanted(ids, *_unique(ids))
-        )
+        if self._source.index.random_access:
+            return _Wanted(ids, ids, np.arange(len(ids)))
+        return _Wanted(ids, *_unique(ids))
 
     def _wanted_rows(self, ids: Ints) -> Iterator[Rows]:
         source = self._source
@@ -133,6 +132,7 @@ class WindowReader:
                 self._kept[block] = records
             yield rows_of(records, ids[begin:end] - source.offsets[block])
         next(fresh, None)
+        self._write_status(decoding_status(source))
 
 
 def _unique(ids: Ints) -> tuple[Ints, Ints]:

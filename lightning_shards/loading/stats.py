@@ -67,3 +67,7 @@ def set_status_writer(write: Callable[[str], None]) -> None:
 def status_writer() -> Callable[[str], None]:
     """Writes to the line of the reader that this thread is working as."""
     return getattr(_THIS_THREAD, "write", lambda text: None)
+
+
+def decoding_status(source: Any) -> str:
+    return f"decoding records of {source.label}, or in a hook"

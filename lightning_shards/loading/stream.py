@@ -109,7 +109,7 @@ class BatchStream:
         return at if same else at._replace(position=position.new_phase(spec.topology))
 
     def worker_pids(self) -> list[int]:
-        return self._prefetcher.pool.pids() if self._prefetcher else []
+        return self._prefetcher.executor.pids() if self._prefetcher else []
 
     def close(self) -> None:
         self._stop_workers()

@@ -19,8 +19,8 @@ from ..sources.chunk import Chunk, concat_chunks
 from ..torch_internals import pin_memory
 from .reader import Reader
 from .spec import Spec
-from .stages.runner import run_stages
-from .stats import Seconds, WorkerStatus, set_status_writer
+from .stages.runner import Skips, run_stages
+from .stats import Seconds, WorkerStatus, decoding_status, set_status_writer
 
 
 class Task(NamedTuple):
@@ -63,7 +63,8 @@ class Worker:
     def run(self, task: Task) -> Result:
         result, position, stride = Result(task), task.position, task.position.topology.workers
         self._result, self._clock = result, perf_counter()
-        set_status_writer(partial(self._status.write, position.step % stride) if self._status else lambda text: None)
+        self._write_status = partial(self._status.write, position.step % stride) if self._status else lambda text: None
+        set_status_writer(self._write_status)
         try:
             if position != self._expected:
                 self.close()
@@ -96,6 +97,7 @@ class Worker:
         self._reader = self._expected = None
 
     def _steps(self, phase: PassPosition, steps: range) -> Iterator[Any]:
+        """Reads and decodes the steps as one chunk, and then cuts that into batches."""
         sizes = [self._schedule.size(step, self._rank) for step in steps]
         if len(steps) == 1 or not all(sizes):
             yield from map(partial(self._step, phase), steps, sizes)
@@ -104,11 +106,11 @@ class Worker:
         self._lap("read")
         skips = self._skips()
         try:
-            done: Chunk | None = run_stages(self._stages, raw, skips, self._lap)
+            done: Chunk | None = self._through_stages(raw, skips)
         except DataError:
             done = None  # It is raised again below, after the steps that come before it.
         for start, stop in pairwise(accumulate(sizes, initial=0)):
-            chunk = done.slice(start, stop) if done else run_stages(self._stages, raw.slice(start, stop), skips)
+            chunk = done.slice(start, stop) if done else self._through_stages(raw.slice(start, stop), skips)
             yield self._finish(StepChunks([chunk], skips.counts), self._spec.collator)
         self._lap("collate")
 
@@ -120,11 +122,15 @@ class Worker:
         chunks = self._read(phase, step, size) if size else self._padding(phase.at(step)) if self._pads else []
         self._lap("read")
         skips = self._skips()
-        chunks = [done for chunk in chunks if len(done := run_stages(self._stages, chunk, skips, self._lap))]
+        chunks = [done for chunk in chunks if len(done := self._through_stages(chunk, skips))]
         ended = self._reader is not None and self._reader.ended
         output = self._finish(StepChunks(chunks, skips.counts, not size, ended), spec.collator)
         self._lap("collate")
         return output
+
+    def _through_stages(self, chunk: Chunk, skips: Skips) -> Chunk:
+        self._write_status(decoding_status(chunk.source))
+        return run_stages(self._stages, chunk, skips, self._lap)
 
     def _read(self, phase: PassPosition, step: int, size: int) -> list[Chunk]:
         if self._reader is None:

@@ -73,8 +73,9 @@ def small_blocks(monkeypatch):
     monkeypatch.setattr(parquet, "_JOINED_BLOCK", 4 << 10)
 
 
-@pytest.mark.parametrize("group", [13, 150])
-def test_records_are_what_to_pylist_gives(tmp_path, small_blocks, group):
+@pytest.mark.parametrize(("group", "widest"), [(13, 1), (150, 1), (150, 48)], ids=["small", "streamed", "sliced"])
+def test_records_are_what_to_pylist_gives(tmp_path, small_blocks, monkeypatch, group, widest):
+    monkeypatch.setattr(parquet, "_WIDEST", widest)
     path = save(tmp_path / "a.parquet", varied(300), row_group_size=group)
     expected = pq.ParquetFile(path).read().to_pylist()
     assert repr(read_all(Parquet(path))) == repr(expected)

@@ -267,3 +267,20 @@ def test_errors_name_the_line_and_come_after_the_good_batches(tmp_path, workers)
     assert len(good) == 100 and "a.jsonl.gz, line 101" in caught.value.__notes__[0]
     with pytest.raises(ShardsError, match=r"a\.jsonl\.gz, line 102: .*encoding="):
         list(ShardedDataModule(path, num_workers=workers).loader("train"))
+
+
+def test_steps_that_are_decoded_together_give_the_batches_that_they_give_alone(tmp_path):
+    class OneByOne(ShardedDataModule):
+        def transform(self, record, split):
+            return record
+
+    path = tmp_path / "a.jsonl"
+    path.write_text("".join(json.dumps({"x": i // 2 if i % 7 < 3 else i / 2}) + "\n" for i in range(900)) + "{oops\n")
+    results = []
+    for kind in ShardedDataModule, OneByOne:
+        results.append([])
+        with pytest.raises(ShardsError, match="line 901"):
+            for batch in kind(val=path, batch_size=2).loader("val"):
+                results[-1].append((batch["x"].dtype, batch["x"].tolist()))
+    assert results[0] == results[1] and len(results[0]) == 450
+    assert {dtype for dtype, _ in results[0]} == {torch.int64, torch.float32, torch.float64}

@@ -8,8 +8,9 @@ import numpy as np
 
 from ...errors import DataError, OptionError
 from ...plan.hashing import Ints
-from ...sources.contract.files import Block, Paths
+from ...sources.contract.files import Paths
 from ...sources.contract.index_key import IndexKey
+from ...sources.contract.indexing import Block
 from ...sources.contract.source import decoder
 from ...storage.datafile import DataFile
 from ..text.encoding import not_decodable

@@ -9,8 +9,8 @@ import msgspec
 import numpy as np
 
 from ...errors import DataError
-from ...sources.contract.files import Block
 from ...sources.contract.index_key import IndexKey
+from ...sources.contract.indexing import Block
 from ...sources.contract.source import decoder
 from ...storage.datafile import DataFile
 from ...storage.names import format_suffix

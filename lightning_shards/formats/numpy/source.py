@@ -12,8 +12,9 @@ from isal import isal_zlib
 
 from ...errors import DataError, OptionError
 from ...sources.contract.columns import ArrayRows, Columns
-from ...sources.contract.files import Block, FileSource, Paths
+from ...sources.contract.files import FileSource, Paths
 from ...sources.contract.index_key import IndexKey
+from ...sources.contract.indexing import Block
 from ...sources.contract.rows import Records
 from ...sources.contract.source import Index
 from ...storage.datafile import DataFile

@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ...errors import DataError, OptionError, ShardsError
-from ...sources.contract.files import Block, FileSource, Paths
+from ...sources.contract.files import FileSource, Paths
 from ...sources.contract.index_key import IndexKey
+from ...sources.contract.indexing import Block
 from ...sources.contract.rows import concat
 from ...sources.contract.source import Index
 from ...storage.datafile import DataFile
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
 # A row group written as 4 MB takes a little more once read.
 _WHOLE_GROUP = 6 << 20
 _JOINED_BLOCK = 1 << 20
+# A row group is decoded whole if it has at most a joined block's bytes for each column, up to so many columns.
 _WIDEST = 48
 _ADVICE = (
     "Some row groups are large, and a row group can only be read from its start. Write the files with "

@@ -12,8 +12,9 @@ import numpy as np
 from isal import isal_zlib
 
 from ...errors import DataError
-from ...sources.contract.files import Block, FileSource
+from ...sources.contract.files import FileSource
 from ...sources.contract.index_key import IndexKey
+from ...sources.contract.indexing import Block
 from ...sources.contract.source import Index, decoder
 from ...storage.datafile import DataFile, skip
 from .headers import FILE, LINK, OTHER, SPARSE, BadArchiveError, members, padded

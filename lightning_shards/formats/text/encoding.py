@@ -11,8 +11,9 @@ import numpy as np
 
 from ...errors import DataError, OptionError
 from ...plan.hashing import Ints
-from ...sources.contract.files import Block, FileSource, Paths
+from ...sources.contract.files import FileSource, Paths
 from ...sources.contract.index_key import IndexKey
+from ...sources.contract.indexing import Block
 from ...storage.datafile import DataFile, skip
 
 # UTF-32's little-endian mark starts with UTF-16's, so it goes first.

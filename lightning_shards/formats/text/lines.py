@@ -8,8 +8,8 @@ import numpy as np
 from isal import isal_zlib
 
 from ...plan.hashing import Ints
-from ...sources.contract.files import Block
 from ...sources.contract.index_key import IndexKey
+from ...sources.contract.indexing import Block
 from ...storage.datafile import DataFile
 from .encoding import TextSource, not_decodable
 

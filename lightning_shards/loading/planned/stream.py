@@ -68,8 +68,7 @@ class _StreamReader:
         self._blocks, self._rows = iter(()), Records([])
 
     def _load(self, ids: Ints) -> None:
-        write_status = status_writer()
-        write_status(f"reading {self._source.label}")
+        status_writer()(f"reading {self._source.label}")
         self._rows, self._ids = Records([]), ids
         wanted = np.sort(ids)
         self._order = wanted.searchsorted(ids)
@@ -86,4 +85,3 @@ class _StreamReader:
         # Later windows lie further on, so they are empty too.
         self.ended = not parts
         self._rows = concat(parts)
-        write_status(f"decoding records of {self._source.label}, or in a hook")

@@ -23,7 +23,7 @@ PREFETCH_FACTOR = 2
 _JOIN_SECONDS = 0.5
 
 
-class Pool(ABC):
+class Executor(ABC):
     @abstractmethod
     def start(self) -> Iterator[Result]:
         """Iterates over the tasks anew. Work in progress is thrown away."""
@@ -35,13 +35,13 @@ class Pool(ABC):
         return []
 
 
-def make_pool(new_worker: Callable[[], Worker], options: Options, tasks: Iterable[Task]) -> Pool:
+def make_executor(new_worker: Callable[[], Worker], options: Options, tasks: Iterable[Task]) -> Executor:
     if not options.num_workers:
         return _Inline(new_worker(), tasks, options.pins)
     return _Threads(new_worker, tasks, options) if options.uses_threads else _Processes(new_worker(), tasks, options)
 
 
-class _Inline(Pool):
+class _Inline(Executor):
     def __init__(self, worker: Worker, tasks: Iterable[Task], pins: bool) -> None:
         self._worker, self._tasks, self._pins = worker, tasks, pins
 
@@ -53,7 +53,7 @@ class _Inline(Pool):
         self._worker.close()
 
 
-class _Threads(Pool):
+class _Threads(Executor):
     def __init__(self, new_worker: Callable[[], Worker], tasks: Iterable[Task], options: Options) -> None:
         self._new_worker, self._tasks, self._options = new_worker, tasks, options
         self._results: Generator[Result, None, None] | None = None
@@ -126,7 +126,7 @@ def _in_threads(workers: list[Worker], tasks: Iterator[Task], options: Options) 
 
 
 class _TaskDataset(Dataset[Message]):
-    """A map-style dataset whose indices are tasks, which makes `DataLoader` a pool of ordered workers."""
+    """A map-style dataset whose indices are tasks, which makes `DataLoader` run them in order."""
 
     def __init__(self, worker: Worker, ring: Ring) -> None:
         self._worker, self._ring = worker, ring
@@ -146,7 +146,7 @@ class _Numbered:
         return enumerate(self._tasks)
 
 
-class _Processes(Pool):
+class _Processes(Executor):
     def __init__(self, worker: Worker, tasks: Iterable[Task], options: Options) -> None:
         self._worker, self._tasks, self._options = worker, tasks, options
         self._loader: DataLoader[Message] | None = None
