@@ -9,6 +9,7 @@ from ..plan.hashing import Ints
 from ..plan.position import Group, PassPosition
 from ..sources.chunk import Chunk
 from ..sources.contract.rows import Rows
+from .collate import CollateError
 from .policy import Policy
 from .skips import SkipCounts
 
@@ -36,11 +37,18 @@ class Collator:
     policy: Policy
     hook: Callable[[list[Any], Any], Any] | None
     split: Any
+    hint: str | None = None
+    """A note for the errors of the default collate."""
 
     def __call__(self, rows: Rows, group: Group = ()) -> Any:
-        if self.hook is None:
+        if self.hook is not None:
+            return self.hook(self.policy.arrange(rows.records(), group), self.split)
+        try:
             return self.policy.collate_rows(rows, group)
-        return self.hook(self.policy.arrange(rows.records(), group), self.split)
+        except CollateError as error:
+            if self.hint:
+                error.add_note(self.hint)
+            raise
 
 
 class Workers(Protocol):

@@ -27,6 +27,10 @@ from .stages.transform import Measure, PerRecord, TransformBatch
 _RECORDS_PER_STEP = 64
 _RECORDS_PER_STEP_IN_BULK = 512
 _RECORDS_AT_ONCE = 2048
+_SEVERAL_CALLS = (
+    "A batch may hold rows from several calls of `transform_batch`. If that pads to its longest record, pad to a fixed "
+    "length, or return lists and use batching=TokenBudget(...)."
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -165,7 +169,8 @@ class Spec:
 
     @cached_property
     def collator(self) -> Collator:
-        return Collator(policy_of(self.options.batching, self.options.batch_size), self.hooks.collate, self.hooks.split)
+        policy, hooks = policy_of(self.options.batching, self.options.batch_size), self.hooks
+        return Collator(policy, hooks.collate, hooks.split, _SEVERAL_CALLS if hooks.transform_batch else None)
 
     @property
     def batcher_type(self) -> type[Batcher]:

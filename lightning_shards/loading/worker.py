@@ -1,7 +1,6 @@
 """One worker's work: it reads a step, runs the stages, and hands the result to the batcher's half in the worker."""
 
 from collections import Counter
-from collections.abc import Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import partial
@@ -71,7 +70,7 @@ class Worker:
                 self._schedule = self._spec.data.schedule(position)
             steps = range(position.step, position.step + task.steps * stride, stride)
             for first in range(0, task.steps, self._at_once):
-                result.outputs.extend(self._steps(position, steps[first : first + self._at_once]))
+                self._steps(position, steps[first : first + self._at_once], result.outputs)
             self._expected = position.at(steps.stop)
             if steps.stop >= self._schedule.steps:
                 self.close()
@@ -96,11 +95,12 @@ class Worker:
             self._reader.close()
         self._reader = self._expected = None
 
-    def _steps(self, phase: PassPosition, steps: range) -> Iterator[Any]:
+    def _steps(self, phase: PassPosition, steps: range, outputs: list[Any]) -> None:
         """Reads and decodes the steps as one chunk, and then cuts that into batches."""
         sizes = [self._schedule.size(step, self._rank) for step in steps]
         if len(steps) == 1 or not all(sizes):
-            yield from map(partial(self._step, phase), steps, sizes)
+            for step, size in zip(steps, sizes, strict=True):
+                outputs.append(self._step(phase, step, size))
             return
         (raw,) = self._read(phase, steps[0], sum(sizes))
         self._lap("read")
@@ -111,7 +111,7 @@ class Worker:
             done = None  # It is raised again below, after the steps that come before it.
         for start, stop in pairwise(accumulate(sizes, initial=0)):
             chunk = done.slice(start, stop) if done else self._through_stages(raw.slice(start, stop), skips)
-            yield self._finish(StepChunks([chunk], skips.counts), self._spec.collator)
+            outputs.append(self._finish(StepChunks([chunk], skips.counts), self._spec.collator))
         self._lap("collate")
 
     def _step(self, phase: PassPosition, step: int, size: int) -> Any:

@@ -13,7 +13,7 @@ from ..plan.ranges import offsets_of
 from .contract.columns import Columns
 from .contract.rows import Records, Rows, concat
 from .contract.source import Index, Source, decoder, decoding_of
-from .conversion import decode_rows, rows_of
+from .conversion import BulkError, decode_rows, rows_of
 from .detect import Data, as_source
 from .indexed import IndexedSource
 from .mix import index_part
@@ -63,7 +63,7 @@ class Aligned(Source):
 
     def _decode_all(self, raws: Sequence[Any]) -> Sequence[Any]:
         if not isinstance(raws, Columns):
-            return list(map(self.decode, raws))
+            return [self.decode(raw) for raw in raws]
         # Parts that may draw random numbers take turns, record by record, as they do in `decode`.
         in_turns: dict[str, list[Rows]] = {name: [] for name, one in self._sources.items() if decoding_of(one).random}
         for row in np.arange(len(raws) if in_turns else 0)[:, None]:
@@ -89,6 +89,8 @@ class Aligned(Source):
     def _decode_part(self, name: str, raws: Rows) -> Rows:
         try:
             return decode_rows(self._sources[name], raws).parsed()
+        except BulkError:
+            raise
         except Exception as error:
             raise ValueError(f"in part {name!r}, {error}") from error
 

@@ -6,10 +6,15 @@ from typing import Any
 
 import numpy as np
 
+from ..errors import ShardsError
 from ..plan.hashing import Ints
 from .contract.columns import ArrayRows, Columns, TensorRows
 from .contract.rows import Records, Rows, pick
 from .contract.source import RawBlock, Source, decoding_of
+
+
+class BulkError(ShardsError):
+    """A mistake in a source, and not in its data."""
 
 
 def as_rows(value: Any) -> Rows:
@@ -36,10 +41,15 @@ def rows_of(block: Any, rows: Ints | None = None) -> Rows:
 def decode_rows(source: Source, raws: Rows) -> Rows:
     bulk = decoding_of(source).bulk
     if bulk is None:
-        return Records(list(map(source.decode, raws)))
-    decoded = as_rows(bulk(source, raws.items if type(raws) is Records else raws))
-    if len(decoded) != len(raws):
-        raise ValueError(f"{source!r} decoded {len(raws)} records into {len(decoded)}")
+        # Not `map`, which would take a StopIteration from `decode` for the end of the records.
+        return Records([source.decode(raw) for raw in raws])
+    result = bulk(source, raws.items if type(raws) is Records else raws)
+    try:
+        decoded = as_rows(result)
+        if len(decoded) != len(raws):
+            raise ValueError(f"{len(decoded):,} records for {len(raws):,}")
+    except ValueError as error:
+        raise BulkError(f"The `bulk` function of {source!r} returned {error}. Return one row for each.") from None
     return decoded
 
 
@@ -54,7 +64,7 @@ def _known_rows(value: Any) -> Rows | None:
         return _columns(value)
     if _is_a(value, "torch", "Tensor"):
         return TensorRows(value) if value.ndim else None
-    if _is_a(value, "pyarrow", "Table") or _is_a(value, "pyarrow", "RecordBatch"):
+    if is_arrow_table(value):
         from ..formats.arrow.rows import rows_of_table
 
         return rows_of_table(value)
@@ -74,10 +84,14 @@ def _columns(columns: Mapping[Any, Any]) -> Columns:
     return Columns(fields, next(iter(examples), 0))
 
 
+def is_arrow_table(value: Any) -> bool:
+    return _is_a(value, "pyarrow", "Table") or _is_a(value, "pyarrow", "RecordBatch")
+
+
 def _is_a(value: Any, module: str, name: str) -> bool:
     """Without importing the module."""
     return isinstance(value, getattr(sys.modules.get(module), name, ()))
 
 
 def _described(value: Any) -> str:
-    return "None" if value is None else f"a single {type(value).__name__}"
+    return "None" if value is None else f"a value of type {type(value).__name__}"

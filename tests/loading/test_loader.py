@@ -284,3 +284,20 @@ def test_steps_that_are_decoded_together_give_the_batches_that_they_give_alone(t
                 results[-1].append((batch["x"].dtype, batch["x"].tolist()))
     assert results[0] == results[1] and len(results[0]) == 450
     assert {dtype for dtype, _ in results[0]} == {torch.int64, torch.float32, torch.float64}
+
+
+@pytest.mark.parametrize("options", [{}, {"num_workers": 2}, {"num_workers": 2, "worker_type": "thread"}], ids=str)
+@pytest.mark.parametrize("hook", ["decode", "keep", "transform_batch", "transform", "collate"])
+def test_a_stop_iteration_in_users_code_is_an_error_and_not_the_end_of_anything(hook, options):
+    def stops(self, value, split=None):
+        if 5 in np.ravel(value):
+            raise StopIteration
+        return True if hook == "keep" else value
+
+    source = type("Source", (FromDataset,), {hook: stops})(range(16))
+    loader = type("Data", (ShardedDataModule,), {hook: stops})(val=source, batch_size=4, **options).loader("val")
+    good = []
+    with pytest.raises((RuntimeError, ShardsError), match="StopIteration"):
+        for batch in loader:
+            good.append(list(batch))
+    assert good == [[0, 1, 2, 3]]

@@ -82,9 +82,12 @@ def test_parquet_numbers_keep_their_type_and_the_rest_are_lists(tmp_path):
     table = arrays | others | {"category": pa.array(arrays["int32"]).dictionary_encode()}
     table["pair"] = pa.array(grid[:, 0].tolist(), pa.list_(pa.int16(), 3))
     table["grid"] = pa.array(grid.tolist(), pa.list_(pa.list_(pa.int16(), 3), 2))
+    table["tensor"] = pa.FixedShapeTensorArray.from_numpy_ndarray(grid)
     (columns,) = given(parquet(tmp_path / "a.parquet", table, row_group_size=4))
     assert list(columns) == list(table) and {name: columns[name] for name in others} == others
-    for name, array in (arrays | {"category": arrays["int32"], "pair": grid[:, 0], "grid": grid}).items():
+    for name, array in (
+        arrays | {"category": arrays["int32"], "pair": grid[:, 0], "grid": grid, "tensor": grid}
+    ).items():
         np.testing.assert_array_equal(columns[name], array, strict=True)
         assert columns[name].flags.writeable
 
@@ -162,8 +165,10 @@ def test_files_may_differ_in_the_columns_that_are_not_asked_for(tmp_path):
     loader = module(lambda columns: columns["x"], tmp_path, shuffle=True).loader("train")
     (batch,) = loader
     assert batch.dtype == torch.float32 and batch.tolist() == loader.batch_info(0).ids != list(range(6))
-    with pytest.raises(ValueError, match="float64 in some files and int32 in others") as caught:
-        batches(lambda columns: columns["n"], tmp_path)
+    with pytest.raises(
+        ShardsError, match=r"Column 'n' cannot be one array.*some hold float64 and others int32"
+    ) as caught:
+        batches(lambda columns: columns | {"only": columns["x"]}, tmp_path)
     assert "1.parquet, row 0, row 1, row 2; " in caught.value.__notes__[0]
 
 
@@ -227,6 +232,16 @@ def test_the_batch_is_what_the_default_collate_makes_of_the_rows(kind, options):
     assert list(map(spelled_out, direct)) == list(map(spelled_out, by_rows)) and len(direct) == 3
 
 
+def test_a_table_keeps_its_types():
+    (batch,) = batches(lambda ids: pa.table({"x": np.float32(ids)}), FromDataset(range(3)))
+    assert batch["x"].dtype == torch.float32 and batch["x"].tolist() == [0, 1, 2]
+
+
+def test_rows_of_several_calls_that_do_not_stack_are_explained():
+    with pytest.raises(ShardsError, match=r"(?s)cannot batch.*several calls of `transform_batch`"):
+        batches(lambda ids: np.ones((len(ids), max(ids))), FromDataset(range(8)), batch_size=4, hooks={"keep": bool})
+
+
 def test_columns_can_be_changed_and_returned(path):
     def hook(columns):
         columns["length"] = list(map(len, columns.pop("text")))
@@ -266,9 +281,9 @@ def test_no_python_runs_for_each_record_of_a_table(tmp_path, options):
         (lambda columns: None, "returned None"),
         (lambda columns: columns["id"][1:], "31 rows for 32 records.*override `keep`"),
         (lambda columns: {"a": columns["id"], "b": [1]}, "'a' has 32 rows, 'b' has 1 rows"),
-        (lambda columns: {"a": columns["id"], "b": 1}, "'b' is a single int"),
-        (lambda columns: tuple(columns["id"]), "a single tuple"),
-        (lambda columns: np.array(3), "a single ndarray"),
+        (lambda columns: {"a": columns["id"], "b": 1}, "'b' is a value of type int"),
+        (lambda columns: tuple(columns["id"]), "type tuple"),
+        (lambda columns: np.array(3), "type ndarray"),
         (lambda columns: {}, "0 rows for 32"),
     ],
 )
@@ -302,7 +317,7 @@ def test_so_it_does_for_a_record_that_fails_only_beside_others(tmp_path, bad):
 
 def test_a_record_that_lacks_a_field_or_is_no_dict_is_named(tmp_path):
     path = lines(tmp_path / "a.jsonl", [{"a": 1}, {"a": 2}, {"b": 3}, {"a": 4}])
-    with pytest.raises(KeyError, match=r"(?s)no field 'a'.*columns\.get\('a'\).*a\.jsonl, line 3\."):
+    with pytest.raises(KeyError, match=r"(?s)some records have the field 'a'.*columns\.get\('a'\).*a\.jsonl, line 3\."):
         batches(lambda columns: columns["a"], path)
     with pytest.raises(ShardsError, match=r"b\.jsonl, line 2: it is not a dict"):
         batches(lambda columns: columns["a"], lines(tmp_path / "b.jsonl", [{"a": 1}, 2]))

@@ -131,8 +131,18 @@ def test_a_bulk_decode_that_loses_a_record_is_an_error(floats):
         def decode(self, line):
             return line
 
-    with pytest.raises(ShardsError, match="decoded 1 records into 0"):
-        list(ShardedDataModule(Loses(floats.paths)).loader("train"))
+    with pytest.raises(ShardsError, match=r"`bulk` function of Loses.* returned 3 records for 4"):
+        list(ShardedDataModule(Loses(floats.paths), on_error="skip").loader("train"))
+
+
+def test_a_bulk_decode_that_works_only_on_single_records_is_named(floats):
+    class Single(TextLines):
+        @decoder(bulk=lambda source, lines: [len(*lines)])
+        def decode(self, line):
+            return len(line)
+
+    with pytest.warns(UserWarning, match="Single.* failed on a step's records together.*TypeError"):
+        assert next(iter(ShardedDataModule(val=Single(floats.paths)).loader("val"))).tolist() == [2, 2, 6, 2]
 
 
 class Watched(Parquet):

@@ -103,6 +103,9 @@ class ArrowColumn(Rows):
             return self.records()
         values, shape = found
         nulls = _nulls(values).reshape(shape).any(axis=tuple(range(1, len(shape))))
+        kind = self.array.type
+        if isinstance(kind, pa.FixedShapeTensorType) and sorted(axes := kind.permutation or []) == axes:
+            shape = (len(self), *kind.shape)
         return Numbers(_filled(values).reshape(shape), self.name, nulls).column()
 
     def _values(self, array: Any) -> list[Any]:

@@ -1,13 +1,15 @@
 """The first stage: from raw records to records."""
 
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 
+from ...errors import cause_of
 from ...sources.chunk import Chunk
 from ...sources.contract.rows import Records, Rows, concat
-from ...sources.conversion import decode_rows
+from ...sources.conversion import BulkError, decode_rows
 from .runner import Skips, Stage
 
 
@@ -36,8 +38,10 @@ class Decode(Stage):
         source = chunk.source.source
         try:
             return chunk.with_rows(self.convert(decode_rows(source, chunk.rows)))
-        except Exception:
-            pass
+        except BulkError:
+            raise
+        except Exception as error:
+            together = cause_of(error)
         good, decoded = [], []
         for row in range(len(chunk)):
             try:
@@ -45,4 +49,10 @@ class Decode(Stage):
                 good.append(row)
             except Exception as error:
                 skips.bad(chunk, row, error)
+        if len(good) == len(chunk):
+            warnings.warn(
+                f"{chunk.source.label} failed on a step's records together, but not on each alone, which is "
+                f"slower. {together}",
+                stacklevel=1,
+            )
         return chunk.take(np.array(good, np.int64), concat(decoded))

@@ -10,8 +10,8 @@ from ...batching.policy import Batching
 from ...batching.sequences import truncate
 from ...errors import BadValuesError, DataError, ShardsError
 from ...sources.chunk import Chunk
-from ...sources.contract.rows import Records, Rows
-from ...sources.conversion import as_rows
+from ...sources.contract.rows import ColumnMap, Records, Rows
+from ...sources.conversion import as_rows, is_arrow_table
 from ..hooks import Split
 from .blame import describe_records, record_at_fault
 from .runner import Skips, Stage
@@ -104,10 +104,10 @@ class TransformBatch(Stage):
         split = self.split.of_part(chunk.part)
         try:
             result = self.hook(chunk.rows.columns(), split)
-            try:
-                return chunk.with_rows(_checked(result, len(chunk)))
-            except _Unusable as unusable:
-                cause = str(unusable)
+            if is_arrow_table(result):
+                result = as_rows(result).columns()
+            # Columns that were passed through are converted now, and may fail like those that the hook asked for.
+            result = dict(result) if isinstance(result, ColumnMap) else result
         except BadValuesError:
             raise
         except Exception as error:
@@ -115,22 +115,18 @@ class TransformBatch(Stage):
             place = describe_records(chunk) if row is None else chunk.locate(row)
             error.add_note(f"Raised by `transform_batch` on {place}.")
             raise
-        raise HookError(f"`transform_batch` returned {cause}. It was given {describe_records(chunk)}.")
+        try:
+            return chunk.with_rows(_one_row_each(result, len(chunk)))
+        except BadValuesError:
+            raise
+        except ValueError as error:
+            raise HookError(f"`transform_batch` returned {error}. It was given {describe_records(chunk)}.") from None
 
 
-class _Unusable(Exception):
-    pass
-
-
-def _checked(result: Any, count: int) -> Rows:
-    try:
-        rows = as_rows(result)
-    except BadValuesError:
-        raise
-    except ValueError as error:
-        raise _Unusable(f"{error}. Return a dict of columns, or one column, with one row for each record") from None
+def _one_row_each(result: Any, count: int) -> Rows:
+    rows = as_rows(result)
     if len(rows) != count:
-        raise _Unusable(
+        raise ValueError(
             f"{len(rows):,} rows for {count:,} records. Return one row for each record: to leave records out, override "
             "`keep`, and to join them, use batching=Packing(...)"
         )

@@ -8,7 +8,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from ...errors import BadValuesError
+from ...errors import BadValuesError, DataError
 from ...plan.hashing import Ints
 from ...plan.ranges import find, offsets_of
 
@@ -123,6 +123,10 @@ class Records(Rows):
         return Records(list(map(itemgetter(name), self.items)))
 
 
+class _TypesDifferError(DataError):
+    pass
+
+
 class Mixed(Rows):
     """Rows of several kinds, as from files whose schemas differ. Each record keeps its own."""
 
@@ -155,9 +159,9 @@ class Mixed(Rows):
         columns = self._each(methodcaller("column"))
         kinds = sorted(set(map(_describe, columns)))
         if len(kinds) > 1:
-            raise ValueError(
-                f"a column holds {' in some files and '.join(kinds[:2])} in others. Write the files with one "
-                "schema, or use `transform`, which takes each record as it is"
+            raise _TypesDifferError(
+                f"The files disagree: some hold {kinds[0]} and others {kinds[1]}. Write them with one schema, or use "
+                "`transform`, which takes each record as it is."
             )
         if isinstance(columns[0], list):
             return pick(list(chain.from_iterable(columns)), self._order)
@@ -202,10 +206,12 @@ class ColumnMap(MutableMapping[Any, Any]):
                     raise KeyError(name)
                 self._columns[name] = self._rows.column_of(name)
             except KeyError:
+                fault = "Only some records have" if name in self else f"The records have {list(self)!r:.300}, and not"
                 raise MissingFieldError(
-                    f"A record has no field {name!r}. The records have {list(self)!r:.300}. For a field that only some "
-                    f"have, columns.get({name!r}) gives a list with None for the others."
+                    f"{fault} the field {name!r}. columns.get({name!r}) gives a list with None where it is missing."
                 ) from None
+            except _TypesDifferError as error:
+                raise DataError(f"Column {name!r} cannot be one array. {error}") from None
         return self._columns[name]
 
     def get(self, name: Any, default: Any = None) -> list[Any]:
@@ -223,6 +229,9 @@ class ColumnMap(MutableMapping[Any, Any]):
             raise KeyError(name)
         self._deleted.add(name)
         self._columns.pop(name, None)
+
+    def __or__(self, other: Mapping[Any, Any]) -> dict[Any, Any]:
+        return {name: None if name in other else self[name] for name in self} | dict(other)
 
     def __contains__(self, name: object) -> bool:
         return name in self._names()

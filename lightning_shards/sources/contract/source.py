@@ -71,9 +71,9 @@ def decoder(
 
     Example:
         class Numbers(TextLines):
-            @decoder(bulk=lambda source, lines: np.array(lines, np.float32), random=False)
-            def decode(self, line):
-                return np.float32(line)
+            @decoder(bulk=lambda source, raws: np.array(raws, np.float32), random=False)
+            def decode(self, raw):
+                return np.float32(raw)
     """
 
     def note(decode: _Function) -> _Function:
