@@ -64,7 +64,7 @@ class WindowReader:
             if self._at == len(self._window.ids):
                 self._advance()
             chunks.append(self._take(end - plan_index, plan_index))
-            plan_index += len(chunks[-1])
+            plan_index += len(chunks[-1].ids)
         return chunks
 
     def close(self) -> None:

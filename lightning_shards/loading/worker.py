@@ -15,6 +15,7 @@ from ..generators import borrowed_generators, seed_generators
 from ..plan.hashing import key_of
 from ..plan.position import PassPosition, plan_index_of
 from ..sources.chunk import Chunk, concat_chunks
+from ..sources.indexed import IndexedSource
 from ..torch_internals import pin_memory
 from .reader import Reader
 from .spec import Spec
@@ -62,6 +63,7 @@ class Worker:
     def run(self, task: Task) -> Result:
         result, position, stride = Result(task), task.position, task.position.topology.workers
         self._result, self._clock = result, perf_counter()
+        self._decoding: IndexedSource | None = None
         self._write_status = partial(self._status.write, position.step % stride) if self._status else lambda text: None
         set_status_writer(self._write_status)
         try:
@@ -122,14 +124,16 @@ class Worker:
         chunks = self._read(phase, step, size) if size else self._padding(phase.at(step)) if self._pads else []
         self._lap("read")
         skips = self._skips()
-        chunks = [done for chunk in chunks if len(done := self._through_stages(chunk, skips))]
+        chunks = [done for chunk in chunks if len((done := self._through_stages(chunk, skips)).ids)]
         ended = self._reader is not None and self._reader.ended
         output = self._finish(StepChunks(chunks, skips.counts, not size, ended), spec.collator)
         self._lap("collate")
         return output
 
     def _through_stages(self, chunk: Chunk, skips: Skips) -> Chunk:
-        self._write_status(decoding_status(chunk.source))
+        if chunk.source is not self._decoding:
+            self._decoding = chunk.source
+            self._write_status(decoding_status(chunk.source))
         return run_stages(self._stages, chunk, skips, self._lap)
 
     def _read(self, phase: PassPosition, step: int, size: int) -> list[Chunk]:

@@ -9,8 +9,10 @@ from .contract.rows import Rows, concat
 from .indexed import IndexedSource
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Chunk:
+    """Never change one. It is not frozen only because each step makes several, and frozen ones are slow to make."""
+
     rows: Rows
     ids: Ints
     """Each record's position in its split, in file order."""

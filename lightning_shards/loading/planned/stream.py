@@ -16,7 +16,7 @@ from ...sources.conversion import rows_of
 from ...sources.indexed import IndexedSource
 from ..options import Options
 from ..reader import Reader
-from ..stats import status_writer
+from ..stats import decoding_status, status_writer
 from .data import PlannedData
 
 
@@ -85,3 +85,4 @@ class _StreamReader:
         # Later windows lie further on, so they are empty too.
         self.ended = not parts
         self._rows = concat(parts)
+        status_writer()(decoding_status(self._source))

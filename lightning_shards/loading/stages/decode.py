@@ -14,7 +14,7 @@ from .runner import Skips, Stage
 
 
 def to_records(rows: Rows) -> Rows:
-    return Records(rows.records())
+    return rows if type(rows) is Records else Records(rows.records())
 
 
 def to_columns(rows: Rows) -> Rows:

@@ -40,9 +40,9 @@ class Stage(ABC):
 
 def run_stages(stages: Iterable[Stage], chunk: Chunk, skips: Skips, lap: Callable[[str], None] | None = None) -> Chunk:
     """`lap` is called after each stage. The result may be empty."""
-    skips.counts.read += len(chunk)
+    skips.counts.read += len(chunk.ids)
     for stage in stages:
-        while len(chunk):
+        while len(chunk.ids):
             try:
                 chunk = stage(chunk, skips)
                 break

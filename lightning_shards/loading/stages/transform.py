@@ -58,6 +58,8 @@ class PerRecord(Stage):
 
     def __call__(self, chunk: Chunk, skips: Skips) -> Chunk:
         keep, transform, measure, split = self.keep, self.transform, self.measure, self.split.of_part(chunk.part)
+        if transform and not (keep or measure):
+            return _transformed(chunk, transform, split)
         kept: list[int] = []
         samples: list[Any] = []
         lengths: list[int] = []
@@ -91,6 +93,18 @@ class PerRecord(Stage):
         elif not self.keeps_form:
             chunk = chunk.with_rows(Records(samples))
         return replace(chunk, lengths=np.array(lengths, np.int64)) if measure else chunk
+
+
+def _transformed(chunk: Chunk, transform: Callable[[Any, Split], Any], split: Split) -> Chunk:
+    """The commonest case, with the least work for each record."""
+    records, samples = chunk.rows.records(), []
+    try:
+        for record in records:
+            samples.append(transform(record, split))
+    except Exception as error:
+        error.add_note(f"Raised by `transform` on {chunk.locate(len(samples))}.")
+        raise
+    return chunk.with_rows(Records(samples))
 
 
 @dataclass(frozen=True)
