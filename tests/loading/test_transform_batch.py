@@ -319,6 +319,8 @@ def test_a_record_that_lacks_a_field_or_is_no_dict_is_named(tmp_path):
     path = lines(tmp_path / "a.jsonl", [{"a": 1}, {"a": 2}, {"b": 3}, {"a": 4}])
     with pytest.raises(KeyError, match=r"(?s)some records have the field 'a'.*columns\.get\('a'\).*a\.jsonl, line 3\."):
         batches(lambda columns: columns["a"], path)
+    gap = lines(tmp_path / "c.jsonl", [{"a": 1, "b": 1}] * 4 + [{"a": 2}])
+    assert note_of(lambda columns: columns, gap, KeyError).endswith("c.jsonl, line 5.")
     with pytest.raises(ShardsError, match=r"b\.jsonl, line 2: it is not a dict"):
         batches(lambda columns: columns["a"], lines(tmp_path / "b.jsonl", [{"a": 1}, 2]))
 

@@ -117,15 +117,11 @@ class TransformBatch(Stage):
     def __call__(self, chunk: Chunk, skips: Skips) -> Chunk:
         split = self.split.of_part(chunk.part)
         try:
-            result = self.hook(chunk.rows.columns(), split)
-            if is_arrow_table(result):
-                result = as_rows(result).columns()
-            # Columns that were passed through are converted now, and may fail like those that the hook asked for.
-            result = dict(result) if isinstance(result, ColumnMap) else result
+            result = self._result(chunk.rows, split)
         except BadValuesError:
             raise
         except Exception as error:
-            row = record_at_fault(chunk.rows, lambda rows: self.hook(rows.columns(), split), error)
+            row = record_at_fault(chunk.rows, lambda rows: self._result(rows, split), error)
             place = describe_records(chunk) if row is None else chunk.locate(row)
             error.add_note(f"Raised by `transform_batch` on {place}.")
             raise
@@ -135,6 +131,13 @@ class TransformBatch(Stage):
             raise
         except ValueError as error:
             raise HookError(f"`transform_batch` returned {error}. It was given {describe_records(chunk)}.") from None
+
+    def _result(self, rows: Rows, split: Split) -> Any:
+        result = self.hook(rows.columns(), split)
+        if is_arrow_table(result):
+            result = as_rows(result).columns()
+        # Columns that were passed through are converted now, and may fail like those that the hook asked for.
+        return dict(result) if isinstance(result, ColumnMap) else result
 
 
 def _one_row_each(result: Any, count: int) -> Rows:
