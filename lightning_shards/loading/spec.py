@@ -131,10 +131,12 @@ class Spec:
         measure = None
         if batching and longest is not None:
             measure = Measure(hooks.sample_length or default_sample_length, longest, batching)
-        stages: list[Stage] = [Decode(to_records if hooks.any_overridden or batching else to_batch)]
+        stages: list[Stage]
         if hooks.transform_batch:
             before = [PerRecord(split, keep, keeps_form=True)] if keep else []
             stages, keep = [Decode(to_columns), *before, TransformBatch(split, hooks.transform_batch)], None
+        else:
+            stages = [Decode(to_records if hooks.any_overridden or batching else to_batch)]
         if keep or hooks.transform or measure:
             stages.append(PerRecord(split, keep, hooks.transform, measure))
         return tuple(stages)

@@ -17,7 +17,7 @@ from ...storage.remote.file import RemoteFile
 from ...storage.remote.urls import redact
 from ...storage.sizes import format_bytes, parse_bytes
 from ...storage.stored import StoredFile
-from .index_key import IndexKey, index_name, keyed_options
+from .index_key import IndexKey, declared_beside, index_name, keyed_options
 from .indexing import Block, FileLayout, index_of
 from .source import Index, RawBlock, Source
 
@@ -134,8 +134,7 @@ def list_files(source: FileSource, cache_dir: Path) -> list[StoredFile]:
 
 def index_files(source: FileSource, files: list[StoredFile], cache_dir: Path, quiet: bool = False) -> Index:
     index = index_of(files, source.scan, IndexCache(cache_dir, index_name(source)), quiet)
-    reading_class = next(base for base in type(source).__mro__ if "read_blocks" in vars(base))
-    return replace(index, releases_gil=vars(reading_class).get("releases_gil") is True)
+    return replace(index, releases_gil=declared_beside(type(source), "read_blocks", "releases_gil") is True)
 
 
 def _if_unchanged(file: StoredFile, blocks: list[Block], read: Iterable[RawBlock]) -> Iterator[RawBlock]:

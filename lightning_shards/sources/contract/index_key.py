@@ -16,7 +16,7 @@ class IndexKey(NamedTuple):
 def index_name(source: Any) -> str:
     """A format of the user's own is named after the module of its `scan`."""
     kind = type(source)
-    key = vars(next(base for base in kind.__mro__ if "scan" in vars(base))).get("_index_key")
+    key = declared_beside(kind, "scan", "_index_key")
     prefix = key.prefix if key else kind.scan.__module__
     return f"{prefix}.{kind.__qualname__} {sorted(source.scan_options().items())}"
 
@@ -31,6 +31,11 @@ def keyed_options(source: Any) -> dict[str, Any]:
                 if name in options and name not in key.options and options[name] == parameter.default:
                     del options[name]
     return options
+
+
+def declared_beside(kind: type, method: str, attribute: str) -> Any:
+    """A class attribute, if the class that defines the method has it itself. An override does not inherit it."""
+    return vars(next(base for base in kind.__mro__ if method in vars(base))).get(attribute)
 
 
 def _is_plain(value: Any) -> bool:
