@@ -153,6 +153,16 @@ def test_get_gives_a_list_with_the_gaps(nulls, tmp_path):
     assert given(path, lambda columns: columns.get("b", 0), batch_size=2) == [[0, 0], [4, 0]]
 
 
+def test_get_sees_what_the_hook_has_assigned_and_deleted(tmp_path):
+    def changed(columns):
+        columns["a"], columns["new"], columns["gone"] = [7, 8], [9, 9], [1, 1]
+        del columns["b"], columns["gone"]
+        return {name: columns.get(name, 0) for name in ("a", "new", "b", "gone")}
+
+    path = lines(tmp_path / "a.jsonl", [{"a": 1, "b": 2}, {"a": 3, "b": 4}])
+    assert given(path, changed) == [{"a": [7, 8], "new": [9, 9], "b": [0, 0], "gone": [0, 0]}]
+
+
 def test_keep_sees_records_and_leaves_the_columns_as_they_were(nulls):
     hooks = {"keep": lambda record: record["n"] is not None}
     (columns,) = given(Parquet(nulls, ["n"]), hooks=hooks)

@@ -197,6 +197,7 @@ class ColumnMap(MutableMapping[Any, Any]):
 
     def __init__(self, rows: Rows, ready: dict[Any, Any] | None = None) -> None:
         self._rows, self._columns = rows, ready or {}
+        self._assigned: set[Any] = set()
         self._deleted: set[Any] = set()
 
     def __getitem__(self, name: Any) -> Any:
@@ -216,6 +217,10 @@ class ColumnMap(MutableMapping[Any, Any]):
 
     def get(self, name: Any, default: Any = None) -> list[Any]:
         """`record.get(name, default)` for each record: a list, whichever records have the field."""
+        if name in self._assigned:
+            return list(self._columns[name])
+        if name in self._deleted:
+            return [default] * len(self._rows)
         try:
             return list(self._rows.field(name).records())
         except KeyError:
@@ -223,11 +228,13 @@ class ColumnMap(MutableMapping[Any, Any]):
 
     def __setitem__(self, name: Any, column: Any) -> None:
         self._columns[name] = column
+        self._assigned.add(name)
 
     def __delitem__(self, name: Any) -> None:
         if name not in self:
             raise KeyError(name)
         self._deleted.add(name)
+        self._assigned.discard(name)
         self._columns.pop(name, None)
 
     def __or__(self, other: Mapping[Any, Any]) -> dict[Any, Any]:
