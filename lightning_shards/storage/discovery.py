@@ -19,7 +19,10 @@ from .stored import StoredFile
 
 
 def find_files(
-    paths: Sequence[str], suffixes: Sequence[str], storage_options: Mapping[str, Any] | None = None
+    paths: Sequence[str],
+    suffixes: Sequence[str],
+    storage_options: Mapping[str, Any] | None = None,
+    retry_for: float | None = None,
 ) -> list[StoredFile]:
     """The files that these paths and URLs name. The order of the paths is kept.
 
@@ -28,7 +31,7 @@ def find_files(
     pool = ThreadPoolExecutor(RemoteFile.concurrency)
     try:
         urls = [path for path in paths if scheme_of(path) not in (None, "file", "local")]
-        remote = {url: pool.submit(find_remote, url, suffixes, storage_options or {}) for url in urls}
+        remote = {url: pool.submit(find_remote, url, suffixes, storage_options or {}, retry_for) for url in urls}
         files: list[StoredFile] = []
         for path in paths:
             files += remote[path].result() if path in remote else _find_local(path, suffixes)

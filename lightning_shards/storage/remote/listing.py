@@ -23,7 +23,9 @@ _Found = dict[tuple[str, ...], Entry]
 """By the names that lead to each from where the search began."""
 
 
-def find_remote(url: str, suffixes: Sequence[str], options: Mapping[str, Any]) -> list[RemoteFile]:
+def find_remote(
+    url: str, suffixes: Sequence[str], options: Mapping[str, Any], retry_for: float | None = None
+) -> list[RemoteFile]:
     client = Client(url, options)
     pool = ThreadPoolExecutor(RemoteFile.concurrency)
     try:
