@@ -1,5 +1,6 @@
 """Every private name of torch that this package uses. torch is imported on use, since sources work without it."""
 
+import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,9 +9,13 @@ from typing import Any
 
 
 def new_shared_storage(size: int) -> Any:
+    """Raises if there is no room. Older versions of torch do not check, and the first write is then a bus error."""
     import torch
 
-    return torch.UntypedStorage._new_shared(size)
+    storage = torch.UntypedStorage._new_shared(size)
+    if sys.platform == "linux" and torch.multiprocessing.get_sharing_strategy() == "file_descriptor":
+        os.posix_fallocate(storage._get_shared_fd(), 0, size)
+    return storage
 
 
 def pin_memory(value: Any) -> Any:
@@ -25,15 +30,11 @@ def default_store() -> Any:
     return sys.modules["torch.distributed"].distributed_c10d._get_default_store()
 
 
-def stop_workers(loader: Any) -> None:
-    """Ends a `DataLoader`'s persistent workers, even if a traceback still refers to its iterator."""
-    running, loader._iterator = loader._iterator, None
-    if running is not None:
-        running._shutdown_workers()
+def set_worker_info(**info: Any) -> None:
+    """Has `get_worker_info()` give these, as in a `DataLoader`'s worker."""
+    from torch.utils.data._utils import worker
 
-
-def worker_pids(loader: Any) -> list[int]:
-    return [process.pid for process in getattr(loader._iterator, "_workers", [])]
+    worker._worker_info = worker.WorkerInfo(**info)
 
 
 @contextmanager

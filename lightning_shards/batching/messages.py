@@ -2,6 +2,9 @@
 
 torch gives each tensor a shared-memory file and passes its descriptor, which costs far more than a small
 batch is worth. So small tensors travel inside the message, and only large ones through shared memory.
+
+A shared tensor holds a descriptor for as long as it lives, and a process may have as few as 256. So only some
+tensors of a message get a file each, and the receiver copies them out once it holds many.
 """
 
 import copyreg
@@ -10,10 +13,18 @@ import pickle
 from dataclasses import dataclass
 from time import perf_counter
 from typing import Any
+from weakref import WeakSet
 
 import torch
 
 from .shared_tensors import SHARE_FROM, empty_shared
+
+_FILES_PER_MESSAGE = 8
+_MOST_FILES_HELD = 64
+_ALIGNMENT = 64
+_CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
+
+_HELD: WeakSet[torch.UntypedStorage] = WeakSet()
 
 
 @dataclass
@@ -22,34 +33,35 @@ class Message:
 
     body: bytes
     shared: list[torch.Tensor]
+    """Past the first few, they are views of one file."""
     shared_memory_full: bool = False
     seconds: float = 0.0
     """Spent on packing it."""
-    _opened: Any = None
 
     def open(self) -> Any:
-        if self._opened is None:
-            self._opened = _Unpickler(self.body, self.shared).load()
-        return self._opened
-
-    def pin_memory(self) -> "Message":
-        """`DataLoader` calls this in its pinning thread."""
-        self._opened = self.open().pin_memory()
-        return self
+        tensors = []
+        for number, tensor in enumerate(self.shared):
+            if number < _FILES_PER_MESSAGE and len(_HELD) < _MOST_FILES_HELD:
+                _HELD.add(tensor.untyped_storage())
+                tensors.append(tensor)
+            else:
+                tensors.append(tensor.clone())
+        return _Unpickler(self.body, tensors).load()
 
 
 def pack(value: Any, share: bool) -> Message:
-    message, began = Message(b"", []), perf_counter()
+    began, large = perf_counter(), list[torch.Tensor]()
 
     def reduce(tensor: torch.Tensor) -> Any:
         plain = tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_quantized)
         if not plain or not tensor.is_cpu or tensor.requires_grad:
             return tensor.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
-        if share and tensor.nbytes >= SHARE_FROM and not message.shared_memory_full:
-            if (shared := _shared(tensor)) is not None:
-                message.shared.append(shared)
-                return _shared_tensor, (len(message.shared) - 1,)
-            message.shared_memory_full = True
+        memory_format = _CHANNELS_LAST.get(tensor.ndim)
+        if memory_format and not tensor.is_contiguous() and tensor.is_contiguous(memory_format=memory_format):
+            return _channels_first, (tensor.movedim(1, -1),)
+        if share and tensor.nbytes >= SHARE_FROM:
+            large.append(tensor)
+            return _shared_tensor, (len(large) - 1,)
         try:
             return _from_array, (tensor.numpy(),)
         except (TypeError, RuntimeError):
@@ -60,20 +72,37 @@ def pack(value: Any, share: bool) -> Message:
     pickler = pickle.Pickler(stream, pickle.HIGHEST_PROTOCOL)
     pickler.dispatch_table = {**copyreg.dispatch_table, torch.Tensor: reduce}
     pickler.dump(value)
-    message.body, message.seconds = stream.getvalue(), perf_counter() - began
-    return message
+    shared = _shared(large)
+    if shared is None:
+        return Message(pack(value, share=False).body, [], True, perf_counter() - began)
+    return Message(stream.getvalue(), shared, False, perf_counter() - began)
 
 
-def _shared(tensor: torch.Tensor) -> torch.Tensor | None:
-    # Sharing moves the whole storage, which for a view may be a whole dataset.
-    if tensor.is_shared() and tensor.untyped_storage().nbytes() == tensor.nbytes:
-        return tensor
-    room = empty_shared(tensor.shape, tensor.dtype)
-    return None if room is None else room.copy_(tensor)
+def _shared(tensors: list[torch.Tensor]) -> list[torch.Tensor] | None:
+    """None if shared memory is full."""
+    shared, rest = [], tensors[_FILES_PER_MESSAGE:]
+    for tensor in tensors[:_FILES_PER_MESSAGE]:
+        # Sharing moves the whole storage, which for a view may be a whole dataset.
+        if not (tensor.is_shared() and tensor.untyped_storage().nbytes() == tensor.nbytes):
+            if (room := empty_shared(tensor.shape, tensor.dtype)) is None:
+                return None
+            tensor = room.copy_(tensor)
+        shared.append(tensor)
+    if rest:
+        sizes = [-(-tensor.nbytes // _ALIGNMENT) * _ALIGNMENT for tensor in rest]
+        if (room := empty_shared([sum(sizes)], torch.uint8)) is None:
+            return None
+        for tensor, part in zip(rest, room.split(sizes), strict=True):
+            shared.append(part[: tensor.nbytes].view(tensor.dtype).view(tensor.shape).copy_(tensor))
+    return shared
 
 
 def _from_array(array: Any) -> torch.Tensor:
     return torch.from_numpy(array)
+
+
+def _channels_first(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.movedim(-1, 1)
 
 
 def _shared_tensor(number: int) -> torch.Tensor:

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from functools import singledispatch
 from typing import Any
 
+from ..arguments import KeepsArguments
 from ..errors import OptionError
 from ..plan.position import Group
 from ..sources.contract.rows import Rows
@@ -14,7 +15,7 @@ from .collate import collate, collate_rows
 Lengths = Mapping[int, int]
 
 
-class Batching:
+class Batching(KeepsArguments):
     """The base of `TokenBudget` and `Packing`, which are the options that users give."""
 
     too_long: str

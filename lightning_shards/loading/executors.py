@@ -2,20 +2,19 @@
 
 import threading
 from abc import ABC, abstractmethod
+from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
+from concurrent.futures import Future
 from itertools import cycle, islice
+from multiprocessing.util import Finalize
 from queue import SimpleQueue
-from typing import Any
 
 import torch
-from torch.utils.data import DataLoader, Dataset
 
-from ..batching.messages import Message
 from ..generators import THIS_THREAD
-from ..torch_internals import stop_workers, worker_pids
 from .options import Options
+from .process import WorkerProcess, stop
 from .ring import Ring
-from .transport import open_result, pack_result
 from .worker import Result, Task, Worker
 
 PREFETCH_FACTOR = 2
@@ -125,60 +124,94 @@ def _in_threads(workers: list[Worker], tasks: Iterator[Task], options: Options) 
                 thread.join(_JOIN_SECONDS)
 
 
-class _TaskDataset(Dataset[Message]):
-    """A map-style dataset whose indices are tasks, which makes `DataLoader` run them in order."""
-
-    def __init__(self, worker: Worker, ring: Ring) -> None:
-        self._worker, self._ring = worker, ring
-
-    def __getitem__(self, numbered: tuple[int, Task]) -> Message:
-        number, task = numbered
-        message = pack_result(self._worker.run(task))
-        message.body = self._ring.put(number, message.body)
-        return message
-
-
-class _Numbered:
-    def __init__(self, tasks: Iterable[Task]) -> None:
-        self._tasks = tasks
-
-    def __iter__(self) -> Iterator[tuple[int, Task]]:
-        return enumerate(self._tasks)
-
-
 class _Processes(Executor):
     def __init__(self, worker: Worker, tasks: Iterable[Task], options: Options) -> None:
         self._worker, self._tasks, self._options = worker, tasks, options
-        self._loader: DataLoader[Message] | None = None
+        self._ahead = (options.prefetch_factor or PREFETCH_FACTOR) * options.num_workers
+        self._processes: list[WorkerProcess] = []
+        self._awaited: deque[Callable[[], Result]] = deque()
+        self._pinner: _Pinner | None = None
+        self._stop: Callable[[], object] = tuple
 
     def start(self) -> Iterator[Result]:
-        if self._loader is None:
-            options = self._options
-            prefetch_factor = options.prefetch_factor or PREFETCH_FACTOR
-            # DataLoader gives out a task only once it has received a result, and waits for its workers to restart.
-            ring = Ring(prefetch_factor * options.num_workers + 1)
-            self._loader = DataLoader(
-                _TaskDataset(self._worker, ring),
-                batch_size=None,
-                sampler=_Numbered(self._tasks),
-                collate_fn=_unchanged,
-                num_workers=options.num_workers,
-                pin_memory=options.pins,
-                prefetch_factor=prefetch_factor,
-                persistent_workers=True,
-                multiprocessing_context=options.multiprocessing_context,
-                generator=torch.Generator(),  # Without its own, DataLoader draws on the global one.
-            )
-        return map(open_result, self._loader)
+        if not self._processes:
+            self._start_processes()
+        while self._awaited:
+            self._awaited.popleft()()
+        turns = zip(enumerate(self._tasks), cycle(self._processes))
+        return _in_processes(turns, self._awaited, self._ahead, self._pinner)
 
     def close(self) -> None:
-        loader, self._loader = self._loader, None
-        if loader is not None:
-            stop_workers(loader)
+        self._awaited.clear()
+        self._stop()
+        self._pinner = None
 
     def pids(self) -> list[int]:
-        return [] if self._loader is None else worker_pids(self._loader)
+        return [worker.process.pid for worker in self._processes]
+
+    def _start_processes(self) -> None:
+        context, count = self._options.multiprocessing_context, self._options.num_workers
+        if context is None or isinstance(context, str):
+            context = torch.multiprocessing.get_context(context)
+        # A task is given out only once an earlier result has been received.
+        self._ring = Ring(self._ahead + 1)
+        self._pinner = _Pinner() if self._options.pins else None
+        # This also runs when the executor is dropped, and at exit before `multiprocessing` waits for its children.
+        self._stop = Finalize(self, _stop, (self._processes, self._pinner), exitpriority=10)
+        for number in range(count):
+            self._processes.append(WorkerProcess(context, self._worker, self._ring, number, count))
+        if self._pinner is not None:
+            self._pinner.start()
 
 
-def _unchanged(message: Any) -> Any:
-    return message
+def _in_processes(
+    turns: Iterator[tuple[tuple[int, Task], WorkerProcess]],
+    awaited: deque[Callable[[], Result]],
+    ahead: int,
+    pinner: "_Pinner | None",
+) -> Iterator[Result]:
+    def send(count: int) -> None:
+        for (number, task), worker in islice(turns, count):
+            worker.send(number, task)
+            awaited.append(pinner.pinning(worker.receive) if pinner else worker.receive)
+
+    send(ahead)
+    while awaited:
+        result = awaited.popleft()()
+        send(1)
+        yield result
+
+
+def _stop(processes: list[WorkerProcess], pinner: "_Pinner | None") -> None:
+    stop(processes)
+    if pinner is not None:
+        pinner.stop()
+
+
+class _Pinner(threading.Thread):
+    """Receives results and pins them, while the training thread is busy."""
+
+    def __init__(self) -> None:
+        super().__init__(name="lightning-shards-pinner", daemon=True)
+        self._device = torch.accelerator.current_device_index()
+        self._todo: SimpleQueue[tuple[Callable[[], Result], Future[Result]] | None] = SimpleQueue()
+
+    def pinning(self, receive: Callable[[], Result]) -> Callable[[], Result]:
+        future = Future[Result]()
+        self._todo.put((receive, future))
+        return future.result
+
+    def run(self) -> None:
+        torch.set_num_threads(1)  # For this thread only.
+        while job := self._todo.get():
+            try:
+                torch.accelerator.set_device_index(self._device)
+                job[1].set_result(job[0]().pin_memory())
+            except BaseException as error:
+                job[1].set_exception(error)
+            del job
+
+    def stop(self) -> None:
+        self._todo.put(None)
+        if self.is_alive() and self is not threading.current_thread():
+            self.join(_JOIN_SECONDS)

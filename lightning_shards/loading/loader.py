@@ -34,7 +34,13 @@ class Loader:
     @property
     def batch_sampler(self) -> Any:
         """Lightning announces the epoch through this. With a `sampler`, `overfit_batches` would rebuild us."""
-        return SimpleNamespace(sampler=self)
+        return SimpleNamespace(sampler=self, batch_size=self.stream.spec.options.batch_size)
+
+    @property
+    def dataset(self) -> Any:
+        """Only its length is of use: the records in a pass, if that is known. The Tuner and XLA ask for it."""
+        records = self.stream.spec.data.records
+        return SimpleNamespace() if records is None else range(records)
 
     def set_epoch(self, epoch: int) -> None:
         """Chooses the next epoch. For the epoch that a loaded state is in, the place in it is kept."""

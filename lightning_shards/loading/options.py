@@ -1,6 +1,7 @@
 """The options of one split's stream, checked once."""
 
 import os
+import warnings
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any, Self
@@ -70,7 +71,12 @@ class Options:
 
     @property
     def pins(self) -> bool:
-        return self.pin_memory and torch.accelerator.is_available()
+        if not (self.pin_memory and torch.accelerator.is_available()):
+            return False
+        if getattr(torch.accelerator.current_accelerator(), "type", None) == "mps":
+            warnings.warn("pin_memory=True has no effect on MPS, where torch cannot pin memory.", stacklevel=1)
+            return False
+        return True
 
     @property
     def buffer_bytes(self) -> int:

@@ -11,7 +11,7 @@ from .worker import Result
 
 
 class WorkerError(ShardsError):
-    """Stands in for a worker's error that cannot be pickled, or shows its traceback."""
+    """A worker has died, or has raised an error that cannot be pickled."""
 
 
 def pack_result(result: Result) -> Message:

@@ -22,7 +22,7 @@ class FromDataset(Source):
         if self._built is None and not callable(dataset):
             raise OptionError(
                 f"FromDataset needs __len__ and __getitem__, which {type(dataset).__name__} lacks. "
-                "For a stream, use FromIterable(lambda: ...)."
+                "For a stream, use FromIterable(make_stream), with a function that returns it."
             )
 
     def index(self, cache_dir: Path) -> Index:

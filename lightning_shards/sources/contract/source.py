@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from ...arguments import KeepsArguments
 from ...plan.hashing import Ints
 
 # A block's raw records: a list, a NumPy array, a dict of columns or a pyarrow table.
@@ -87,7 +88,7 @@ def decoding_of(source: "Source") -> Decoding:
     return _DECODINGS.get(getattr(source.decode, "__func__", None), Decoding())
 
 
-class Source(ABC):
+class Source(KeepsArguments, ABC):
     """Where records come from. For a file format, subclass `FileSource`, which is less work.
 
     The constructor should only keep its arguments: a source is built on every rank, and pickled.
