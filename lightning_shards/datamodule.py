@@ -1,19 +1,17 @@
 """The DataModule: options, hooks and wiring."""
 
-from collections.abc import Mapping
 from dataclasses import replace
+from enum import Enum
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal
+from typing import IO, TYPE_CHECKING, Any, Literal, Self
 
 from lightning.pytorch import LightningDataModule
-from lightning.pytorch.trainer.states import TrainerFn, TrainerStatus
 
 from .batching import packing, token_budget  # noqa: F401 - LightningCLI lists only the subclasses that are imported
 from .batching.policy import Batching, policy_of
 from .batching.rank_group import default_group
 from .batching.sequences import default_sample_length
-from .checks import check_count
 from .errors import OptionError
 from .loading.hooks import Hooks, Split
 from .loading.loader import BatchInfo, Loader
@@ -23,9 +21,12 @@ from .loading.spec import Spec
 from .loading.standalone import HandRankedLoader, UnrankedLoader
 from .loading.summary import Summary, summarize
 from .sources.contract.source import Source
-from .sources.detect import Data, as_source, check_data
+from .sources.detect import Data, as_source
+from .splits import SPLITS, SPLITS_OF_STAGE, options_for, required_sets, sets_of
 from .storage import redact
-from .trainer.quirks import HiddenWithoutValidation, clean_hyperparameters
+from .trainer.guard import Guard
+from .trainer.hyperparameters import safe_copy, saved_objects, store_safely
+from .trainer.quirks import CallsOnSet, ChecksTheImport, Hideable, check_same_package, has_validation_step, package_of
 from .trainer.run import Run
 from .trainer.tracker import Tracker
 from .trainer.train_loader import TrainLoader
@@ -33,9 +34,6 @@ from .trainer.train_loader import TrainLoader
 # Spelled out in types that LightningCLI's parser understands. As in `Paths`, Path must come last.
 OneSet = Source | str | list[str] | list[Path] | Path
 ManySets = Source | str | list[str] | list[Path] | dict[str, OneSet] | Path
-
-_SPLITS_OF_STAGE = {"fit": ("train", "val"), "validate": ("val",), "test": ("test",), "predict": ("predict",)}
-_SPLITS = ("train", "val", "test", "predict")
 
 
 class ShardedDataModule(LightningDataModule):
@@ -66,6 +64,11 @@ class ShardedDataModule(LightningDataModule):
         restore_position: False ignores a checkpoint's place in the data, and starts a fresh pass.
         cache_dir: Where indexes go. None means the user's cache folder.
     """
+
+    _shards_guard: Guard | None = None
+    if not TYPE_CHECKING:
+        __class__ = ChecksTheImport()
+        trainer = CallsOnSet(lambda self: self.__is_running() and self.__guard())
 
     def __init__(
         self,
@@ -106,9 +109,9 @@ class ShardedDataModule(LightningDataModule):
         self.restore_position, self.cache_dir = restore_position, cache_dir
         self._shards_run: Run | None = None
         self._shards_tracker: Tracker | None = None
-        for split in _SPLITS:
+        for split in SPLITS:
             self.__options(split)
-            self.__sets(split)
+            sets_of(self, split)
 
     # Hooks to override. They run in the workers.
 
@@ -158,7 +161,7 @@ class ShardedDataModule(LightningDataModule):
         """The batches that a rank would get, with no Trainer. `name` chooses from a dict of sets."""
         spec = self.__spec_by_name(split, name, rank, world_size)
         if spec.dispatches and (group := default_group(rank, world_size)):
-            opened = open_on_rank_zero(self.__given(split)[name], spec.options, spec.hooks.split, group)
+            opened = open_on_rank_zero(required_sets(self, split)[name], spec.options, spec.hooks.split, group)
             spec = replace(spec, given=opened)
         return HandRankedLoader(spec, epoch)
 
@@ -172,6 +175,25 @@ class ShardedDataModule(LightningDataModule):
             raise OptionError("batch_info works while a Trainer runs. Without one, use loader(...).batch_info.")
         return self._shards_run.batch_info(batch_idx, dataloader_idx)
 
+    @classmethod
+    def load_from_checkpoint(
+        cls,
+        checkpoint_path: str | Path | IO[bytes],
+        map_location: Any = None,
+        hparams_file: str | Path | None = None,
+        weights_only: bool | None = None,
+        **kwargs: Any,
+    ) -> Self:
+        """As Lightning's. Sources and batching objects are made again, without their credentials."""
+        objects = {} if hparams_file else saved_objects(checkpoint_path, weights_only, kwargs)
+        load: Any = super().load_from_checkpoint
+        return load(checkpoint_path, map_location, hparams_file, weights_only, **objects, **kwargs)
+
+    @property
+    def hparams_initial(self) -> Any:
+        """What loggers get, so it holds no credentials."""
+        return safe_copy(super().hparams_initial, as_text=True)
+
     # Lightning's hooks. An override must call super().
 
     def prepare_data(self) -> None:
@@ -179,19 +201,19 @@ class ShardedDataModule(LightningDataModule):
         trainer = self.trainer if self.__is_running() else None
         if self.sharding == "files" or (self.sharding == "dispatch" and trainer and not trainer.is_global_zero):
             return
-        for split in _SPLITS_OF_STAGE.get((trainer and trainer.state.fn) or "", _SPLITS):
-            for data in self.__sets(split).values():
+        for split in SPLITS_OF_STAGE.get((trainer and trainer.state.fn) or "", SPLITS):
+            for data in sets_of(self, split).values():
                 as_source(data).index(self.__options(split).cache_path)
 
     def setup(self, stage: str | None = None) -> None:
         """Takes rank and world size from the Trainer, and sets its step limit. Without one, it only checks."""
-        if isinstance(stage, TrainerFn):
+        if isinstance(stage, Enum):  # Lightning's own call. Users pass a str.
             ShardedDataModule.teardown(self)
         run = self.__current_run()
         if run is None and self.sharding == "dispatch":
             return  # The rank is not known yet, and only rank 0 may touch the data.
-        for split in _SPLITS_OF_STAGE.get(stage or "", _SPLITS):
-            for key, data in self.__sets(split).items():
+        for split in SPLITS_OF_STAGE.get(stage or "", SPLITS):
+            for key, data in sets_of(self, split).items():
                 spec = self.__spec(Split(split, key), data, run)
                 steps = spec.steps
                 if run is not None and split == "train" and run.trainer.state.fn == "fit":
@@ -199,9 +221,11 @@ class ShardedDataModule(LightningDataModule):
         if run is not None:
             run.check_ranks_agree()
 
+    # DeepSpeed asks for this loader in every stage, to learn the batch size.
+    @partial(Hideable, is_hidden=lambda self, trainer: trainer.state.fn != "fit" and self.train is None)
     def train_dataloader(self) -> Any:
         run = self.__current_run()
-        spec = self.__spec(Split("train"), self.__given("train")[None], run)
+        spec = self.__spec(Split("train"), required_sets(self, "train")[None], run)
         if run is None:
             return UnrankedLoader(spec)
         if self._shards_tracker is None or run.trainer.state.fn != "fit":
@@ -210,7 +234,7 @@ class ShardedDataModule(LightningDataModule):
         run.limit.set(loader.stream.epoch_steps)
         return loader
 
-    @partial(HiddenWithoutValidation, is_set_up=lambda self: self._shards_run is not None)
+    @partial(Hideable, is_hidden=lambda self, trainer: self.__skips_validation(trainer))
     def val_dataloader(self) -> Any:
         return self.__evaluation_loaders("val")
 
@@ -236,24 +260,41 @@ class ShardedDataModule(LightningDataModule):
             self._shards_run = None
 
     def on_exception(self, exception: BaseException) -> None:
+        if self._shards_guard is not None:
+            # First, since the other ranks fail as soon as this one closes its connections.
+            self._shards_guard.failures.notice(exception)
+            self._shards_guard.halt_reading()
         ShardedDataModule.teardown(self)
 
     def __str__(self) -> str:
         """Lightning's own would build the loaders, and read from them."""
-        given = {split: getattr(self, split) for split in _SPLITS if getattr(self, split) is not None}
+        given = {split: getattr(self, split) for split in SPLITS if getattr(self, split) is not None}
         return (
             f"{type(self).__name__}({', '.join(f'{split}={redact(repr(data)):.200}' for split, data in given.items())})"
         )
 
     def __getstate__(self) -> dict[str, Any]:
         """The hooks carry this object into spawned workers. Without this, the Trainer and the model go too."""
-        return {**vars(self), "trainer": None, "_shards_run": None, "_shards_tracker": None}
+        return {**vars(self), "trainer": None, "_shards_run": None, "_shards_tracker": None, "_shards_guard": None}
 
     # The names below are mangled, so that they cannot clash with a subclass's.
 
     def __is_running(self) -> bool:
         trainer = self.trainer
-        return trainer is not None and trainer.state.status == TrainerStatus.RUNNING and trainer.datamodule is self  # type: ignore[attr-defined]
+        return trainer is not None and trainer.state.status == "running" and trainer.datamodule is self  # type: ignore[attr-defined]
+
+    def __skips_validation(self, trainer: Any) -> bool:
+        """Before `setup`, Lightning warns unless `val_dataloader` and `validation_step` are both there or missing."""
+        is_known = self._shards_run is not None or not has_validation_step(trainer)
+        return trainer.state.fn == "fit" and self.val is None and is_known
+
+    def __guard(self) -> Guard:
+        trainer: Any = self.trainer
+        if self._shards_guard is None or self._shards_guard.trainer is not trainer:
+            check_same_package(self, package_of(trainer))
+            store_safely(trainer, ShardedDataModule)
+            self._shards_guard = Guard(trainer)
+        return self._shards_guard
 
     def __current_run(self) -> Run | None:
         trainer = self.trainer
@@ -265,10 +306,9 @@ class ShardedDataModule(LightningDataModule):
             # An evaluation on another Trainer must leave the first one's place in the data alone.
             if trainer.state.fn == "fit":
                 tracker = self._shards_tracker = tracker if tracker and tracker.trainer is trainer else Tracker(trainer)
-                tracker.begin_fit(self.restore_position)
+                tracker.begin_fit(self.__guard(), self.restore_position)
             inherits = self.seed is None and tracker is not None and tracker.trainer is trainer
             self._shards_run = Run(trainer, tracker.seed_or(seed) if tracker and inherits else seed)
-            clean_hyperparameters(self)
         return self._shards_run
 
     def __seed(self) -> int:
@@ -276,28 +316,7 @@ class ShardedDataModule(LightningDataModule):
 
     def __options(self, split: str) -> Options:
         overfits = self.__is_running() and getattr(self.trainer, "overfit_batches", 0) > 0
-        if split == "train":
-            return Options.of(self, shuffle=False, steps_per_epoch=None) if overfits else Options.of(self)
-        if self.eval_batch_size is not None:
-            check_count("eval_batch_size", self.eval_batch_size, 1)
-        batch_size = self.eval_batch_size or self.batch_size
-        return Options.of(self, batch_size=batch_size, shuffle=False, drop_last=False, steps_per_epoch=None)
-
-    def __sets(self, split: str) -> dict[str | None, Data]:
-        if split not in _SPLITS:
-            raise OptionError(f"There is no split {split!r}. The splits are {', '.join(_SPLITS)}.")
-        given = getattr(self, split)
-        if isinstance(given, Mapping) and split == "train":
-            raise OptionError("train takes no dict. Give a list of paths, a Mix(parts=...) or an Aligned(parts=...).")
-        sets = dict(given) if isinstance(given, Mapping) else {} if given is None else {None: given}
-        for data in sets.values():
-            check_data(data, split)
-        return sets
-
-    def __given(self, split: str) -> dict[str | None, Data]:
-        if sets := self.__sets(split):
-            return sets
-        raise OptionError(f"{type(self).__name__} has no {split} data. Pass {split}=..., or set self.{split}.")
+        return options_for(self, split, overfits)
 
     def __spec(self, split: Split, data: Data, run: Run | None, rank: int = 0, world_size: int = 1) -> Spec:
         options, hooks = self.__options(split), Hooks.of(self, ShardedDataModule, split)
@@ -306,7 +325,7 @@ class ShardedDataModule(LightningDataModule):
         return Spec(run.opened(split, data, options), options, hooks, run.rank, run.world_size, run.seed)
 
     def __spec_by_name(self, split: str, name: str | None, rank: int, world_size: int) -> Spec:
-        sets = self.__given(split)
+        sets = required_sets(self, split)
         if name not in sets:
             cure = "Leave name out." if None in sets else f"Pass one of {list(sets)} as name."
             raise OptionError(f"The {split} data has no set named {name!r}. {cure}")
@@ -314,7 +333,7 @@ class ShardedDataModule(LightningDataModule):
 
     def __evaluation_loaders(self, split: str) -> Any:
         run = self.__current_run()
-        specs = {key: self.__spec(Split(split, key), data, run) for key, data in self.__given(split).items()}
+        specs = {key: self.__spec(Split(split, key), data, run) for key, data in required_sets(self, split).items()}
         loaders = {key: run.adopt(Loader(spec)) if run else UnrankedLoader(spec) for key, spec in specs.items()}
         return loaders.get(None, loaders)
 

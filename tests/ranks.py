@@ -111,7 +111,7 @@ def without_warnings(function):
             outcome = function()
         noise = DeprecationWarning, FutureWarning, ResourceWarning
         texts = [str(warning.message) for warning in caught if not issubclass(warning.category, noise)]
-        assert not [text for text in texts if not text.startswith("This DataLoader will create")], texts
+        assert not texts, texts
         return outcome
 
     return strict

@@ -6,7 +6,7 @@ from collections import Counter
 from contextlib import suppress
 from dataclasses import replace
 from time import perf_counter
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import psutil
 import torch
@@ -18,6 +18,7 @@ from ..loading.executors import PREFETCH_FACTOR
 from ..loading.loader import Loader
 from ..loading.stats import Seconds
 from ..trainer.loops import loaders_in_use, logged_step
+from ..trainer.quirks import ChecksTheImport
 from .verdict import RankReport, Setup, slowest_rank, verdict
 from .watchdog import Watchdog
 
@@ -31,6 +32,9 @@ class DataMonitor(Callback):
         every_n_steps: How often the ranks compare notes and log. That takes one small collective.
         stuck_after: Seconds without a batch, after which a rank says which reader is stuck on which file.
     """
+
+    if not TYPE_CHECKING:
+        __class__ = ChecksTheImport()
 
     def __init__(self, every_n_steps: int = 50, stuck_after: float = 120.0) -> None:
         check_count("every_n_steps", every_n_steps, 1)

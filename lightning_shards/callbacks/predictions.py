@@ -6,7 +6,7 @@ import tempfile
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
@@ -16,6 +16,7 @@ from ..datamodule import ShardedDataModule, run_of
 from ..errors import OptionError, ShardsError
 from ..loading.loader import Loader
 from ..trainer.loops import loaders_in_use
+from ..trainer.quirks import ChecksTheImport
 from ..trainer.run import Run
 from .predictions_formats import FORMATS, Format
 from .predictions_rows import RECORD_ID, SET, columns_of
@@ -31,6 +32,9 @@ class PredictionWriter(Callback):
     Args:
         path: A .jsonl or .parquet file on rank 0's machine. It appears, or is replaced, only once it is whole.
     """
+
+    if not TYPE_CHECKING:
+        __class__ = ChecksTheImport()
 
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path)

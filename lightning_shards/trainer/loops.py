@@ -8,11 +8,15 @@ states: at the start of an epoch, or between two batches of one.
 import math
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any
+from typing import IO, Any, NamedTuple
 
-from lightning.pytorch import LightningDataModule, Trainer
+from lightning.fabric.utilities.cloud_io import _load
+from lightning.pytorch import Trainer
 from lightning.pytorch.loops.loop import _Loop
 from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
+
+from .device_loader import DeviceLoader
+from .wrappers import Method
 
 
 @dataclass(frozen=True)
@@ -30,31 +34,83 @@ class Progress:
     owes_validation: bool = False
 
 
+class Counts(NamedTuple):
+    """Lightning's counters at one moment."""
+
+    batches: int
+    logged_steps: int
+    scheduler_steps: int
+    validation_steps: int
+
+
 def batches_processed(trainer: Trainer) -> int:
     """Of all the counters, the one that is right at every kind of checkpoint."""
     processed: int = _batch_progress(trainer).total.processed
     return processed
 
 
-def read_progress(trainer: Trainer, epoch: int, done: int, stepped: bool) -> Progress:
-    """`stepped` tells whether this run has trained on a batch of this epoch: if not, some flags are stale."""
-    fit_loop = trainer.fit_loop
-    loop, batches = fit_loop.epoch_loop, _batch_progress(trainer)
-    current, validation = batches.current, loop.val_loop.batch_progress
-    on_last = stepped and batches.is_last_batch and current.ready == current.processed
-    ended = on_last or done >= trainer.num_training_batches
-    at_batch_end = stepped and current.completed < current.processed
-    validated = validation.is_last_batch and validation.current.completed == validation.current.ready
-    validating = trainer.validating or (validation.current.ready > 0 and not validated)
-    owes_validation = _validation_due(trainer) if at_batch_end else validating and not validated
-    closing: Any = fit_loop.epoch_progress.current
-    return Progress(
-        batches=batches.total.processed,
-        logged_steps=loop._batches_that_stepped + ((at_batch_end or validating) and not loop._should_accumulate()),
-        ended=bool(ended),
-        closed=bool(ended and (closing.processed > epoch or (at_batch_end and not owes_validation))),
-        owes_validation=bool(owes_validation),
+def counts(trainer: Trainer) -> Counts:
+    loop = trainer.fit_loop.epoch_loop
+    return Counts(
+        batches_processed(trainer),
+        loop._batches_that_stepped,
+        loop.scheduler_progress.total.completed,
+        loop.val_loop.batch_progress.total.completed,
     )
+
+
+def is_last_batch(trainer: Trainer) -> bool:
+    """Lightning knows it as soon as it has fetched that batch."""
+    is_last: bool = _batch_progress(trainer).is_last_batch
+    return is_last
+
+
+def epochs_ended(trainer: Trainer) -> int:
+    """This rises just before `on_train_epoch_end`."""
+    progress: Any = trainer.fit_loop.epoch_progress.current
+    return int(progress.processed)
+
+
+def has_validated(trainer: Trainer, since: int) -> bool:
+    """Whether a validation has run to its last batch since the count of `validation_steps` was this."""
+    progress = trainer.fit_loop.epoch_loop.val_loop.batch_progress
+    is_through = progress.is_last_batch and progress.current.completed == progress.current.ready
+    return progress.total.completed > since and is_through
+
+
+def counts_update(trainer: Trainer) -> bool:
+    """Whether this call of the optimizer raises `global_step`. DeepSpeed's is also called while it accumulates."""
+    return not (trainer.lightning_module.automatic_optimization and is_accumulating(trainer))
+
+
+def is_accumulating(trainer: Trainer) -> bool:
+    return trainer.fit_loop.epoch_loop._should_accumulate()
+
+
+def due_schedulers(trainer: Trainer) -> list[int]:
+    """Those that Lightning steps just after this batch, in its order."""
+    loop = trainer.fit_loop.epoch_loop
+    if not trainer.lightning_module.automatic_optimization:
+        return []
+    intervals = [("step", loop.batch_idx + 1)] * (not is_accumulating(trainer))
+    intervals += [("epoch", trainer.current_epoch + 1)] * loop._num_ready_batches_reached()
+    return [
+        number
+        for interval, count in intervals
+        for number, config in enumerate(trainer.lr_scheduler_configs)
+        if config.interval == interval and count % config.frequency == 0 and not config.reduce_on_plateau
+    ]
+
+
+def set_global_step(trainer: Trainer, step: int) -> None:
+    loop = trainer.fit_loop.epoch_loop
+    automatic = trainer.lightning_module.automatic_optimization
+    progress: Any = (
+        loop.automatic_optimization.optim_progress.optimizer.step
+        if automatic
+        else loop.manual_optimization.optim_step_progress
+    )
+    progress.total.completed = step
 
 
 def current_progress(trainer: Trainer) -> Progress:
@@ -99,11 +155,11 @@ def rewrite_loops(trainer: Trainer, epoch: int, done: int, progress: Progress) -
     _Loop.restarting.fset(fit_loop, within)  # type: ignore[attr-defined]
     fit_loop.update_restart_stage()
     # Where validation is due, Lightning goes through the end of that step again, and counts it again.
-    again = within and _validation_due(trainer) and not loop._should_accumulate()
+    again = within and is_validation_due(trainer) and not loop._should_accumulate()
     loop._batches_that_stepped = progress.logged_steps - again
 
 
-def _validation_due(trainer: Trainer) -> bool:
+def is_validation_due(trainer: Trainer) -> bool:
     fetcher: Any = trainer.fit_loop._data_fetcher
     return trainer.fit_loop.epoch_loop._should_check_val_fx(fetcher)
 
@@ -129,7 +185,13 @@ def loaders_in_use(trainer: Trainer) -> dict[str, list[Any]]:
         "test": trainer.test_loop,
         "predict": trainer.predict_loop,
     }
-    return {stage: getattr(loop._combined_loader, "flattened", []) for stage, loop in stages.items()}
+    return {
+        stage: [
+            loader.loader if isinstance(loader, DeviceLoader) else loader
+            for loader in getattr(loop._combined_loader, "flattened", [])
+        ]
+        for stage, loop in stages.items()
+    }
 
 
 def fetch_anew(trainer: Trainer) -> None:
@@ -168,6 +230,65 @@ def strategy_timeout(trainer: Trainer) -> timedelta | None:
     return getattr(trainer.strategy, "_timeout", None)
 
 
-def initial_hyperparameters(module: LightningDataModule) -> Any:
-    """The copy that checkpoints hold. The public `hparams_initial` is a copy of it in turn."""
-    return getattr(module, "_hparams_initial", None)
+def set_received_sigterm(trainer: Trainer) -> None:
+    trainer._signal_connector.received_sigterm = True
+
+
+def read_checkpoint(path: Any | IO[bytes], weights_only: bool | None) -> dict[str, Any]:
+    """Without its tensors' data."""
+    checkpoint: dict[str, Any] = _load(path, map_location="meta", weights_only=weights_only)
+    return checkpoint
+
+
+# The methods that are wrapped.
+
+
+def all_loops(trainer: Trainer) -> Method:
+    return Method(trainer, "_run_stage")
+
+
+def teardown(trainer: Trainer) -> Method:
+    """It runs at the end of every run, however that ends."""
+    return Method(trainer, "_teardown")
+
+
+def training_step(trainer: Trainer) -> Method:
+    """From fetching the batch to `on_train_batch_end`."""
+    return Method(trainer.fit_loop.epoch_loop, "advance")
+
+
+def end_of_step(trainer: Trainer) -> Method:
+    return Method(trainer.fit_loop.epoch_loop, "on_advance_end")
+
+
+def validation_step(trainer: Trainer) -> Method:
+    return Method(trainer.fit_loop.epoch_loop.val_loop, "_evaluation_step")
+
+
+def after_backward(trainer: Trainer) -> Method:
+    """The last hooks, and the clipping, before the optimizer changes the weights."""
+    return Method(trainer.precision_plugin, "_after_closure")
+
+
+def scheduler_steps(trainer: Trainer) -> Method:
+    return Method(trainer.fit_loop.epoch_loop, "update_lr_schedulers")
+
+
+def checkpoint_dump(trainer: Trainer) -> Method:
+    return Method(trainer._checkpoint_connector, "dump_checkpoint")
+
+
+def signal_setup(trainer: Trainer) -> Method:
+    return Method(trainer._signal_connector, "register_signal_handlers")
+
+
+def sigterm_handler(trainer: Trainer) -> Method:
+    return Method(trainer._signal_connector, "_sigterm_notifier_fn")
+
+
+def requeue_handler(trainer: Trainer) -> Method:
+    return Method(trainer._signal_connector, "_slurm_sigusr_handler_fn")
+
+
+def sigterm_broadcast(trainer: Trainer) -> Method:
+    return Method(trainer.fit_loop.epoch_loop, "_broadcast_sigterm_tensor")

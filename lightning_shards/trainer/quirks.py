@@ -1,53 +1,108 @@
-"""Keeps Lightning from tripping over a DataModule that serves every split."""
+"""What differs between Lightning's two import names and between its strategies, and what it asks of a DataModule."""
 
-import os
+import sys
 from collections.abc import Callable
+from importlib import import_module
 from types import MethodType
 from typing import Any
 
-from lightning.pytorch import LightningDataModule
-from lightning.pytorch.utilities.model_helpers import is_overridden
+import torch.distributed as dist
+from lightning.pytorch import Trainer
 
-from ..batching.policy import Batching
-from ..sources.contract.source import Source
-from ..storage import redact
-from .loops import initial_hyperparameters
+from ..errors import OptionError
+
+OUR_IMPORT_FOR = {"lightning.pytorch": "lightning_shards", "pytorch_lightning": "lightning_shards.pytorch_lightning"}
 
 
-class HiddenWithoutValidation:
-    """Makes `val_dataloader` look undefined to a `fit` that has no validation data, so that it is skipped.
+def package_of(thing: object) -> str:
+    """Which of Lightning's two names a Trainer, DataModule or callback belongs to."""
+    homes = (f"{kind.__module__}." for kind in type(thing).__mro__)
+    return next(package for home in homes for package in OUR_IMPORT_FOR if home.startswith(f"{package}."))
 
-    Before `setup`, Lightning warns unless the method and `validation_step` are both there or both missing.
+
+def lightning_module(thing: object, name: str = "") -> Any:
+    return import_module(f"{package_of(thing)}.{name}".rstrip("."))
+
+
+def check_same_package(ours: object, package: str) -> None:
+    if package_of(ours) != package:
+        name = next(kind.__name__ for kind in type(ours).__mro__ if kind.__module__.startswith("lightning_shards."))
+        raise OptionError(
+            f"This Trainer is from `{package}`, and {type(ours).__name__} is built on `{package_of(ours)}`. Lightning "
+            f"cannot mix the two. Use `from {OUR_IMPORT_FOR[package]} import {name}`."
+        )
+
+
+class ChecksTheImport:
+    """For `__class__`. The other package's Trainer would only say "Expected a parent", before it calls any hook.
+
+    What it does first is an `isinstance`, and that asks for `__class__` when the type does not match.
     """
 
-    def __init__(self, method: Callable[[Any], Any], is_set_up: Callable[[Any], bool]) -> None:
-        self._method, self._is_set_up = method, is_set_up
+    _CALLERS = "pytorch_lightning.trainer.trainer", "pytorch_lightning.utilities.model_helpers"
+
+    def __get__(self, ours: object, owner: type) -> type:
+        if ours is not None and sys._getframe(1).f_globals.get("__name__") in self._CALLERS:  # noqa: SLF001 - documented
+            check_same_package(ours, "pytorch_lightning")
+        return type(ours) if ours is not None else type(owner)
+
+    def __set__(self, ours: object, kind: type) -> None:
+        vars(object)["__class__"].__set__(ours, kind)
+
+
+class CallsOnSet:
+    """An ordinary attribute, but for a function that is called once it is set."""
+
+    def __init__(self, function: Callable[[Any], object]) -> None:
+        self._function = function
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __set__(self, holder: object, value: Any) -> None:
+        vars(holder)[self._name] = value
+        self._function(holder)
+
+
+class Hideable:
+    """A `*_dataloader` method that looks undefined to a running Trainer while `is_hidden(module, trainer)`."""
+
+    def __init__(self, method: Callable[[Any], Any], is_hidden: Callable[[Any, Trainer], bool]) -> None:
+        self._method, self._is_hidden = method, is_hidden
 
     def __get__(self, module: Any, owner: type | None = None) -> Callable[..., Any]:
         if module is None:
             return self._method
-        trainer = getattr(module, "trainer", None)
-        hidden = (
-            trainer is not None
-            and (trainer.state.fn, trainer.state.status, module.val) == ("fit", "running", None)
-            and (self._is_set_up(module) or not is_overridden("validation_step", trainer.lightning_module))
-        )
-        return MethodType(LightningDataModule.val_dataloader if hidden else self._method, module)
+        trainer, method = getattr(module, "trainer", None), self._method
+        if trainer is not None and trainer.state.status == "running" and self._is_hidden(module, trainer):
+            method = getattr(lightning_module(module).LightningDataModule, method.__name__)
+        return MethodType(method, module)
 
 
-def clean_hyperparameters(module: LightningDataModule) -> None:
-    """Checkpoints hold what `save_hyperparameters` caught. A Path or a Source there would not load again
-    under `weights_only=True`, and credentials must not be there at all."""
-    for saved in module.hparams, initial_hyperparameters(module):
-        if saved:
-            saved.update(_plain(dict(saved)))
+def has_validation_step(trainer: Trainer) -> bool:
+    is_overridden = lightning_module(trainer, "utilities.model_helpers").is_overridden
+    return bool(is_overridden("validation_step", trainer.lightning_module))
 
 
-def _plain(value: Any) -> Any:
-    if type(value) is dict:
-        return {key: None if key == "storage_options" else _plain(item) for key, item in value.items()}
-    if type(value) in (list, tuple):
-        return type(value)(map(_plain, value))
-    if type(value) is str or isinstance(value, os.PathLike):
-        return redact(os.fspath(value))
-    return repr(value) if isinstance(value, Source | Batching) else value
+def overrides_strategy(trainer: Trainer, method: str) -> bool:
+    base = lightning_module(trainer, "strategies").Strategy
+    return getattr(type(trainer.strategy), method) is not getattr(base, method)
+
+
+def has_process_group(trainer: Trainer) -> bool:
+    """Whether there are other ranks, and `torch.distributed` reaches them. Under XLA it does not."""
+    return trainer.world_size > 1 and dist.is_available() and dist.is_initialized()
+
+
+def saves_in_parts(trainer: Trainer) -> bool:
+    """Whether a checkpoint needs all ranks, as under FSDP, DeepSpeed and ZeroRedundancyOptimizer."""
+    has_parts = any(hasattr(optimizer, "consolidate_state_dict") for optimizer in trainer.optimizers)
+    return has_parts or overrides_strategy(trainer, "save_checkpoint")
+
+
+def accumulated_by_strategy(trainer: Trainer) -> int | None:
+    """The batches since DeepSpeed last changed the weights. It counts them itself, and on across epochs."""
+    batches = getattr(trainer.strategy.model, "micro_steps", None)
+    if batches is None or not trainer.strategy.handles_gradient_accumulation:
+        return None
+    return int(batches % trainer.accumulate_grad_batches)

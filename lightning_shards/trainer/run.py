@@ -15,6 +15,7 @@ from ..loading.stream import BatchStream
 from ..sources.detect import Data
 from .limit import StepLimit
 from .loops import loaders_in_use, strategy_timeout
+from .quirks import has_process_group
 
 L = TypeVar("L", bound=Loader)
 
@@ -49,6 +50,12 @@ class Run:
         """The first call is a collective. A run whose lengths are all known never makes it."""
         if self.world_size == 1:
             return SingleRank()
+        if not has_process_group(self.trainer):
+            raise OptionError(
+                f"The ranks have to talk to each other, and {type(self.trainer.strategy).__name__} gives them no "
+                'torch.distributed group. Do without `keep`, `batching`, on_error="skip", sharding="files" or '
+                '"dispatch", data of unknown length, and PredictionWriter.'
+            )
         if self._gloo is None:
             self._gloo = GlooGroup(self.rank, self.world_size, strategy_timeout(self.trainer))
         return self._gloo

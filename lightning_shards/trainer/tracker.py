@@ -2,18 +2,22 @@
 
 import math
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import asdict, replace
 from typing import Any
 
 from lightning.pytorch import Trainer
 
-from ..errors import ResumeError
+from ..errors import START_AFRESH, ResumeError
 from ..loading.loader import Loader
 from ..loading.state import FORMAT_KEY, FORMAT_VERSION, EpochPosition, check_format, dump_state, order_options
 from ..plan.position import PassPosition
 from . import loops
+from .epoch import Epoch
+from .failure import HALF_APPLIED
+from .guard import Guard
 from .loops import Progress
+from .quirks import accumulated_by_strategy
 from .train_loader import TrainLoader
 
 _NOT_STARTED = {FORMAT_KEY: FORMAT_VERSION}
@@ -22,16 +26,19 @@ _NOT_STARTED = {FORMAT_KEY: FORMAT_VERSION}
 class Tracker:
     def __init__(self, trainer: Trainer) -> None:
         self.trainer = trainer
-        self.restores = True
-        self.loader: TrainLoader | None = None
         self.spare_states: list[dict[str, Any]] = []
         self._loaded: dict[str, Any] | None = None
-        self._batches_before = 0
-        self._resumed: Progress | None = None
+        self._epoch: Epoch | None = None
+        self._scheduled_epoch: int | None = None
+        """An epoch whose last batches come again, and whose schedulers have had their step."""
         self._is_training = self._was_tuned = False
 
-    def begin_fit(self, restores: bool) -> None:
-        self.restores, self._is_training = restores, False
+    @property
+    def loader(self) -> Loader | None:
+        return self._epoch.loader if self._epoch else None
+
+    def begin_fit(self, guard: Guard, restores: bool) -> None:
+        self.restores, self._guard, self._is_training = restores, guard, False
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.forget()
@@ -39,6 +46,7 @@ class Tracker:
         self._was_tuned = self._is_training and "trainer" in state and not state["done"]
         if self.restores or self._was_tuned:
             check_format(state)
+            _check_is_whole(state)
             self._loaded = dict(state)
             if "trainer" in state and not self._was_tuned:
                 closed = state["trainer"]["closed"]
@@ -46,22 +54,20 @@ class Tracker:
 
     def state_dict(self) -> dict[str, Any]:
         """Needs no other rank, since an exception may have hit this one only."""
-        loader = self.loader
-        if loader is None:
+        epoch = self._epoch
+        if epoch is None:
             return dict(self._loaded or _NOT_STARTED)
-        steps = self._steps()
-        at = loader.position_after(steps)
-        progress = loops.read_progress(self.trainer, at.epoch, at.done, stepped=steps > 0)
-        if self._resumed and self._resumed.ended:
-            progress = replace(progress, ended=True)
-        # Gradients that are still being accumulated are in no checkpoint, so their batches are not trained on.
-        if not progress.ended and (lost := min(at.done % self.trainer.accumulate_grad_batches, steps)):
-            at = loader.position_after(steps - lost)
-            progress = Progress(progress.batches - lost, progress.logged_steps)
-        return {**dump_state(loader.stream.spec, at), "trainer": asdict(progress)}
+        at, progress, has_ended = epoch.checkpoint()
+        state = {**dump_state(epoch.loader.stream.spec, at), "trainer": asdict(progress)}
+        unfinished = epoch.watch.unfinished()
+        if epoch.watch.is_half_applied:
+            unfinished = {"half_applied": True}
+        elif has_ended or at.epoch == self._scheduled_epoch:
+            unfinished["epoch_is_scheduled"] = True
+        return {**state, "unfinished": unfinished} if unfinished else state
 
     def begin_epoch(self, loader: TrainLoader, epoch: int) -> None:
-        trainer, self._resumed = self.trainer, None
+        trainer = self.trainer
         if len(loops.loaders_in_use(trainer)["train"]) > 1:
             warnings.warn(
                 "The training loader is combined with others, and limit_train_batches holds them all to its length. "
@@ -69,7 +75,8 @@ class Tracker:
                 stacklevel=1,
             )
         resumes = loops.was_restored(trainer) and (self._loaded != _NOT_STARTED or loops.batches_processed(trainer))
-        self._attach(loader, self._resume(loader, epoch) if resumes else self._follow(loader, epoch))
+        start, resumed = self._resume(loader, epoch) if resumes else (self._follow(loader, epoch), None)
+        self._attach(loader, start, resumed)
         if loader.stream.epoch_steps is None:
             loops.fetch_anew(trainer)
 
@@ -88,33 +95,31 @@ class Tracker:
     def forget(self) -> None:
         if self.loader is not None:
             self.loader.close()
-        self.loader = self._loaded = None
+        self._epoch = self._loaded = self._scheduled_epoch = None
 
-    def _attach(self, loader: TrainLoader, start: EpochPosition) -> None:
-        if self.loader is not None and self.loader is not loader:
-            self.loader.close()
-        self.loader, self._loaded = loader, None
-        self._is_training, self._was_tuned = True, False
-        self._batches_before = loops.batches_processed(self.trainer)
-        count = 0 if self._resumed and self._resumed.ended else loader.stream.steps_left(start)
-        allowed = self.trainer.num_training_batches - start.done
-        loader.begin(start, int(allowed) if count is not None and 0 <= allowed < count else count)
+    def _attach(self, loader: TrainLoader, start: EpochPosition, resumed: Progress | None = None) -> None:
+        trainer, watch, last = self.trainer, self._guard.watch, self._epoch
+        if last is not None and last.loader is not loader:
+            last.loader.close()
+        carries_on = last and last.loader is loader and accumulated_by_strategy(trainer)
+        before = loops.batches_processed(trainer), watch.steps_finished
+        # One assignment, since a signal handler may ask for the state at any line.
+        self._epoch = epoch = Epoch(trainer, watch, loader, start, *before, resumed, last if carries_on else None)
+        self._loaded, self._is_training, self._was_tuned, watch.yielded = None, True, False, epoch.yielded
+        count = 0 if resumed and resumed.ended else loader.stream.steps_left(start)
+        allowed = trainer.num_training_batches - start.done
+        loader.begin(start, int(allowed) if count is not None and 0 <= allowed < count else count, epoch.trail)
         loader.stream.expects_more = not self._is_last_epoch(start)
 
-    def _steps(self) -> int:
-        """The batches trained on since the epoch was announced."""
-        if self.loader is not None and loops.step_takes_iterator(self.trainer):
-            return self.loader.stream.reached.done - self.loader.stream.start.done
-        return loops.batches_processed(self.trainer) - self._batches_before
-
     def _follow(self, loader: TrainLoader, epoch: int) -> EpochPosition:
-        last = self.loader
-        if last is not None and (last.stream.start.epoch, last.stream.start.done) == (epoch, 0):
-            at = last.stream.start
-        elif last is not None and epoch == last.stream.start.epoch + 1 and self._steps() >= 0:
-            at = last.stream.next_epoch(last.position_after(self._steps()))
+        before = self._epoch
+        if before is not None and (before.start.epoch, before.start.done) == (epoch, 0):
+            at = before.start
+        elif before is not None and epoch == before.start.epoch + 1 and before.steps() >= 0:
+            at = before.loader.stream.next_epoch(before.position_after(before.steps()))
         else:
             return loader.first_position(epoch)
+        last = before.loader
         if last is not loader and not _same_order(last, loader):
             fresh = at.position.next_pass() if at.position.step or at.position.past else at.position
             at = at._replace(position=fresh)
@@ -122,7 +127,7 @@ class Tracker:
         moved = old.topology != new.topology or old.options != new.options
         return at._replace(position=at.position.new_phase(new.topology)) if moved else at
 
-    def _resume(self, loader: TrainLoader, epoch: int) -> EpochPosition:
+    def _resume(self, loader: TrainLoader, epoch: int) -> tuple[EpochPosition, Progress | None]:
         trainer = self.trainer
         states = [self._loaded or {}, *self.spare_states, *loops.unclaimed_loader_states(trainer)]
         state = next((state for state in states if FORMAT_KEY in state and "trainer" in state), None)
@@ -136,7 +141,8 @@ class Tracker:
                     stacklevel=1,
                 )
             loops.rewrite_loops(trainer, epoch, 0, loops.current_progress(trainer))
-            return loader.stream.fresh_pass(epoch)
+            return loader.stream.fresh_pass(epoch), None
+        _check_is_whole(state)
         progress = Progress(**state["trainer"])
         try:
             at = loader.stream.load(state)
@@ -159,14 +165,38 @@ class Tracker:
         if not progress.ended and at.done >= total:
             progress = replace(progress, ended=True, owes_validation=True)
         loops.rewrite_loops(trainer, at.epoch, at.done, progress)
-        self._resumed = progress
-        return at
+        self._make_up_for(state.get("unfinished", {}), state["epoch"])
+        return at, progress
+
+    def _make_up_for(self, unfinished: Mapping[str, Any], epoch: int) -> None:
+        """Does what Lightning had yet to do for a batch that was in the weights."""
+        trainer = self.trainer
+        if "global_step" in unfinished:
+            loops.set_global_step(trainer, unfinished["global_step"])
+        for number, config in enumerate(trainer.lr_scheduler_configs):
+            if number in unfinished.get("schedulers", ()):
+                trainer.lightning_module.lr_scheduler_step(config.scheduler, None)
+
+        def step_schedulers(step: Callable[..., None], interval: str, update_plateau_schedulers: bool) -> None:
+            if interval != "epoch" or update_plateau_schedulers or trainer.current_epoch != epoch:
+                step(interval, update_plateau_schedulers)
+
+        if unfinished.get("epoch_is_scheduled"):
+            self._scheduled_epoch = epoch
+            self._guard.wrappers.wrap(loops.scheduler_steps(trainer), step_schedulers)
 
     def _is_last_epoch(self, start: EpochPosition) -> bool:
         trainer = self.trainer
         updates = (trainer.num_training_batches - start.done) / trainer.accumulate_grad_batches
         out_of_steps = updates < math.inf and 0 <= trainer.max_steps <= trainer.global_step + updates
         return start.epoch + 1 == trainer.max_epochs or out_of_steps
+
+
+def _check_is_whole(state: Mapping[str, Any]) -> None:
+    if state.get("unfinished", {}).get("half_applied"):
+        raise ResumeError(
+            f"This checkpoint cannot resume exactly: {HALF_APPLIED}. Resume from an earlier one. {START_AFRESH}"
+        )
 
 
 def _same_order(one: Loader, other: Loader) -> bool:

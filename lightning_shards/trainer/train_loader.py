@@ -24,13 +24,12 @@ class TrainLoader(Loader):
         super().__init__(spec)
         self._tracker = tracker
         start = self.first_position(tracker.trainer.current_epoch)
-        self.begin(start, self.stream.steps_left(start))
+        self.begin(start, self.stream.steps_left(start), {})
 
-    def begin(self, start: EpochPosition, count: int | None) -> None:
-        """Makes the next iteration give so many batches from this position."""
+    def begin(self, start: EpochPosition, count: int | None, trail: dict[int, EpochPosition]) -> None:
+        """Makes the next iteration give so many batches from this position, and note their positions in `trail`."""
         self.stream.move_to(start)
-        self._count = count
-        self._trail: dict[int, EpochPosition] = {}
+        self._count, self._trail = count, trail
 
     def set_epoch(self, epoch: int) -> None:
         self._tracker.begin_epoch(self, epoch)
@@ -76,6 +75,3 @@ class TrainLoader(Loader):
     def first_position(self, epoch: int) -> EpochPosition:
         """Where an epoch starts when nothing is known of those before it."""
         return self.stream.fresh_pass(epoch) if self.stream.spec.synced else self.stream.start_of(epoch)
-
-    def position_after(self, steps: int) -> EpochPosition:
-        return self._trail[self.stream.start.done + steps] if steps else self.stream.start

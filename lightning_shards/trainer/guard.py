@@ -1,0 +1,53 @@
+"""All that is wrapped around a Trainer, from the moment that it takes a DataModule until it tears down."""
+
+from collections.abc import Callable
+from typing import Any
+from weakref import WeakSet
+
+from lightning.pytorch import Trainer
+
+from ..loading.loader import Loader
+from . import loops
+from .device_loader import DeviceLoader
+from .failure import FailureHandler
+from .quirks import overrides_strategy
+from .signals import Signals
+from .step import StepWatch
+from .wrappers import Method, Wrappers
+
+
+class Guard:
+    """It relies on none of the DataModule's hooks, which a subclass may override, or fail in."""
+
+    def __init__(self, trainer: Trainer) -> None:
+        self.trainer: Trainer | None = trainer
+        """None once it is closed."""
+        self.wrappers = wrappers = Wrappers()
+        self.watch = StepWatch(trainer, wrappers)
+        self.failures = FailureHandler(trainer, wrappers, self.watch)
+        self._signals = Signals(trainer, wrappers, self.watch)
+        self._device_loaders: WeakSet[DeviceLoader] = WeakSet()
+        wrappers.wrap(loops.teardown(trainer), self._teardown)
+        if overrides_strategy(trainer, "process_dataloader"):
+            wrappers.wrap(Method(trainer.strategy, "process_dataloader"), self._process_loader)
+
+    def halt_reading(self) -> None:
+        for loader in self._device_loaders:
+            loader.halt()
+
+    def close(self) -> None:
+        self.trainer = None
+        self.wrappers.undo()
+        self._signals.close()
+        self.halt_reading()
+        self.failures.close()
+
+    def _teardown(self, teardown: Callable[[], None]) -> None:
+        self.close()
+        teardown()
+
+    def _process_loader(self, process: Callable[[Any], Any], loader: Any) -> Any:
+        if not isinstance(loader, Loader):
+            return process(loader)
+        self._device_loaders.add(processed := DeviceLoader(loader, process))
+        return processed
