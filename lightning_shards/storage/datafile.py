@@ -1,7 +1,8 @@
 """A data file as a format sees it: decompressed bytes, from any offset."""
 
+import io
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from typing import Any, BinaryIO
 
@@ -46,8 +47,10 @@ class DataFile:
 
         It raises if a compressed file is truncated or corrupt anywhere, also past what `scan` has read.
         """
+        if self._compressed is None:
+            return None
         with self._naming_faults():
-            return None if self._compressed is None else self._compressed.seek_points()
+            return self._compressed.seek_points()
 
     @contextmanager
     def _naming_faults(self) -> Iterator[None]:
@@ -57,6 +60,25 @@ class DataFile:
             self.stored.check()
             cause = f"its {self.codec} data is truncated or corrupt" if self.codec else "it cannot be read"
             raise DataError(f"{self.name}: {cause} ({error}). Copy or download it again.") from error
+
+
+@dataclass
+class LoadedFile(DataFile):
+    """A tiny file with no compression that is being scanned, and whose bytes have been read already.
+
+    `open` still gives the real file, since a user's format may need its descriptor.
+    """
+
+    content: bytes = field(default=b"", repr=False, compare=False)
+
+
+def open_bytes(file: DataFile, offset: int, size: int | None) -> AbstractContextManager[BinaryIO]:
+    """`DataFile.open`, for a caller that only reads from the stream."""
+    if not isinstance(file, LoadedFile):
+        return file.open(offset, size)
+    stream = io.BytesIO(file.content)
+    stream.seek(offset)
+    return stream
 
 
 def skip(stream: BinaryIO, size: int) -> None:

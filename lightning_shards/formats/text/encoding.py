@@ -3,7 +3,8 @@
 import codecs
 import io
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
+from functools import cache
 from itertools import pairwise
 from typing import Any, BinaryIO, cast
 
@@ -14,7 +15,7 @@ from ...plan.hashing import Ints
 from ...sources.contract.files import FileSource, Paths
 from ...sources.contract.index_key import IndexKey
 from ...sources.contract.indexing import Block
-from ...storage.datafile import DataFile, skip
+from ...storage.datafile import DataFile, open_bytes, skip
 
 # UTF-32's little-endian mark starts with UTF-16's, so it goes first.
 _MARKS = {
@@ -51,7 +52,7 @@ class TextSource(FileSource):
         `notes["encoding"]` is that of the bytes which `_open_text` gives. An encoding that cannot be cut
         at ASCII bytes is recoded to UTF-8 on the way, and then no block can be reached by seeking.
         """
-        with file.open(0, 4096) as stream:
+        with open_bytes(file, 0, 4096) as stream:
             head = stream.read(4096)
         if head.startswith(codecs.BOM_UTF8):
             file.notes["encoding"] = "utf-8"
@@ -68,12 +69,11 @@ class TextSource(FileSource):
             file.notes["encoding"] = encoding
         return 0
 
+    def _open_text(self, file: DataFile, offset: int, size: int | None = None) -> AbstractContextManager[BinaryIO]:
+        return self._open_recoded(file, offset) if "recode" in file.notes else open_bytes(file, offset, size)
+
     @contextmanager
-    def _open_text(self, file: DataFile, offset: int, size: int | None = None) -> Iterator[BinaryIO]:
-        if "recode" not in file.notes:
-            with file.open(offset, size) as stream:
-                yield stream
-            return
+    def _open_recoded(self, file: DataFile, offset: int) -> Iterator[BinaryIO]:
         with file.open() as stream:
             recoded = cast(BinaryIO, io.BufferedReader(_Recoder(stream, file, type(self).__name__)))
             skip(recoded, offset)
@@ -82,7 +82,12 @@ class TextSource(FileSource):
     def _cut(self, file: DataFile, offset: int, starts: Ints, lines: Ints, counts: Ints) -> Iterator[Block]:
         """Groups the pieces between `starts`, which begin on `lines` and hold `counts` records, into blocks."""
         size = int(starts[-1] - starts[0])
-        width = -(-size // max(round(size / self._block_bytes(file)), 1))
+        parts = max(round(size / self._block_bytes(file)), 1)
+        if parts == 1 and len(starts) > 1 and starts[-2] < starts[-1]:
+            # The same as below. For a tiny file, those calls cost more than the rest of its scan.
+            yield Block(int(counts.sum()), offset + int(starts[0]), size, int(lines[0]), "recode" in file.notes)
+            return
+        width = -(-size // parts)
         firsts = np.flatnonzero(np.diff((starts[:-1] - starts[0]) // max(width, 1), prepend=-1))
         bounds = pairwise(np.append(starts[firsts], starts[-1]).tolist())
         records = np.add.reduceat(counts, firsts).tolist()
@@ -107,6 +112,7 @@ def not_decodable(error: UnicodeDecodeError, source: str) -> str:
     )
 
 
+@cache
 def _can_be_cut(encoding: str) -> bool:
     """Whether a byte below 128 is always that ASCII character: true of UTF-8 and of one-byte encodings."""
     if encoding == "utf-8":

@@ -2,10 +2,12 @@
 
 import io
 from collections.abc import Iterator, Sequence
+from functools import cache
 from typing import Any
 
 import numpy as np
 from isal import isal_zlib
+from numpy.typing import NDArray
 
 from ...plan.hashing import Ints
 from ...sources.contract.index_key import IndexKey
@@ -80,11 +82,12 @@ class LineSource(TextSource):
                 fresh = stream.read(max(_CHUNK, min(len(data), limit + 1 - len(data))))
                 checksum, data, final = isal_zlib.crc32(fresh, checksum), data + fresh, not fresh
                 del fresh
+                if not data:
+                    break
                 starts = line_starts(data, newline_of(file), final)
                 rows = self._first_lines(file, data, starts, line, final)
                 starts, numbers = starts[rows], rows + line
-                too_long = np.flatnonzero(np.diff(starts, append=len(data)) > limit)
-                if len(too_long):
+                if len(data) > limit and len(too_long := np.flatnonzero(np.diff(starts, append=len(data)) > limit)):
                     raise self._too_large(file, f"line {numbers[too_long[0]]}")
                 yield from self._cut(file, offset, starts, numbers, self._are_records(file, data, starts))
                 used = int(starts[-1])
@@ -95,9 +98,7 @@ class LineSource(TextSource):
         """1 for each record between two of the `starts`, and 0 for each blank line."""
         blank, array = self._blank_bytes(file), np.frombuffer(data, np.uint8)
         flags = np.ones(len(starts) - 1, np.int64)
-        is_blank = np.zeros(256, bool)
-        is_blank[list(blank)] = True
-        for row in is_blank[array[starts[:-1]]].nonzero()[0].tolist():
+        for row in _byte_mask(blank)[array[starts[:-1]]].nonzero()[0].tolist():
             flags[row] = bool(data[starts[row] : starts[row + 1]].lstrip(blank))
         return flags
 
@@ -132,6 +133,11 @@ def split_lines(data: bytes, newline: bytes) -> list[bytes]:
         return io.BytesIO(data).readlines()
     *lines, last = data.split(newline)
     return [line + b"\n" for line in lines] + ([last] if last else [])
+
+
+@cache
+def _byte_mask(chosen: bytes) -> NDArray[np.bool_]:
+    return np.isin(np.arange(256), list(chosen))
 
 
 def _to_utf8(line: bytes, encoding: str) -> bytes | UnicodeDecodeError:
