@@ -9,14 +9,15 @@ from contextlib import suppress
 from pathlib import Path
 
 from ..errors import OptionError
-from ..storage import index_cache, node_store
+from ..storage import cache_folder, node_store
+from ..storage.packs import PACK_NAME
 from ..storage.sizes import format_bytes
 from .data import cache_of
 from .output import Report, counted, table
 
 # For each kind: where its files lie, and their names.
 _KINDS = {
-    "indexes": ("index-v[0-9]*/*", r"[0-9a-f]{32}\.index"),
+    "indexes": ("index-v[0-9]*/**/*", rf"[0-9a-f]{{32}}\.index|{PACK_NAME.pattern}"),
     "seek_tables": ("index-v[0-9]*/*", r"[0-9a-f]{32}\.seek"),
     "drafts": ("index-v[0-9]*/drafts/*", r"tmp\w{8}\.tmp"),
     "remote_pages": ("remote-v[0-9]*/[0-9a-f][0-9a-f]/*", r"[0-9a-f]{30}"),
@@ -64,7 +65,7 @@ def _clear(folder: Path) -> Iterator[str]:
     for kind in "indexes", "seek_tables", "drafts", "remote_pages":
         for path, _, age in _files(folder, kind):
             try:
-                if kind != "drafts" or age > index_cache.ABANDONED_AFTER:
+                if kind != "drafts" or age > cache_folder.ABANDONED_AFTER:
                     path.unlink(missing_ok=True)
             except OSError as error:
                 yield f"{path}: {error.strerror}"

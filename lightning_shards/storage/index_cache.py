@@ -1,35 +1,39 @@
 """Keeps each file's index, and its seek table, between runs.
 
-An entry is a magic line, a CRC-32 and a MessagePack body. It is renamed into place, so a reader sees a
-whole entry or none; one that fails its checksum or names another version of the file is built again.
+A large file's entry is a file of its own: a magic line, a CRC-32 and a MessagePack body. It is renamed into place, so a
+reader sees a whole entry or none. The bodies of small files are kept together, in packs. An entry that fails its
+checksum or names another version of the file is built again.
 """
 
 import hashlib
 import os
 import tempfile
+import threading
 import time
-import warnings
 import zlib
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, closing, nullcontext, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext, suppress
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import filelock
 import msgspec
-import platformdirs
 
+from .cache_folder import Draft, default_cache_dir, prepare_for_drafts, warn_unsaved
+from .packs import Packs
 from .stored import StoredFile
 
 FORMAT_VERSION = 1
 _MAGIC = b"lightning-shards index %d\n" % FORMAT_VERSION
+# Below this size, a cache file for each data file takes too much room, and too long to open.
+_OWN_ENTRY_FROM = 1 << 20
 # Below this size, indexing twice is cheaper than a lock.
 _LOCK_FROM = 16 << 20
-# A draft that has not been written to for this many seconds belongs to a job that was killed.
-ABANDONED_AFTER = 3600
+# In seconds. A job that is killed loses about so much of its work on small files.
+_SAVE_EVERY = 2.0
 
 
-class FileIndex(msgspec.Struct):
+class FileIndex(msgspec.Struct, gc=False):
     name: str
     size: int
     version: str
@@ -41,8 +45,7 @@ class FileIndex(msgspec.Struct):
     """Little-endian int64 rows, with the fields of `Block`."""
 
 
-def default_cache_dir() -> Path:
-    return platformdirs.user_cache_path("lightning_shards")
+_decode = msgspec.msgpack.Decoder(FileIndex).decode
 
 
 def write_atomically(path: str | Path, data: bytes) -> None:
@@ -60,57 +63,6 @@ def write_atomically(path: str | Path, data: bytes) -> None:
         raise
 
 
-class Draft:
-    """An entry that is being written. The cache only saves work, so a failure shows only in `publish`."""
-
-    def __init__(self, path: str | None) -> None:
-        self._path = path
-        self._file: BinaryIO | None = None
-        self._temporary: str | None = None
-        if path is not None:
-            with suppress(OSError):
-                descriptor, self._temporary = tempfile.mkstemp(dir=_drafts(os.path.dirname(path)), suffix=".tmp")
-                # With no buffer, a forked child has nothing to write a second time.
-                self._file = open(descriptor, "wb", buffering=0)  # noqa: SIM115 - see close()
-
-    def write(self, data: bytes) -> None:
-        rest = memoryview(data)
-        try:
-            while rest and self._file is not None:
-                rest = rest[self._file.write(rest) :]
-        except OSError:
-            self.close()
-
-    def publish(self) -> bool:
-        """Renames the entry into place. If that cannot be done, it warns and returns false."""
-        if self._path and self._file and self._temporary:
-            with suppress(OSError):
-                self._file.close()
-                # As readable as the folder, so that a cache can be shared, or kept private, by its folder's mode.
-                with suppress(OSError):
-                    os.chmod(self._temporary, os.stat(os.path.dirname(self._path)).st_mode & 0o666)
-                os.replace(self._temporary, self._path)
-                self._temporary = None
-                return True
-        where = f"in {os.path.dirname(self._path)}" if self._path else f"in cache_dir or in {default_cache_dir()}"
-        warnings.warn(
-            f"No index can be saved {where}, so every process reads the data once more at the start of each run, and "
-            "compressed files are decoded from their start for each block. Set cache_dir to a folder that can be "
-            "written and has room.",
-            stacklevel=1,
-        )
-        return False
-
-    def close(self) -> None:
-        file, temporary, self._file, self._temporary = self._file, self._temporary, None, None
-        if file is not None:
-            with suppress(OSError):
-                file.close()
-        if temporary is not None:
-            with suppress(OSError):
-                os.unlink(temporary)
-
-
 class IndexCache:
     """The entries of one format with one set of options. A read-only folder overflows into the user's."""
 
@@ -120,21 +72,79 @@ class IndexCache:
         self._format_key = format_key
         self._writable: dict[str, bool] = {}
 
-    def load(self, file: StoredFile) -> FileIndex | None:
+    def load(self, files: Sequence[StoredFile]) -> list[FileIndex | None]:
+        """Each file's entry, if there is one for this version of it."""
+        found = self._load_packed({file.name: file for file in files if file.size < _OWN_ENTRY_FROM})
+        to_pack = {}
+        for file in files:
+            if file.name not in found and (index := self._load_own(file)):
+                found[file.name] = index
+                # The first release gave small files entries of their own too. They stay, since it may run again.
+                if file.size < _OWN_ENTRY_FROM:
+                    to_pack[file.name] = msgspec.msgpack.encode(index)
+        if to_pack and (folder := self._folder_to_write()):
+            self._packs(folder).add(to_pack)
+        return [found.get(file.name) for file in files]
+
+    @contextmanager
+    def building(self, scan: Callable[[StoredFile], FileIndex]) -> Iterator[Callable[[StoredFile], FileIndex]]:
+        """Gives a function that scans a file and saves its entry. Several threads may call it."""
+        unsaved = _UnsavedEntries(self._save_packed)
+
+        def build(file: StoredFile) -> FileIndex:
+            if file.size >= _OWN_ENTRY_FROM:
+                return self._build_own(file, scan)
+            index = scan(file)
+            unsaved.add(index)
+            return index
+
+        try:
+            yield build
+        finally:
+            unsaved.save()
+
+    def paths(self, file: StoredFile, kind: str) -> Iterator[str]:
+        """Where to look for an entry that is a file of its own."""
+        return (f"{folder}/{self._name(file, kind)}" for folder in self._folders_to_read())
+
+    def draft(self, file: StoredFile, kind: str) -> AbstractContextManager[Draft]:
+        return closing(Draft(self._folder_to_write(), self._name(file, kind)))
+
+    def lock(self, file: StoredFile, kind: str) -> AbstractContextManager[object]:
+        if file.size >= _LOCK_FROM and (folder := self._folder_to_write()):
+            # The lock only saves work, so a folder that cannot give one is no reason to stop.
+            with suppress(OSError, NotImplementedError), ExitStack() as stack:
+                stack.enter_context(filelock.FileLock(f"{folder}/{self._name(file, kind)}.lock"))
+                return stack.pop_all()
+        return nullcontext()
+
+    def _load_packed(self, files: dict[str, StoredFile]) -> dict[str, FileIndex]:
+        found: dict[str, FileIndex] = {}
+
+        def take(name: str, body: msgspec.Raw) -> bool:
+            if index := _entry_for(files[name], body):
+                found[name] = index
+            return index is not None
+
+        for folder in self._folders_to_read():
+            self._packs(folder).find([name for name in files if name not in found], take)
+            if len(found) == len(files):
+                break
+        return found
+
+    def _load_own(self, file: StoredFile) -> FileIndex | None:
         for path in self.paths(file, "index"):
-            with suppress(OSError, msgspec.DecodeError), open(path, "rb", buffering=0) as entry:
+            with suppress(OSError), open(path, "rb", buffering=0) as entry:
                 data = entry.read()
                 body = data[len(_MAGIC) + 4 :]
-                if data.startswith(_header(body)):
-                    index = msgspec.msgpack.decode(body, type=FileIndex)
-                    if (index.name, index.size, index.version) == (file.name, file.size, file.version):
-                        return index
+                if data.startswith(_header(body)) and (index := _entry_for(file, body)):
+                    return index
         return None
 
-    def build(self, file: StoredFile, scan: Callable[[StoredFile], FileIndex]) -> FileIndex:
+    def _build_own(self, file: StoredFile, scan: Callable[[StoredFile], FileIndex]) -> FileIndex:
         """Scans the file, unless another job does so meanwhile."""
         with self.lock(file, "index"):
-            index = self.load(file)
+            index = self._load_own(file)
             if index is None:
                 index = scan(file)
                 body = msgspec.msgpack.encode(index)
@@ -143,65 +153,66 @@ class IndexCache:
                     draft.publish()
             return index
 
-    def paths(self, file: StoredFile, kind: str) -> Iterator[str]:
-        """Where to look for an entry. A folder that can be written is the last, so that it gets all entries."""
+    def _save_packed(self, bodies: dict[str, bytes]) -> None:
+        folder = self._folder_to_write()
+        if folder is None or not self._packs(folder).add(bodies):
+            warn_unsaved(folder)
+
+    def _packs(self, folder: str) -> Packs:
+        return Packs(folder, _hash(self._format_key))
+
+    def _name(self, file: StoredFile, kind: str) -> str:
+        return _hash(f"{self._format_key}\0{file.name}") + f".{kind}"
+
+    def _folders_to_read(self) -> Iterator[str]:
+        """A folder that can be written is the last, so that it gets all entries."""
         for folder in self._folders:
-            yield self._path(folder, file, kind)
+            yield folder
             if self._can_write(folder):
                 return
 
-    def draft(self, file: StoredFile, kind: str) -> AbstractContextManager[Draft]:
-        return closing(Draft(self._path_to_write(file, kind)))
-
-    def lock(self, file: StoredFile, kind: str) -> AbstractContextManager[object]:
-        if file.size >= _LOCK_FROM and (path := self._path_to_write(file, kind)):
-            # The lock only saves work, so a folder that cannot give one is no reason to stop.
-            with suppress(OSError, NotImplementedError), ExitStack() as stack:
-                stack.enter_context(filelock.FileLock(path + ".lock"))
-                return stack.pop_all()
-        return nullcontext()
-
-    def _path(self, folder: str, file: StoredFile, kind: str) -> str:
-        key = f"{self._format_key}\0{file.name}".encode(errors="surrogateescape")
-        return f"{folder}/{hashlib.blake2b(key, digest_size=16).hexdigest()}.{kind}"
-
-    def _path_to_write(self, file: StoredFile, kind: str) -> str | None:
-        return next((self._path(folder, file, kind) for folder in self._folders if self._can_write(folder)), None)
+    def _folder_to_write(self) -> str | None:
+        return next(filter(self._can_write, self._folders), None)
 
     def _can_write(self, folder: str) -> bool:
         if folder not in self._writable:
-            self._writable[folder] = _prepare(folder)
+            self._writable[folder] = prepare_for_drafts(folder)
         return self._writable[folder]
 
 
-def _drafts(folder: str) -> str:
-    """Drafts have a folder of their own, which is quick to list however many entries there are."""
-    drafts = os.path.join(folder, "drafts")
-    if not os.path.isdir(drafts):
-        os.makedirs(drafts, exist_ok=True)
-        # Whoever may write entries must be able to write drafts.
-        with suppress(OSError):
-            os.chmod(drafts, os.stat(folder).st_mode)
-    return drafts
+class _UnsavedEntries:
+    """Collects the entries of small files, and saves them every so often."""
+
+    def __init__(self, save: Callable[[dict[str, bytes]], None]) -> None:
+        self._save = save
+        self._bodies: dict[str, bytes] = {}
+        self._lock = threading.Lock()
+        self._saved_at = time.monotonic()
+
+    def add(self, index: FileIndex) -> None:
+        body = msgspec.msgpack.encode(index)
+        with self._lock:
+            self._bodies[index.name] = body
+        if time.monotonic() - self._saved_at >= _SAVE_EVERY:
+            self.save()
+
+    def save(self) -> None:
+        with self._lock:
+            bodies, self._bodies, self._saved_at = self._bodies, {}, time.monotonic()
+        if bodies:
+            self._save(bodies)
 
 
-def _prepare(folder: str) -> bool:
-    """Clears away abandoned drafts. True if the folder can be written, which only an attempt can tell."""
+def _entry_for(file: StoredFile, body: bytes | msgspec.Raw) -> FileIndex | None:
     try:
-        drafts = _drafts(folder)
-        for name in os.listdir(drafts):
-            with suppress(OSError):
-                if time.time() - os.stat(path := os.path.join(drafts, name)).st_mtime > ABANDONED_AFTER:
-                    os.unlink(path)
-        descriptor, probe = tempfile.mkstemp(dir=drafts, suffix=".tmp")
-        try:
-            os.write(descriptor, b"\0")
-        finally:
-            os.close(descriptor)
-            os.unlink(probe)
-    except OSError:
-        return False
-    return True
+        index = _decode(body)
+    except msgspec.DecodeError:
+        return None
+    return index if index.version == file.version and index.size == file.size and index.name == file.name else None
+
+
+def _hash(key: str) -> str:
+    return hashlib.blake2b(key.encode(errors="surrogateescape"), digest_size=16).hexdigest()
 
 
 def _header(body: bytes) -> bytes:

@@ -20,7 +20,9 @@ def held(result):
 
 def test_clear_takes_only_our_files_that_no_job_is_using(cli, numbers, tmp_path):
     cache = tmp_path / "cache"
-    cli("index", numbers, "--cache-dir", cache)
+    (numbers / "large.jsonl").write_text(f'"{"x" * (1 << 20)}"\n')
+    assert cli("index", numbers, "--cache-dir", cache, "--json").json["records"] == 1004
+    (pack,) = cache.rglob("*.pack")
     file = find_files([str(numbers)], [])[0]
     RemoteCache.under(cache, 1 << 20).put(file, {0: b"x" * file.size})
     entries = IndexCache(cache, "test")
@@ -30,7 +32,7 @@ def test_clear_takes_only_our_files_that_no_job_is_using(cli, numbers, tmp_path)
     shutil.copy(live.items.path, live.items.path.with_stem("dead"))
     (abandoned := cache / "index-v1/drafts/tmpabcdefgh.tmp").touch()
     os.utime(abandoned, (0, 0))
-    foreign = [cache / "notes.txt", cache / "index-v1/mine.index", cache / f"{'0' * 32}.index"]
+    foreign = [cache / "notes.txt", cache / "index-v1/mine.index", cache / f"{'0' * 32}.index", pack.with_stem("a")]
     for path in foreign:
         path.write_text("mine")
     with entries.draft(file, "index") as running:
@@ -52,7 +54,7 @@ def test_clear_reports_what_it_cannot_remove(cli, numbers, monkeypatch):
     monkeypatch.setattr("pathlib.Path.unlink", refuse)
     status, out, _ = cli("cache", "clear")
     assert status == 1
-    assert "Removed 0 files" in out and "2 files could not be removed" in out and "Permission denied" in out
+    assert "Removed 0 files" in out and "1 file could not be removed" in out and "Permission denied" in out
 
 
 def test_a_cache_that_was_never_used_is_empty(cli):

@@ -38,6 +38,15 @@ def cache(tmp_path):
     return tmp_path / "cache"
 
 
+@pytest.fixture(autouse=True, params=["packed", "own"])
+def entries(request, monkeypatch):
+    """Runs each test with the entries of small files and of large ones. Gives the suffixes that two files leave."""
+    monkeypatch.setattr(index_cache, "_SAVE_EVERY", float("inf"))
+    if request.param == "own":
+        monkeypatch.setattr(index_cache, "_OWN_ENTRY_FROM", 0)
+    return [".pack"] if request.param == "packed" else [".index", ".index"]
+
+
 def scans(data):
     """The files scanned since the last call."""
     log = data.parent / "scans"
@@ -66,7 +75,7 @@ def make_read_only(folder, monkeypatch):
     monkeypatch.setattr(tempfile, "mkstemp", refuse)
 
 
-def test_a_second_index_scans_nothing_and_nothing_is_written_beside_the_data(data, cache):
+def test_a_second_index_scans_nothing_and_nothing_is_written_beside_the_data(data, cache, entries):
     before = contents(data)
     first = IndexedSource(Logged(data), cache)
     assert scans(data) == ["a.txt", "b.txt.gz"]
@@ -75,7 +84,7 @@ def test_a_second_index_scans_nothing_and_nothing_is_written_beside_the_data(dat
     assert scans(data) == []
     assert second.fingerprint() == first.fingerprint()
     assert count_read(second) == 12_002
-    assert sorted(path.suffix for path in saved) == [".index", ".index", ".seek"]
+    assert sorted(path.suffix for path in saved) == [*entries, ".seek"]
     assert (contents(data), contents(cache), contents(default_cache_dir())) == (before, saved, {})
 
 
@@ -104,6 +113,7 @@ def test_a_change_during_a_run_is_an_error(data, cache, name):
         list(indexed.read(len(indexed.counts) - 1, len(indexed.counts)))
 
 
+@pytest.mark.parametrize("entries", ["own"], indirect=True)
 def test_a_damaged_entry_is_rebuilt(data, cache):
     expected = IndexedSource(Logged(data / "a.txt"), cache).fingerprint()
     scans(data)
@@ -116,7 +126,9 @@ def test_a_damaged_entry_is_rebuilt(data, cache):
         assert (scans(data), entry.read_bytes()) == (["a.txt"], sound)
 
 
-@pytest.mark.parametrize("locked", [False, True])
+@pytest.mark.parametrize(
+    ("entries", "locked"), [("packed", False), ("own", False), ("own", True)], indirect=["entries"]
+)
 def test_two_processes_index_at_once(data, cache, locked, monkeypatch):
     if locked:
         monkeypatch.setattr(index_cache, "_LOCK_FROM", 1)
@@ -138,7 +150,7 @@ def test_two_processes_index_at_once(data, cache, locked, monkeypatch):
     assert not list(cache.rglob("*.tmp"))
 
 
-def test_a_read_only_cache_is_reused_and_overflows_into_the_users(data, cache, monkeypatch):
+def test_a_read_only_cache_is_reused_and_overflows_into_the_users(data, cache, entries, monkeypatch):
     IndexedSource(Logged(data), cache), scans(data)
     saved = contents(cache)
     make_read_only(cache, monkeypatch)
@@ -148,13 +160,13 @@ def test_a_read_only_cache_is_reused_and_overflows_into_the_users(data, cache, m
     for expected in (["c.txt.gz"], []):
         assert (count_read(IndexedSource(Logged(data), cache)), scans(data)) == (24_002, expected)
     assert contents(cache) == saved
-    assert sorted(path.suffix for path in contents(default_cache_dir())) == [".index", ".seek"]
+    assert sorted(path.suffix for path in contents(default_cache_dir())) == [entries[0], ".seek"]
 
 
-def test_a_new_cache_is_filled_even_if_the_users_has_the_entries(data, cache):
+def test_a_new_cache_is_filled_even_if_the_users_has_the_entries(data, cache, entries):
     IndexedSource(Logged(data), default_cache_dir())
     IndexedSource(Logged(data), cache)
-    assert len(contents(cache)) == 3
+    assert len(contents(cache)) == len(entries) + 1
 
 
 def test_a_failed_save_warns_and_leaves_no_draft(data, cache, monkeypatch):

@@ -1,11 +1,9 @@
 """Builds an index of some files, from the cache where it can, and by a format's `scan` where it cannot."""
 
 import hashlib
-import os
 import sys
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -17,7 +15,8 @@ from ...errors import DataError
 from ...plan.hashing import Ints
 from ...plan.ranges import offsets_of
 from ...storage.compression.codecs import detect_codec
-from ...storage.datafile import DataFile
+from ...storage.datafile import DataFile, LoadedFile
+from ...storage.file_threads import TINY, map_files
 from ...storage.index_cache import FileIndex, IndexCache
 from ...storage.stored import StoredFile
 from .source import Index
@@ -63,7 +62,7 @@ class FileLayout:
 
 
 def index_of(stored: list[StoredFile], scan: Scan, cache: IndexCache, quiet: bool) -> Index:
-    cached = [cache.load(file) for file in stored]
+    cached = cache.load(stored)
     missing = [file for file, entry in zip(stored, cached, strict=True) if entry is None]
     built = iter(_build(missing, scan, cache, quiet) if missing else [])
     entries = [entry or next(built) for entry in cached]
@@ -86,30 +85,30 @@ def index_of(stored: list[StoredFile], scan: Scan, cache: IndexCache, quiet: boo
 
 
 def _build(files: list[StoredFile], scan: Scan, cache: IndexCache, quiet: bool) -> list[FileIndex]:
-    threads = max(min(os.cpu_count() or 1, 8), *(file.concurrency for file in files))
     total = sum(file.size for file in files)
-    with tqdm(
-        total=total,
-        desc="Indexing",
-        unit="B",
-        unit_scale=True,
-        delay=1,
-        leave=False,
-        disable=quiet,
-        mininterval=0.1 if sys.stderr.isatty() else 30,
-    ) as bar:
-        pool = ThreadPoolExecutor(threads)
-        try:
-            return list(pool.map(lambda file: cache.build(file, lambda f: _scan(f, scan, cache, bar)), files))
-        finally:
-            pool.shutdown(cancel_futures=True)
+    with (
+        tqdm(
+            total=total,
+            desc="Indexing",
+            unit="B",
+            unit_scale=True,
+            delay=1,
+            leave=False,
+            disable=quiet,
+            mininterval=0.1 if sys.stderr.isatty() else 30,
+        ) as bar,
+        cache.building(lambda file: _scan(file, scan, cache, bar)) as build,
+    ):
+        return map_files(build, files)
 
 
 def _scan(stored: StoredFile, scan: Scan, cache: IndexCache, bar: tqdm) -> FileIndex:
-    sample = sample_of(stored)
+    whole = _read(stored, 0, stored.size) if stored.size < TINY else None
+    sample = sample_of(stored) if whole is None else b"".join(whole[at : at + size] for at, size in _sampled(stored))
     if sample.startswith(_LFS_POINTER):
         raise DataError(f"{stored.name} is a Git LFS pointer, not the data. Run `git lfs pull`.")
-    file = DataFile(stored, detect_codec(sample), cache)
+    codec = detect_codec(sample)
+    file = DataFile(stored, codec, cache) if whole is None or codec else LoadedFile(stored, None, cache, content=whole)
     blocks, shown = [], 0
     for block in scan(file):
         if block.records:
@@ -154,13 +153,19 @@ def _at_seek_points(blocks: list[Block], points: Sequence[int]) -> list[Block]:
 
 def sample_of(file: StoredFile) -> bytes:
     """The file's start, middle and end."""
-    whole = file.size <= 3 * _SAMPLE
-    parts = []
-    for offset in [0] if whole else [0, file.size // 2, file.size - _SAMPLE]:
-        size = file.size if whole else _SAMPLE
-        with file.open(offset, size) as stream:
-            parts.append(stream.read(size))
-    return b"".join(parts)
+    return b"".join(_read(file, offset, size) for offset, size in _sampled(file))
+
+
+def _sampled(file: StoredFile) -> list[tuple[int, int]]:
+    """The offset and size of each part of the sample."""
+    if file.size <= 3 * _SAMPLE:
+        return [(0, file.size)]
+    return [(offset, _SAMPLE) for offset in (0, file.size // 2, file.size - _SAMPLE)]
+
+
+def _read(file: StoredFile, offset: int, size: int) -> bytes:
+    with file.open(offset, size) as stream:
+        return stream.read(size)
 
 
 def _digest(data: bytes) -> str:
