@@ -6,6 +6,7 @@ from argparse import Namespace
 
 from ..sources.indexed import IndexedSource
 from ..storage.index_cache import default_cache_dir
+from ..storage.listings import listing_once
 from ..storage.sizes import format_bytes
 from .data import cache_of, source_of
 from .output import Report, counted
@@ -13,7 +14,8 @@ from .output import Report, counted
 
 def run(args: Namespace) -> Report:
     cache_dir = cache_of(args)
-    indexed = IndexedSource(source_of(args), cache_dir)
+    with listing_once():
+        indexed = IndexedSource(source_of(args), cache_dir)
     writable = cache_dir.is_dir() and os.access(cache_dir, os.W_OK)
     if indexed.records and cache_dir != default_cache_dir() and not writable:
         warnings.warn(f"{cache_dir} cannot be written, so new entries go to {default_cache_dir()}.", stacklevel=1)

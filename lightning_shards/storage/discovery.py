@@ -4,16 +4,16 @@ import glob
 import os
 import re
 import stat
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import cache
+from functools import cache, partial
 from typing import Any
 from urllib.parse import unquote
 
 from ..errors import DataError
-from .names import format_suffix, glob_takes, is_clutter, natural_key, no_data_in
+from .listings import Listings, current_listings
+from .names import format_suffix, glob_takes, in_natural_order, is_clutter, no_data_in
 from .remote.file import RemoteFile
-from .remote.listing import find_remote
 from .remote.urls import redact, scheme_of
 from .stored import StoredFile
 
@@ -26,15 +26,20 @@ def find_files(
 ) -> list[StoredFile]:
     """The files that these paths and URLs name. The order of the paths is kept.
 
-    Of a folder's files, those with one of the `suffixes` are taken (all, if no suffixes are given).
+    Of a folder's files, those with one of the `suffixes` are taken (all, if no suffixes are given). While some
+    `Listings` are in use, what they know is not listed again.
     """
+    listings = current_listings() or Listings()
     pool = ThreadPoolExecutor(RemoteFile.concurrency)
     try:
-        urls = [path for path in paths if scheme_of(path) not in (None, "file", "local")]
-        remote = {url: pool.submit(find_remote, url, suffixes, storage_options or {}, retry_for) for url in urls}
+        urls = dict.fromkeys(path for path in paths if scheme_of(path) not in (None, "file", "local"))
+        remote = {url: pool.submit(listings.remote, url, suffixes, storage_options or {}, retry_for) for url in urls}
         files: list[StoredFile] = []
         for path in paths:
-            files += remote[path].result() if path in remote else _find_local(path, suffixes)
+            if path in remote:
+                files += remote[path].result()
+            else:
+                files += listings.local(_absolute(path), suffixes, partial(_find_local, path, suffixes))
     finally:
         pool.shutdown(cancel_futures=True)
     seen: set[str] = set()
@@ -45,27 +50,32 @@ def find_files(
     return files
 
 
-def _find_local(written: str, suffixes: Sequence[str]) -> Iterator[StoredFile]:
+def _find_local(written: str, suffixes: Sequence[str]) -> list[StoredFile]:
     path = _absolute(written)
-    if os.path.lexists(path):
-        matches = [path]
-    else:
-        matches = sorted(_glob(path), key=natural_key)
-        if not matches:
-            raise DataError(_nothing_at(written, path))
-    # By the real folder, since links may lead into one folder by several ways.
-    found: dict[tuple[str, str], StoredFile] = {}
-    real = cache(os.path.realpath)
+    matches = [path] if os.path.lexists(path) else in_natural_order(_glob(path))
+    if not matches:
+        raise DataError(_nothing_at(written, path))
+    names = []
     for match in matches:
-        names = [match]
         if os.path.isdir(match):
-            names = [name for name in _walk(match) if not suffixes or format_suffix(name) in suffixes]
-        for name in sorted(names, key=natural_key):
-            folder, base = os.path.split(name)
-            found.setdefault((real(folder), base), _stored(name))
-    if not found:
+            names += in_natural_order(
+                [name for name in _walk(match) if not suffixes or format_suffix(name) in suffixes]
+            )
+        else:
+            names.append(match)
+    if not names:
         raise DataError(no_data_in(written, suffixes))
-    yield from found.values()
+    return [_stored(name) for name in (names if len(matches) == 1 else _each_once(names))]
+
+
+def _each_once(names: list[str]) -> Iterable[str]:
+    """By the real folder, since links may lead into one folder by several ways."""
+    found: dict[tuple[str, str], str] = {}
+    real = cache(os.path.realpath)
+    for name in names:
+        folder, base = os.path.split(name)
+        found.setdefault((real(folder), base), name)
+    return found.values()
 
 
 def _absolute(written: str) -> str:
@@ -80,6 +90,10 @@ def _glob(pattern: str) -> list[str]:
     # The leading folders that exist are taken literally, brackets and all.
     root = os.path.dirname(pattern)
     while not os.path.isdir(root):
+        if root == os.path.dirname(root):
+            raise DataError(
+                f"{pattern} cannot be read: there is no drive or share {root}. Connect it, or fix the path."
+            )
         root = os.path.dirname(root)
     rest = os.path.relpath(pattern, root)
     matches = glob.glob(rest, root_dir=root, recursive=True)
@@ -98,7 +112,8 @@ def _walk(folder: str) -> Iterator[str]:
             continue
         visited.add(real)
         folders[:] = sorted(name for name in folders if not is_clutter(name))
-        yield from (os.path.join(parent, name) for name in names if not is_clutter(name))
+        start = os.path.join(parent, "")
+        yield from [start + name for name in names if not is_clutter(name)]
 
 
 def _stored(path: str) -> StoredFile:

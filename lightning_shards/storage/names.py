@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Sequence
+from functools import lru_cache
 
 from .compression.codecs import SUFFIXES as COMPRESSION_SUFFIXES
 from .remote.urls import split_query
@@ -11,12 +12,21 @@ _NOT_DATA = re.compile(
     r"[._].*|.*\.crc|(readme|license|licence|notice|changelog)(\.(md|txt|rst))?|thumbs\.db|desktop\.ini",
     re.IGNORECASE | re.DOTALL,
 )
+_NUMBER = re.compile("[0-9]+")
 _SHORT_FORMS = {".tgz": ".tar", ".tbz": ".tar", ".tbz2": ".tar", ".txz": ".tar", ".tzst": ".tar"}
 
 
 def format_suffix(name: str) -> str:
     """The extension that tells the format: ".jsonl" for "A.JSONL.gz" and for "https://host/a.jsonl?v=1.2"."""
-    stem, suffix = os.path.splitext(split_query(name)[0].lower())
+    path = split_query(name)[0] if "://" in name else name
+    dot = path.find(".", path.rfind("/") + 1)
+    # With the character before the dot, since a name that starts with one has no extension.
+    return _suffix_of(path[max(dot - 1, 0) :]) if dot >= 0 else ""
+
+
+@lru_cache(1024)
+def _suffix_of(ending: str) -> str:
+    stem, suffix = os.path.splitext(ending.lower())
     if suffix in COMPRESSION_SUFFIXES:
         suffix = os.path.splitext(stem)[1]
     return _SHORT_FORMS.get(suffix, suffix)
@@ -26,6 +36,21 @@ def natural_key(name: str) -> tuple[list[str | int], str]:
     """Sorts "part-2" before "part-10"."""
     parts = re.split(r"([0-9]+)", name)
     return [int(part) if place % 2 else part for place, part in enumerate(parts)], name
+
+
+def in_natural_order(paths: list[str]) -> list[str]:
+    """Sorts local paths as `natural_key` does. Its keys are strings, which compare several times faster than lists."""
+    if len(paths) < 2:
+        return paths
+    paths = sorted(paths)
+    start = os.path.commonprefix([paths[0], paths[-1]]).rfind(os.sep) + 1  # noqa: RUF071 - cut at a slash
+    return sorted(paths, key=lambda path: _NUMBER.sub(_sortable, path[start:]))
+
+
+def _sortable(number: re.Match[str]) -> str:
+    """A zero byte, which no path has, ends the text before the number. Then longer numbers come later."""
+    digits = number[0].lstrip("0")
+    return f"\0{chr(len(digits))}{digits}"
 
 
 def is_clutter(name: str) -> bool:

@@ -1,11 +1,17 @@
+import ntpath
 import os
 from pathlib import Path
+from types import SimpleNamespace
 from urllib.parse import unquote
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from lightning_shards import JsonLines, ShardsError
+from lightning_shards.storage import discovery
 from lightning_shards.storage.discovery import find_files, format_suffix
+from lightning_shards.storage.names import in_natural_order, natural_key
 from tests.reading import indexed_of, read_all
 from tests.storage.stores import on
 
@@ -112,16 +118,40 @@ def test_a_link_that_loops_does_not_repeat_records(store, tmp_path):
         assert found(store, "data") == found(store, "data/**/*.jsonl") == found(store, "data/*") == ["a.jsonl"]
 
 
-@pytest.mark.parametrize("given", ["", "a.jsonl"])
-def test_a_pipe_is_refused(tmp_path, given):
+@pytest.mark.parametrize("name", ["", "a.jsonl"])
+def test_a_pipe_is_refused(tmp_path, name):
     os.mkfifo(tmp_path / "a.jsonl")
     with pytest.raises(ShardsError, match=r"a\.jsonl is a pipe"):
-        indexed_of(tmp_path / given)
+        indexed_of(tmp_path / name)
 
 
 def test_a_url_in_a_path_object_is_explained():
     with pytest.raises(ShardsError, match="lost a slash"):
         indexed_of(Path("s3://bucket/a.jsonl"))
+
+
+@pytest.mark.parametrize(
+    ("path", "drive"),
+    [
+        ("Z:\\data\\a.jsonl", "Z:\\"),
+        ("Z:/data/*/*.jsonl", "Z:\\"),
+        ("Z:\\", "Z:\\"),
+        ("\\\\server\\share\\data", "\\\\server\\share\\"),
+    ],
+)
+def test_a_path_on_a_missing_windows_drive_is_an_error(path, drive, monkeypatch):
+    looks = iter(range(100))  # A loop without end runs out of them.
+    absent = {"isdir": lambda path: next(looks) < 0, "lexists": lambda path: False}
+    monkeypatch.setattr(discovery, "os", SimpleNamespace(path=SimpleNamespace(**vars(ntpath) | absent), sep="\\"))
+    with pytest.raises(ShardsError) as caught:
+        find_files([path], ())
+    assert f"{ntpath.normpath(path)} cannot be read: there is no drive or share {drive}. Connect" in str(caught.value)
+
+
+@given(st.lists(st.text("0019a-/.é\x01", max_size=7)))
+def test_local_and_remote_names_are_sorted_alike(names):
+    paths = [f"/set1/{name}" for name in names]
+    assert in_natural_order(paths) == sorted(paths, key=natural_key)
 
 
 @on("s3")
@@ -140,6 +170,11 @@ def test_a_listing_goes_past_its_first_page(store):
         ("/data/A.JSONL.gz", ".jsonl"),
         ("/data/what?x=1.csv", ".csv"),
         ("/data/a.tgz", ".tar"),
+        ("/data/a.1.2.csv.zst", ".csv"),
+        ("/data.csv/a", ""),
+        ("/data/.csv", ""),
+        ("/data/.a.csv", ".csv"),
+        ("/data/a.gz", ""),
         ("https://host/a.jsonl.gz?sig=a.b/c.d", ".jsonl"),
         ("https://host/a.csv?download", ".csv"),
         ("s3://bucket/a.parquet?versionId=1.2", ".parquet"),

@@ -12,6 +12,7 @@ from ...sources.detect import Data, as_source
 from ...sources.file_list import FileList
 from ...sources.indexed import IndexedSource
 from ...sources.mix import Mix
+from ...storage.listings import listing_once
 from ..hooks import Split
 from ..options import Options
 from ..reader import Reader
@@ -55,7 +56,8 @@ Opened = IndexedSource | FileList | OnRankZero
 
 
 def open_data(data: Data, options: Options) -> Opened:
-    return (FileList if options.sharding == "files" else IndexedSource)(as_source(data), options.cache_path)
+    with listing_once():
+        return (FileList if options.sharding == "files" else IndexedSource)(as_source(data), options.cache_path)
 
 
 def open_on_rank_zero(data: Data, options: Options, split: Split, group: RankGroup) -> Opened:
