@@ -1,8 +1,8 @@
 """Time to open a folder of many small files, without an index and with one, and the index's size on disk.
 
 The clock runs from making the DataModule to the end of `prepare_data` and `setup`, in a new process, after its
-imports. The files are in the page cache. "Other ranks" call only `setup`. The cache's size is that
-of its blocks, as `du` counts it.
+imports. The files are in the page cache. "Other ranks" call only `setup`. The cache's size is that of its blocks, as
+`du` counts it.
 """
 
 import argparse
