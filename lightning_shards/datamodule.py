@@ -22,8 +22,9 @@ from .loading.standalone import HandRankedLoader, UnrankedLoader
 from .loading.summary import Summary, summarize
 from .sources.contract.source import Source
 from .sources.detect import Data, as_source
-from .splits import SPLITS, SPLITS_OF_STAGE, options_for, required_sets, sets_of
+from .splits import SPLITS, options_for, required_sets, sets_of, sets_of_stage
 from .storage import redact
+from .storage.listings import listing_once
 from .trainer.guard import Guard
 from .trainer.hyperparameters import safe_copy, saved_objects, store_safely
 from .trainer.quirks import CallsOnSet, ChecksTheImport, Hideable, check_same_package, has_validation_step, package_of
@@ -201,8 +202,8 @@ class ShardedDataModule(LightningDataModule):
         trainer = self.trainer if self.__is_running() else None
         if self.sharding == "files" or (self.sharding == "dispatch" and trainer and not trainer.is_global_zero):
             return
-        for split in SPLITS_OF_STAGE.get((trainer and trainer.state.fn) or "", SPLITS):
-            for data in sets_of(self, split).values():
+        with self.__guard().listings.in_use() if trainer else listing_once():
+            for split, data in sets_of_stage(self, trainer.state.fn if trainer else None):
                 as_source(data).index(self.__options(split).cache_path)
 
     def setup(self, stage: str | None = None) -> None:
@@ -212,9 +213,9 @@ class ShardedDataModule(LightningDataModule):
         run = self.__current_run()
         if run is None and self.sharding == "dispatch":
             return  # The rank is not known yet, and only rank 0 may touch the data.
-        for split in SPLITS_OF_STAGE.get(stage or "", SPLITS):
-            for key, data in sets_of(self, split).items():
-                spec = self.__spec(Split(split, key), data, run)
+        with self.__guard().prepared_listings() if run else listing_once():
+            for split, data in sets_of_stage(self, stage):
+                spec = self.__spec(split, data, run)
                 steps = spec.steps
                 if run is not None and split == "train" and run.trainer.state.fn == "fit":
                     run.limit.set(spec.options.steps_per_epoch or steps)

@@ -1,15 +1,16 @@
 """The data and the options that a DataModule has for each split. Both are read anew, since users change them."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from .checks import check_count
 from .errors import OptionError
+from .loading.hooks import Split
 from .loading.options import Options
 from .sources.detect import Data, check_data
 
 SPLITS = ("train", "val", "test", "predict")
-SPLITS_OF_STAGE = {"fit": ("train", "val"), "validate": ("val",), "test": ("test",), "predict": ("predict",)}
+_SPLITS_OF_STAGE = {"fit": ("train", "val"), "validate": ("val",), "test": ("test",), "predict": ("predict",)}
 
 
 def sets_of(module: Any, split: str) -> dict[str | None, Data]:
@@ -23,6 +24,13 @@ def sets_of(module: Any, split: str) -> dict[str | None, Data]:
     for data in sets.values():
         check_data(data, split)
     return sets
+
+
+def sets_of_stage(module: Any, stage: str | None) -> Iterator[tuple[Split, Data]]:
+    """Those of all splits, if the stage is not one of Lightning's."""
+    for split in _SPLITS_OF_STAGE.get(stage or "", SPLITS):
+        for name, data in sets_of(module, split).items():
+            yield Split(split, name), data
 
 
 def required_sets(module: Any, split: str) -> dict[str | None, Data]:
