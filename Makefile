@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 # Few of the installed modules are ever imported, so they are compiled on first use and not by pip.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup lint test demo bench bench-jobs
+.PHONY: setup lint test test-all demo bench bench-jobs
 
 setup: $(VENV)/.ready
 
@@ -21,6 +21,10 @@ lint: setup
 
 test: lint
 	$(BIN)/pytest -q -n 2
+
+# With the long sweeps.
+test-all: lint
+	$(BIN)/pytest -q -n 2 -m ""
 
 # make demo FILES="data/*.jsonl" trains on your own files.
 demo: setup
