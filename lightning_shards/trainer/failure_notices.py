@@ -34,6 +34,8 @@ class FailureNotices:
         # A connection of its own, since a rank that waits in the store holds the shared one.
         self._store = dist.PrefixStore(f"lightning_shards/{run_name}", getattr(store, "clone", lambda: store)())
         self._has_failed, self._stopped = False, threading.Event()
+        self._outcome: str | None = None
+        """The first error, or that the run has finished. Kept, since the store may go."""
         self._thread = threading.Thread(target=self._watch, name="lightning-shards-failures", daemon=True)
         self._thread.start()
 
@@ -42,9 +44,8 @@ class FailureNotices:
         self._has_failed, mine = True, f"Rank {self._rank} failed first: {error}"
         with suppress(RuntimeError):
             self.set_status("failed")
-            first = self._store.compare_set("outcome", "", mine).decode()
-            return None if first in (mine, _FINISHED) else first
-        return None
+            self._outcome = self._store.compare_set("outcome", "", mine).decode()
+        return None if self._outcome in (mine, _FINISHED) else self._outcome
 
     def all_failed_at(self, place: str) -> bool:
         """Whether every rank has failed at this same place. All that ask get one answer."""
@@ -73,8 +74,8 @@ class FailureNotices:
         self._stopped.set()
         self._thread.join(_LOOK_EVERY)
         self.set_status("done")
-        if self._rank == 0 and not self._has_failed:
-            # The store may go with this process, which the others would take for a failure if they did not know.
+        if self._rank == 0:
+            # The store may go with this process, so the others must have read how the run has ended.
             with suppress(RuntimeError):
                 self._store.compare_set("outcome", "", _FINISHED)
                 _wait_until(lambda: self._store.add("not watching", 0) == self._size, 3 * _LOOK_EVERY)
@@ -84,13 +85,11 @@ class FailureNotices:
 
     def _watch(self) -> None:
         """Ends a rank that waits for a failed one. NCCL's collectives would wait until their time-out."""
-        outcome = None
-        try:
-            while not outcome and not self._stopped.wait(_LOOK_EVERY):
-                outcome = self._read("outcome")
+        with suppress(RuntimeError):
+            while not self._outcome and not self._stopped.wait(_LOOK_EVERY):
+                self._outcome = self._read("outcome") or self._outcome
             self._store.add("not watching", 1)
-        except RuntimeError:
-            outcome = outcome or "Rank 0 or its launcher has gone. Its own output has the cause, unless it was killed."
+        outcome = self._outcome or "Rank 0 or its launcher has gone. Its output has the cause, unless it was killed."
         if outcome == _FINISHED or self._stopped.wait(END_AFTER):
             return
         with suppress(RuntimeError):

@@ -121,7 +121,8 @@ def test_an_exception_in_any_hook_on_the_first_a_middle_and_the_last_batch(tmp_p
 @pytest.mark.parametrize("accumulate", [1, 3])
 @pytest.mark.parametrize("kind", [ShardedDataModule, Keeps])
 def test_an_exception_in_any_hook_of_the_last_epoch(tmp_path, kind, accumulate):
-    assert Job(tmp_path, kind, accumulate).sweep(range(STEPS, 2 * STEPS)) == {}
+    # While it accumulates, Lightning calls some hooks only on the first batch of an update.
+    assert Job(tmp_path, kind, accumulate).sweep(range(STEPS, 2 * STEPS - (accumulate > 1))) == {}
 
 
 @pytest.mark.long
@@ -172,7 +173,9 @@ def test_a_checkpoint_from_every_line_of_the_loops(tmp_path, kind, accumulate, i
     wrong, refused = {}, 0
     for place, path in places.values():
         try:
-            if (outcome := job.resume(path)) != job.right:
+            outcome, is_over = job.resume(path), torch.load(path)["state_dict"]["counts"].all()
+            # Lightning's counters are made up for when an epoch begins, so not if nothing is left to train.
+            if outcome["counts other than 1"] or (outcome != job.right and not is_over):
                 wrong[path.stem, place] = outcome
         except ResumeError as error:
             assert "in the middle of an update" in str(error)
