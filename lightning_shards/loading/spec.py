@@ -63,16 +63,27 @@ class Spec:
 
     @cached_property
     def data(self) -> PlannedData:
-        options = self.options
+        self.check_has_a_step()
+        return self._data
+
+    @cached_property
+    def _data(self) -> PlannedData:
         # Ranks that agree on each step drop what is left at the end, which the plan cannot foresee.
-        planned = replace(options, drop_last=False) if self.synced else options
-        data = plan_data(self.opened, planned, self.hooks.split, self.seed)
-        if options.drop_last and data.records is not None and self.has_length and not self.schedule(data.records).steps:
+        planned = replace(self.options, drop_last=False) if self.synced else self.options
+        return plan_data(self.opened, planned, self.hooks.split, self.seed)
+
+    @property
+    def drops_everything(self) -> bool:
+        records = self._data.records
+        drops = bool(self.options.drop_last) and self.has_length
+        return drops and records is not None and not self.schedule(records).steps
+
+    def check_has_a_step(self) -> None:
+        if self.drops_everything:
             raise OptionError(
-                f"drop_last=True leaves no step: {data.records:,} records cannot fill {self.world_size} x "
-                f"{options.batch_size} (ranks x batch_size). Lower batch_size, or turn drop_last off."
+                f"drop_last=True leaves no step: {self._data.records:,} records cannot fill {self.world_size} x "
+                f"{self.options.batch_size} (ranks x batch_size). Lower batch_size, or turn drop_last off."
             )
-        return data
 
     @cached_property
     def topology(self) -> Topology:

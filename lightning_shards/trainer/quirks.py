@@ -1,6 +1,7 @@
 """What differs between Lightning's two import names and between its strategies, and what it asks of a DataModule."""
 
 import sys
+import traceback
 from collections.abc import Callable
 from importlib import import_module
 from types import MethodType
@@ -82,6 +83,12 @@ class Hideable:
 def has_validation_step(trainer: Trainer) -> bool:
     is_overridden = lightning_module(trainer, "utilities.model_helpers").is_overridden
     return bool(is_overridden("validation_step", trainer.lightning_module))
+
+
+def is_scaling_batch_size() -> bool:
+    """Whether the Tuner is trying batch sizes. It leaves no sign of that on the Trainer."""
+    callers = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(None))
+    return any(caller.endswith(".tuner.batch_size_scaling") for caller in callers)
 
 
 def overrides_strategy(trainer: Trainer, method: str) -> bool:

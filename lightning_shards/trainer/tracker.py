@@ -17,7 +17,7 @@ from .epoch import Epoch
 from .failure import HALF_APPLIED
 from .guard import Guard
 from .loops import Progress
-from .quirks import accumulated_by_strategy
+from .quirks import accumulated_by_strategy, is_scaling_batch_size
 from .train_loader import TrainLoader
 
 _NOT_STARTED = {FORMAT_KEY: FORMAT_VERSION}
@@ -133,7 +133,7 @@ class Tracker:
         state = next((state for state in states if FORMAT_KEY in state and "trainer" in state), None)
         self.spare_states = []
         if state is None or not self.restores:
-            if self.restores:
+            if self.restores and not is_scaling_batch_size():
                 warnings.warn(
                     "The checkpoint holds no place in the data, so this epoch starts a fresh pass, and may repeat "
                     "records. It was saved without a ShardedDataModule, or by one whose state_dict() leaves out "

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from ..errors import OptionError
@@ -9,6 +10,7 @@ from ..loading.loader import Loader
 from ..loading.spec import Spec
 from ..loading.state import EpochPosition
 from . import loops
+from .quirks import is_scaling_batch_size
 
 if TYPE_CHECKING:
     from .tracker import Tracker
@@ -21,7 +23,9 @@ class TrainLoader(Loader):
     """A loader whose position is kept by a `Tracker`, from the moment the Trainer announces an epoch to it."""
 
     def __init__(self, spec: Spec, tracker: "Tracker") -> None:
-        super().__init__(spec)
+        # The Tuner goes on to the first batch size that is larger than the data. Only a real epoch is refused.
+        self._refused = spec if spec.drops_everything and is_scaling_batch_size() else None
+        super().__init__(replace(spec, options=replace(spec.options, drop_last=False)) if self._refused else spec)
         self._tracker = tracker
         start = self.first_position(tracker.trainer.current_epoch)
         self.begin(start, self.stream.steps_left(start), {})
@@ -32,6 +36,8 @@ class TrainLoader(Loader):
         self._count, self._trail = count, trail
 
     def set_epoch(self, epoch: int) -> None:
+        if self._refused and not is_scaling_batch_size():
+            self._refused.check_has_a_step()
         self._tracker.begin_epoch(self, epoch)
 
     def __len__(self) -> int:
