@@ -22,8 +22,9 @@ lint: setup
 test: lint
 	$(BIN)/pytest -q -n 2
 
-# With the long sweeps.
+# With the long sweeps, and the real DeepSpeed on CPU.
 test-all: lint
+	$(BIN)/pip install --quiet torch==2.13.0 deepspeed
 	$(BIN)/pytest -q -n 2 -m ""
 
 # make demo FILES="data/*.jsonl" trains on your own files.
