@@ -1,6 +1,7 @@
 """Items that are built once per node, and memory-mapped by every rank and worker."""
 
 import os
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from multiprocessing.context import get_spawning_popen
@@ -101,6 +102,11 @@ class Shared(Source):
         return None
 
     def _find_or_build(self, cache_dir: Path) -> NodeStore:
+        if sys.platform == "win32":
+            raise OptionError(
+                f"{self!r} does not work on Windows, since it needs POSIX file locks. "
+                "Use FromDataset(factory()), which holds a copy in each process, or run under WSL."
+            )
         try:
             return NodeStore.find_or_build(cache_dir, self._name, self._write)
         except OSError as error:
