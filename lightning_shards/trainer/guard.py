@@ -12,7 +12,7 @@ from ..storage.listings import Listings
 from . import loops
 from .device_loader import DeviceLoader
 from .failure import FailureHandler
-from .quirks import has_process_group, overrides_strategy
+from .quirks import accumulated_by_strategy, has_process_group, overrides_strategy
 from .signals import Signals
 from .step import StepWatch
 from .wrappers import Method, Wrappers
@@ -32,6 +32,8 @@ class Guard:
         """What `prepare_data` has listed."""
         self._device_loaders: WeakSet[DeviceLoader] = WeakSet()
         wrappers.wrap(loops.teardown(trainer), self._teardown)
+        if trainer.strategy.handles_gradient_accumulation:
+            wrappers.wrap(loops.zero_grad_choice(trainer), self._choose_zero_grad)
         if overrides_strategy(trainer, "process_dataloader"):
             wrappers.wrap(Method(trainer.strategy, "process_dataloader"), self._process_loader)
 
@@ -60,6 +62,10 @@ class Guard:
     def _teardown(self, teardown: Callable[[], None]) -> None:
         self.close()
         teardown()
+
+    def _choose_zero_grad(self, choose: Callable[..., Any], *args: Any) -> Any:
+        """Lightning counts from the start of the epoch, and would clear what DeepSpeed has yet to apply."""
+        return None if self.trainer and accumulated_by_strategy(self.trainer) else choose(*args)
 
     def _process_loader(self, process: Callable[[Any], Any], loader: Any) -> Any:
         if not isinstance(loader, Loader):

@@ -270,6 +270,11 @@ def after_backward(trainer: Trainer) -> Method:
     return Method(trainer.precision_plugin, "_after_closure")
 
 
+def zero_grad_choice(trainer: Trainer) -> Method:
+    """It returns what clears the gradients before this batch's backward pass, or None."""
+    return Method(trainer.fit_loop.epoch_loop.automatic_optimization, "_make_zero_grad_fn")
+
+
 def scheduler_steps(trainer: Trainer) -> Method:
     return Method(trainer.fit_loop.epoch_loop, "update_lr_schedulers")
 

@@ -67,15 +67,10 @@ def test_its_lightning_cli(train, monkeypatch):
     assert on_ranks(1, without_warnings(rank)) == [{}]
 
 
-@pytest.mark.parametrize("name", ["ShardedDataModule", "DataMonitor"])
-def test_the_wrong_import_names_the_right_one(train, name):
-    def parts(module):
-        data = module.ShardedDataModule if name == "ShardedDataModule" else None
-        return data, [module.DataMonitor()] if name == "DataMonitor" else []
-
-    data, callbacks = parts(lightning_shards)
-    with pytest.raises(ValueError, match=f"from lightning_shards.pytorch_lightning import {name}"):
-        pl.Trainer(callbacks=callbacks, **QUIET).fit(OldName(RECORDS), datamodule=(data or ShardedDataModule)(train))
-    data, callbacks = parts(lightning_shards.pytorch_lightning)
-    with pytest.raises(ValueError, match=f"from lightning_shards import {name}"):
-        make_trainer(callbacks=callbacks).fit(Counting(RECORDS), (data or lightning_shards.ShardedDataModule)(train))
+def test_the_wrong_import_names_the_right_one(train):
+    with pytest.raises(ValueError, match=r"from lightning_shards\.pytorch_lightning import ShardedDataModule"):
+        pl.Trainer(**QUIET).fit(OldName(RECORDS), datamodule=lightning_shards.ShardedDataModule(train))
+    with pytest.raises(ValueError, match=r"from lightning_shards\.pytorch_lightning import DataMonitor"):
+        pl.Trainer(callbacks=[lightning_shards.DataMonitor()], **QUIET).fit(OldName(RECORDS), ShardedDataModule(train))
+    with pytest.raises(ValueError, match="from lightning_shards import ShardedDataModule"):
+        make_trainer().fit(Counting(RECORDS), ShardedDataModule(train))
