@@ -68,7 +68,7 @@ class Signals:
         if not self._several:
             notify(signum, frame)
         elif self._trainer.state.fn == "fit":
-            _LOG.info("Rank %d got SIGTERM. All ranks stop after this step.", self._trainer.global_rank)
+            _LOG.warning("Rank %d got SIGTERM. All ranks stop after this step.", self._trainer.global_rank)
         else:
             loops.set_received_sigterm(self._trainer)
 
