@@ -1,8 +1,9 @@
 """Injects faults at random moments into a job of 2 ranks x 2 workers, and resumes it after each.
 
 The model's weights count each record's gradients in each epoch, so a record that was lost or repeated shows at the
-end. A job has ended when its last process is gone. The seed fixes the faults and their delays; the line that each
-one meets depends on timing. The exit code is 1 if anything is wrong.
+end. A job has ended when its last process is gone. For a bad line, the clock runs from the start of `fit`. The
+seed fixes the faults and their delays; the line that each one meets depends on timing. The exit code is 1 if anything
+is wrong.
 
 With `--launcher none`, nothing ends a rank from outside, as under a bare `srun`. With `--launcher lightning`, the job
 is a script whose rank 0 starts rank 1, which costs the imports each time.
@@ -90,6 +91,7 @@ class Obeys(L.Callback):
 
         for hook in HOOKS:
             setattr(self, hook, check(hook))
+        self.on_fit_start = lambda trainer, module: (folder / f"began {trainer.global_rank}").touch()
 
 
 def train(folder):
@@ -175,7 +177,7 @@ class Job:
                 [child for child in ranks[rank].children() if child not in ranks][worker].kill()
             elif fault == "killed rank":
                 self.rank(rank).kill()
-            elif fault != "bad line":
+            else:
                 for process in self.processes() if to_all else [self.rank(rank)]:
                     process.send_signal(signal.SIGTERM if fault == "SIGTERM" else signal.SIGINT)
 
@@ -200,10 +202,13 @@ def one_fault(folder, launcher, fault, chance):
     on_error = "raise" if fault == "bad line" or chance.random() < 0.4 else "skip"
     job = Job(folder, launcher, on_error=on_error, epochs=MOST_EPOCHS)
     try:
-        job.wait(120, lambda: len(list(folder.glob("rank *"))) == RANKS)
-        time.sleep(chance.uniform(0, 1.5) * (fault != "bad line"))
+        job.wait(120, lambda: len(list(folder.glob("began *"))) == RANKS)
         began = time.monotonic()
-        job.inject(fault, chance)
+        if fault != "bad line":
+            job.wait(120, lambda: len(list(folder.glob("rank *"))) == RANKS)
+            time.sleep(chance.uniform(0, 1.5))
+            began = time.monotonic()
+            job.inject(fault, chance)
         job.wait(2 * MUST_END_WITHIN)
         seconds = time.monotonic() - began
     finally:
@@ -220,8 +225,8 @@ def one_fault(folder, launcher, fault, chance):
 
 def soak(root, options):
     chance, seconds, problems = random.Random(options.seed), defaultdict(list), 0
-    faults = [list(FAULTS)[number % len(FAULTS)] for number in range(options.faults)]
-    chance.shuffle(faults)
+    rounds = [chance.sample(list(FAULTS), len(FAULTS)) for _ in range(options.faults)]
+    faults = [fault for each in rounds for fault in each][: options.faults]
     shared_before, jobs = set(os.listdir("/dev/shm")), 0
     for fault in faults:
         took = None
