@@ -20,4 +20,7 @@ def private_environment(tmp_path_factory, monkeypatch):
     """No test sees the user's cache, another test's seed, or a cloud's metadata service."""
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
     monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+    monkeypatch.setenv("NO_GCE_CHECK", "true")
+    # Azure's default credential then reads its variables, and does not go on to a managed identity.
+    monkeypatch.setenv("AZURE_TOKEN_CREDENTIALS", "EnvironmentCredential")
     monkeypatch.setenv("PL_GLOBAL_SEED", "0")

@@ -1,4 +1,4 @@
-"""Fixtures that put the same files on a disk, a web server, an S3 server or in memory."""
+"""Fixtures that put the same files on a disk, a web server, a cloud store's stand-in or in memory."""
 
 import json
 import uuid
@@ -11,6 +11,7 @@ import pytest
 
 from lightning_shards.storage.discovery import find_files
 from lightning_shards.storage.remote import client
+from tests.storage.cloud_servers import AzureServer, GcsServer, HubServer
 from tests.storage.http_server import HttpServer
 
 
@@ -67,7 +68,15 @@ def store(request, tmp_path, monkeypatch):
             url = s3.bucket({})
             front.faults.clear()
             front.requests.clear()
+            front.fault_for = lambda request: None
             yield Store(url, lambda name, data: s3.put(f"{url}/{name}", data), options_for(front.url), front)
+        elif kind in ("gs", "az"):
+            server = stack.enter_context(GcsServer() if kind == "gs" else AzureServer())
+            yield Store(f"{kind}://bucket", server.put, server.options, server)
+        elif kind == "hf":
+            server = stack.enter_context(HubServer())
+            keep_the_hub_client_on(server.url, monkeypatch)
+            yield Store(f"hf://datasets/{server.REPO}", server.put, server.options, server)
         elif kind == "memory":
             url, memory = f"memory://{uuid.uuid4().hex}", fsspec.filesystem("memory")
             stack.callback(memory.store.clear)
@@ -77,6 +86,16 @@ def store(request, tmp_path, monkeypatch):
             yield Store(server.url, write, server=server)
         else:
             yield Store(root.as_uri() if kind == "file" else str(root), write)
+
+
+def keep_the_hub_client_on(url, monkeypatch):
+    """It reads its variables when it is imported, and with telemetry it calls the default endpoint too."""
+    from huggingface_hub import constants
+
+    for name, value in {"HF_HUB_DISABLE_TELEMETRY": True, "HF_HUB_OFFLINE": False}.items():
+        monkeypatch.setattr(constants, name, value)
+        monkeypatch.setenv(name, str(int(value)))
+    monkeypatch.setenv("HF_ENDPOINT", url)
 
 
 @pytest.fixture(scope="session")
