@@ -44,6 +44,7 @@ FILES = {
     "max_record_bytes": 1000,
     "storage_options": {"anon": True},
     "remote_cache": 5000,
+    "retry_for": 90.5,
 }
 TEXT = {**FILES, "encoding": "cp1252"}
 FACTORY = "sysconfig.get_path_names"

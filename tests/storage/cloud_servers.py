@@ -22,6 +22,11 @@ def one_level(keys, prefix):
     return sorted({(prefix + name + slash, bool(slash)) for name, slash, _ in parts})
 
 
+def every_level(keys, prefix):
+    level = one_level(keys, prefix)
+    return level + [item for name, is_prefix in level if is_prefix for item in every_level(keys, name)]
+
+
 class BucketServer(HttpServer):
     """Has one bucket, named "bucket"."""
 
@@ -68,7 +73,9 @@ class GcsServer(BucketServer):
         headers = {"x-goog-generation": self.versions[key]}
         if key in self.gzipped and "gzip" not in request.header("Accept-Encoding"):
             return 200, headers, gzip.decompress(self.objects[key])
-        return ranged(request, self.objects[key], headers | ({"Content-Encoding": "gzip"} if key in self.gzipped else {}))
+        return ranged(
+            request, self.objects[key], headers | ({"Content-Encoding": "gzip"} if key in self.gzipped else {})
+        )
 
     def _facts(self, key):
         size, generation = str(len(self.objects[key])), str(self.versions[key])
@@ -91,7 +98,9 @@ class AzureServer(BucketServer):
         if (key := match[1]) not in self.objects:
             return 404, {"x-ms-error-code": "BlobNotFound"}, b""
         headers = {"ETag": f'"0x{self.versions[key]}"', "Last-Modified": DATE, "x-ms-blob-type": "BlockBlob"}
-        return ranged(request, self.objects[key], headers | ({"Content-Encoding": "gzip"} if key in self.gzipped else {}))
+        return ranged(
+            request, self.objects[key], headers | ({"Content-Encoding": "gzip"} if key in self.gzipped else {})
+        )
 
     def _listing(self, query):
         level, token = self.page(query.get("prefix", ""), query.get("marker"), query.get("maxresults"))
@@ -153,9 +162,15 @@ class HubServer(HttpServer):
             known = [path for path in paths if path in files or one_level(files, f"{path}/")]
             return 200, JSON, json.dumps([self._facts(files, path) for path in known]).encode()
         if action == "tree" and (level := one_level(files, path and f"{path}/")):
-            start = int(request.query.get("cursor", 0))
+            start, recursive = int(request.query.get("cursor", 0)), request.query["recursive"]
+            if recursive == "true":
+                level = every_level(files, path and f"{path}/")
             stop = start + self.page_size
-            more = {"Link": f'<{self.url}{target}?cursor={stop}>; rel="next"'} if stop < len(level) else {}
+            more = (
+                {"Link": f'<{self.url}{target}?recursive={recursive}&cursor={stop}>; rel="next"'}
+                if stop < len(level)
+                else {}
+            )
             page = [self._facts(files, name.removesuffix("/")) for name, _ in level[start:stop]]
             return 200, JSON | more, json.dumps(page).encode()
         if action != "resolve" or path not in files:

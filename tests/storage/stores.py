@@ -10,7 +10,7 @@ import fsspec
 import pytest
 
 from lightning_shards.storage.discovery import find_files
-from lightning_shards.storage.remote import client
+from lightning_shards.storage.remote import client, waiting
 from tests.storage.cloud_servers import AzureServer, GcsServer, HubServer
 from tests.storage.http_server import HttpServer
 
@@ -41,6 +41,29 @@ class Store:
         return file
 
 
+class Clock:
+    """Only pauses between attempts move it, and they take no time."""
+
+    def __init__(self):
+        self.now, self.pauses = 0.0, []
+        self.on_pause = lambda: None
+
+    def pause(self, seconds, quit):
+        self.pauses.append(seconds)
+        self.now += seconds
+        self.on_pause()
+        return True
+
+
+@pytest.fixture
+def clock(store, monkeypatch):
+    clock = Clock()
+    monkeypatch.setattr(waiting, "now", lambda: clock.now)
+    monkeypatch.setattr(waiting, "pause", clock.pause)
+    monkeypatch.setattr(client, "FIRST_PAUSE", 0.25)
+    return clock
+
+
 @pytest.fixture(scope="session")
 def s3_server():
     from tests.storage.s3_server import S3Server
@@ -53,6 +76,8 @@ def s3_server():
 def store(request, tmp_path, monkeypatch):
     """A web server, unless `on` names other kinds."""
     monkeypatch.setattr(client, "FIRST_PAUSE", 0.0005)
+    monkeypatch.setattr(client, "_answered", set())
+    monkeypatch.setattr(client, "_warned_at", {})
     kind, root = getattr(request, "param", "http"), tmp_path / "store"
     root.mkdir()
 
@@ -89,12 +114,13 @@ def store(request, tmp_path, monkeypatch):
 
 
 def keep_the_hub_client_on(url, monkeypatch):
-    """It reads its variables when it is imported, and with telemetry it calls the default endpoint too."""
+    """It reads its variables when it is imported."""
     from huggingface_hub import constants
 
     for name, value in {"HF_HUB_DISABLE_TELEMETRY": True, "HF_HUB_OFFLINE": False}.items():
         monkeypatch.setattr(constants, name, value)
         monkeypatch.setenv(name, str(int(value)))
+    monkeypatch.setattr(constants, "ENDPOINT", url)
     monkeypatch.setenv("HF_ENDPOINT", url)
 
 

@@ -5,6 +5,7 @@ from abc import abstractmethod
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from numbers import Real
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -37,6 +38,8 @@ class FileSource(Source):
         storage_options: For URLs: the arguments of their fsspec file system, such as credentials or an endpoint.
         remote_cache: For URLs: keep up to this much of what is downloaded, such as "20GB", in the cache folder.
             All sources and processes that use that folder share the space, so give them the same limit.
+        retry_for: For URLs: for how many seconds a request is tried again while the store is down or throttles.
+            By default 600, or 30 if the store has never answered.
     """
 
     suffixes: ClassVar[tuple[str, ...]] = ()
@@ -52,6 +55,7 @@ class FileSource(Source):
         max_record_bytes: int | str = "256MB",
         storage_options: dict[str, Any] | None = None,
         remote_cache: int | str | None = None,
+        retry_for: float | None = None,
     ) -> None:
         listed = [paths] if isinstance(paths, str | os.PathLike) else paths
         if not isinstance(listed, Sequence) or not all(isinstance(path, str | os.PathLike) for path in listed):
@@ -65,6 +69,10 @@ class FileSource(Source):
         # Private, which keeps them out of `scan_options`: they say how to get at the bytes, not what these mean.
         self._storage_options = dict(storage_options or {})
         self._remote_cache = None if remote_cache is None else parse_bytes(remote_cache, "remote_cache")
+        is_number = isinstance(retry_for, Real) and not isinstance(retry_for, bool)
+        if retry_for is not None and not (is_number and retry_for >= 0):
+            raise OptionError(f"retry_for takes a number of seconds, 0 or more, not {retry_for!r}.")
+        self._retry_for = None if retry_for is None else float(retry_for)
 
     @abstractmethod
     def scan(self, file: DataFile) -> Iterable[Block]:
@@ -125,7 +133,8 @@ class FileSource(Source):
 def list_files(source: FileSource, cache_dir: Path) -> list[StoredFile]:
     """The files that are not empty."""
     options, limit = source._storage_options, source._remote_cache  # noqa: SLF001 - this module's own
-    files = [file for file in find_files(source.paths, source.suffixes, options) if file.size]
+    found = find_files(source.paths, source.suffixes, options, source._retry_for)  # noqa: SLF001
+    files = [file for file in found if file.size]
     if limit is None:
         return files
     cache = RemoteCache.under(cache_dir, limit)

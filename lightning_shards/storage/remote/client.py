@@ -1,25 +1,35 @@
-"""Requests that survive a fork and a bad connection, and that fail without showing a credential."""
+"""Requests that survive a fork and an outage, and that fail without showing a credential."""
 
-import asyncio
-import errno
-import os
+import math
 import random
 import threading
+import warnings
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, TypeVar
 
 from ...errors import DataError, OptionError
-from .backends import Backend, Changed, Entry, HttpBackend, RangeIgnored, Refused, S3Backend
-from .urls import public_name, redact, scheme_of, scrub, split_query
+from . import waiting
+from .backends import Backend, Page
+from .connections import Route, connections
+from .failures import Changed, Diagnosis, RangeIgnored, diagnose
+from .replies import LEAST_PROGRESS, Entry, Part
+from .urls import public_name, redact, scrub, split_query
 
-ATTEMPTS = 8
-"""How many requests in a row may bring nothing."""
+RETRY_FOR = 600.0
+RETRY_UNANSWERED_FOR = 30.0
+"""A store that has never answered is more likely misspelled than down."""
 FIRST_PAUSE = 0.25
 
-_BACKENDS: dict[str, type[Backend]] = {"http": HttpBackend, "https": HttpBackend, "s3": S3Backend, "s3a": S3Backend}
-_PACKAGES = {"hf": "huggingface_hub", "http": "'fsspec[http]'", "https": "'fsspec[http]'", "sftp": "paramiko"}
+_LONGEST_PAUSE = 20.0
+_WARN_AFTER = 10.0
+_WARN_EVERY = 60.0
 # Not the global generator, on which a user's augmentations depend.
 _JITTER = random.SystemRandom()
+
+# By store, for all of a process's clients: each URL of a list has its own.
+_answered: set[str] = set()
+_warned_at: dict[str, float] = {}
 
 _T = TypeVar("_T")
 
@@ -31,21 +41,33 @@ class Missing(DataError):
 class Client:
     """The way to one store. It holds no connection, so it can be pickled, inherited and shared by threads."""
 
-    def __init__(self, url: str, options: Mapping[str, Any]) -> None:
+    def __init__(self, url: str, options: Mapping[str, Any], retry_for: float | None = None) -> None:
         if "::" in split_query(url)[0].partition("[")[0]:
             raise OptionError(
                 f"{redact(url)} is a chained URL, which is not supported. Give the plain URL; "
                 "to keep a local copy, set remote_cache."
             )
-        self._scheme = scheme_of(url) or ""
-        self._options = {**_file_system(self._scheme)._get_kwargs_from_urls(url), **options}
-        self._key = f"{self._scheme} {self._options}"
+        self._route, self._retry_for = Route.to(url, options), retry_for
+        self._store = f"{self._route.key} {public_name(url).partition('://')[2].partition('/')[0]}"
+
+    @property
+    def lists_trees(self) -> bool:
+        return self._route.backend_class.lists_trees
 
     def stat(self, url: str) -> Entry:
         return self._persist(url, lambda backend: backend.stat(url))
 
-    def children(self, url: str) -> dict[str, Entry]:
-        return self._persist(url, lambda backend: backend.children(url))
+    def children(self, folder: Entry, every_depth: bool = False) -> list[tuple[str, Entry]]:
+        """What a folder holds, each with its name. `every_depth` needs a store that `lists_trees`."""
+
+        def ask(token: Any, backend: Backend) -> Page:
+            return (backend.tree_page if every_depth else backend.page)(folder, token)
+
+        items, token = self._persist(folder.url, partial(ask, None))
+        while token:
+            more, token = self._persist(folder.url, partial(ask, token))
+            items += more
+        return items
 
     def read(
         self, entry: Entry, start: int, stop: int, take: Callable[[bytes], None], skip: bool, quit: threading.Event
@@ -60,10 +82,12 @@ class Client:
 
         def request(backend: Backend) -> None:
             if at < stop:
-                backend.read(entry, at, stop, count, skip)
+                backend.read(entry, Part(at, stop, count, skip))
             if at < stop:
                 raise ConnectionError(f"the reply ended at byte {at}")
 
+        # The entry was listed, if only by another process.
+        _answered.add(self._store)
         self._persist(entry.url, request, lambda: at, quit)
 
     def _persist(
@@ -73,84 +97,58 @@ class Client:
         progress: Callable[[], int] = int,
         quit: threading.Event | None = None,
     ) -> _T:
-        failures = 0
+        failures, since, reached, renewed = 0, 0.0, progress(), False
         while True:
-            before = progress()
+            backend = None
             try:
-                return request(_connections.backend(self._key, self._scheme, self._options))
+                result = request(backend := connections.backend(self._route))
             except (Changed, RangeIgnored):
                 raise
             except Exception as error:
-                kind, final = type(error), _is_final(error)
-                cause = scrub(str(error), url, self._options).rstrip(".") or "no reply in time"
-            # Raised out here, where the library's exception, which may quote a credential, is not its context.
-            name = public_name(url)
-            if issubclass(kind, FileNotFoundError):
-                raise Missing(f"{name} does not exist.")
-            if issubclass(kind, Refused):
-                raise DataError(f"{name} cannot be read: {cause}.")
-            if final:
-                raise DataError(
-                    f"{name} cannot be read ({kind.__name__}: {cause}). Check the URL, the credentials and "
-                    "storage_options; a signed URL may have expired."
-                )
-            failures = 0 if progress() > before else failures + 1
-            pause = FIRST_PAUSE * 2 ** (failures - 1) * _JITTER.uniform(0.5, 1)
-            if failures == ATTEMPTS or (quit or threading.Event()).wait(pause):
-                raise DataError(
-                    f"{name} cannot be read: {failures} attempts in a row failed, the last with {kind.__name__}: "
-                    f"{cause}. Check the server and the network, then start again or resume."
-                )
+                found = diagnose(error, self._store in _answered)
+            else:
+                _answered.add(self._store)
+                return result
+            # The rest is out here, where the library's exception, which may quote a credential, is no error's context.
+            if found.is_reply:
+                _answered.add(self._store)
+            if found.expired and not renewed:
+                connections.forget(self._route, backend)
+                renewed = True
+                continue
+            if not failures or progress() - reached >= LEAST_PROGRESS:
+                failures, since, reached = 0, waiting.now(), progress()
+            failures += 1
+            found = found._replace(cause=scrub(found.cause, url, self._route.options).rstrip("."))
+            self._wait_or_raise(public_name(url), found, failures, waiting.now() - since, quit)
 
-
-class _Connections:
-    """One process's file systems, and the event loop that they run on."""
-
-    def __init__(self) -> None:
-        self._inherited: list[dict[str, Backend]] = []
-        self._backends: dict[str, Backend] = {}
-        self.start_afresh()
-
-    def start_afresh(self) -> None:
-        # A child keeps its parent's for ever: collecting them would close connections that the parent still uses.
-        self._inherited.append(self._backends)
-        self._backends = {}
-        self._lock = threading.Lock()
-        self._loop: asyncio.AbstractEventLoop | None = None
-
-    def backend(self, key: str, scheme: str, options: Mapping[str, Any]) -> Backend:
-        with self._lock:
-            if self._loop is None:
-                self._loop = asyncio.new_event_loop()
-                threading.Thread(target=self._loop.run_forever, name="lightning-shards-io", daemon=True).start()
-            if key not in self._backends:
-                self._backends[key] = _BACKENDS.get(scheme, Backend)(_file_system(scheme), options, self._loop)
-            return self._backends[key]
-
-
-_connections = _Connections()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_connections.start_afresh)
-
-
-def _file_system(scheme: str) -> Any:
-    from fsspec.registry import get_filesystem_class, known_implementations
-
-    try:
-        return get_filesystem_class(scheme)
-    except ValueError:
-        raise OptionError(f"{scheme}:// is not a protocol that fsspec knows. Examples: s3, gs, az, https.") from None
-    except ImportError as error:
-        package = _PACKAGES.get(scheme, known_implementations[scheme]["class"].partition(".")[0])
-        cure = str(error) if package == "fsspec" else f"Run `pip install {package}`"
-        raise OptionError(f"{scheme}:// URLs need a package that cannot be imported. {cure.rstrip('.')}.") from error
-
-
-def _is_final(error: Exception) -> bool:
-    """Whether the fault is in the request. What is not known to be is taken for the network's."""
-    wrong = PermissionError | ValueError | TypeError | KeyError | ImportError | NotImplementedError
-    # s3fs turns a 400 into EINVAL.
-    if isinstance(error, wrong) or getattr(error, "errno", None) == errno.EINVAL:
-        return True
-    # By name, since the cloud libraries are optional: NoCredentialsError, ProfileNotFound, ParamValidationError.
-    return any(word in type(error).__name__ for word in ("Credential", "Profile", "Param"))
+    def _wait_or_raise(
+        self, name: str, found: Diagnosis, failures: int, waited: float, quit: threading.Event | None
+    ) -> None:
+        if found.missing:
+            raise Missing(f"{name} does not exist.")
+        if not found.passing:
+            raise DataError(f"{name} cannot be read: {'. '.join(filter(None, [found.cause, found.cure]))}.")
+        limit = self._retry_for
+        if limit is None:
+            limit = RETRY_FOR if self._store in _answered else RETRY_UNANSWERED_FOR
+        if waited >= limit or waited + found.wait > limit:
+            asked = f", and the server asks for a pause of {found.wait:.0f} s" if found.wait else ""
+            attempts = (
+                "1 attempt failed" if failures == 1 else f"{failures} attempts in {waited:.0f} s failed, the last"
+            )
+            raise DataError(
+                f"{name} cannot be read: {attempts} with {found.cause}{asked}. {found.cure}, then start again or "
+                f"resume. To wait longer than {limit:g} s, raise the source's retry_for."
+            )
+        backoff = min(FIRST_PAUSE * 2 ** min(failures - 1, 30), _LONGEST_PAUSE) * _JITTER.uniform(0.5, 1)
+        seconds = min(found.wait + backoff, limit - waited)
+        if waited + seconds >= _WARN_AFTER and waiting.now() - _warned_at.get(self._store, -math.inf) >= _WARN_EVERY:
+            _warned_at[self._store] = waiting.now()
+            warnings.warn(
+                f"{name} cannot be read at the moment ({found.cause}). Trying again for up to {limit - waited:.0f} s "
+                "more; the source's retry_for sets how long.",
+                stacklevel=1,
+            )
+        if not waiting.pause(seconds, quit):
+            raise DataError(f"{name} was closed while it could not be read: {found.cause}.")

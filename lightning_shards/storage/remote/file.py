@@ -7,17 +7,19 @@ import uuid
 import warnings
 from collections import deque
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any, BinaryIO, ClassVar, cast
 
 from ...errors import DataError
 from ..sizes import format_bytes
 from ..stored import StoredFile
-from .backends import Changed, Entry, RangeIgnored
 from .cache import PAGE, RemoteCache
 from .client import Client, Missing
+from .failures import Changed, RangeIgnored
+from .replies import Entry
 from .urls import public_name
+from .waiting import RequestPool
 
 _SMALLEST_REQUEST = 64 << 10
 _LARGEST_REQUEST = 2 << 20
@@ -152,7 +154,7 @@ class _RangeStream(io.RawIOBase):
     def _start_afresh(self) -> None:
         self._process = os.getpid()
         self._quit = threading.Event()
-        self._pool: ThreadPoolExecutor | None = None
+        self._pool: RequestPool | None = None
         self._ahead: deque[tuple[range, Future[bytes]]] = deque()
 
     def _load(self, wanted: int) -> None:
@@ -177,7 +179,7 @@ class _RangeStream(io.RawIOBase):
             if start >= end:
                 return
             span = self._span(start, _LARGEST_REQUEST)
-            self._pool = self._pool or ThreadPoolExecutor(_AHEAD + 1)
+            self._pool = self._pool or RequestPool(_AHEAD + 1)
             self._ahead.append((span, self._pool.submit(self._file.fetch, span.start, span.stop, self._quit)))
 
     def _span(self, start: int, wanted: int) -> range:

@@ -2,44 +2,46 @@
 
 import glob
 from collections.abc import Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from fnmatch import fnmatchcase
-from functools import cache
 from typing import Any
 from urllib.parse import unquote
 
 from ...errors import DataError
 from ..names import format_suffix, glob_takes, is_clutter, natural_key, no_data_in
-from .backends import Entry
 from .client import Client, Missing
 from .file import RemoteFile
+from .replies import Entry
 from .urls import is_web, public_name, split_query
+from .waiting import RequestPool
 
 # A web server that follows a link to a parent folder shows folders without end.
 _DEEPEST = 32
+# Where requests are rationed, a search that needs more folders than this lists all that lies below its root at once.
+_FOLDERS_ONE_BY_ONE = 4
 
-_Found = dict[tuple[str, ...], Entry]
-"""By the names that lead to each from where the search began."""
+_Place = tuple[str, ...]
+"""The names that lead to an entry from where the search began."""
+_Found = dict[Entry, _Place]
 
 
 def find_remote(
     url: str, suffixes: Sequence[str], options: Mapping[str, Any], retry_for: float | None = None
 ) -> list[RemoteFile]:
-    client = Client(url, options)
-    pool = ThreadPoolExecutor(RemoteFile.concurrency)
+    client = Client(url, options, retry_for)
+    pool = RequestPool(RemoteFile.concurrency)
     try:
-        search, found = _Search(client, pool), {}
-        for place, match in _in_order(search.matches(url)):
+        search, found = _Search(client, pool), list[Entry]()
+        for match, _ in _in_order(search.matches(url)):
             if not match.is_folder:
-                found[place] = match
+                found.append(match)
                 continue
-            for below, entry in _in_order(search.walk(match)):
-                if not suffixes or format_suffix(below[-1]) in suffixes:
-                    found[place + below] = entry
+            for entry, place in _in_order(search.walk(match)):
+                if not suffixes or format_suffix(place[-1]) in suffixes:
+                    found.append(entry)
         if not found:
             raise DataError(no_data_in(public_name(url), suffixes))
-        entries = list(found.values())
+        entries = list(dict.fromkeys(found))
         unsized = [entry.url for entry in entries if entry.size is None]
         sized = dict(zip(unsized, pool.map(client.stat, unsized), strict=True))
         return [RemoteFile.listed(sized.get(entry.url, entry), client) for entry in entries]
@@ -48,65 +50,89 @@ def find_remote(
 
 
 class _Search:
-    def __init__(self, client: Client, pool: ThreadPoolExecutor) -> None:
+    def __init__(self, client: Client, pool: RequestPool) -> None:
         self._client, self._pool = client, pool
-        self._children = cache(client.children)
+        self._root = Entry("")
+        self._listed: dict[str, list[tuple[str, Entry]]] = {}
+        """What each folder holds, by its URL."""
 
     def matches(self, url: str) -> _Found:
         address, query = split_query(url)
         scheme, _, rest = address.partition("://")
         parts = rest.removesuffix("/").split("/")
         if not glob.has_magic("/".join(parts[1:])):
-            return {(): self._client.stat(url)}
+            self._root = self._client.stat(url)
+            return {self._root: ()}
         # The leading parts that exist are taken literally, brackets and all.
         plain = next(place for place in range(1, len(parts)) if glob.has_magic(parts[place]))
-        root = Entry(f"{scheme}://{'/'.join(parts[:plain])}{query}", is_folder=True)
-        for end in range(len(parts), plain, -1):
+        self._root = Entry(f"{scheme}://{'/'.join(parts[:plain])}{query}", is_folder=True)
+        # The Hub's root is looked up even if it is plain, which fixes the commit.
+        for end in range(len(parts), plain - self._client.lists_trees, -1):
             if "*" not in (literal := "/".join(parts[:end])):
                 with suppress(Missing):
-                    root, plain = self._client.stat(f"{scheme}://{literal}{query}"), end
+                    self._root, plain = self._client.stat(f"{scheme}://{literal}{query}"), end
                     break
         if plain == len(parts):
-            return {(): root}
+            return {self._root: ()}
         pattern = [unquote(part) if is_web(url) else part for part in parts[plain:]]
-        found: _Found = {(): root}
-        for part in pattern:
+        found: _Found = {} if self._client.lists_trees and not self._root.commit else {self._root: ()}
+        for part in filter(None, pattern):
             found = self._deeper(found, part == pattern[-1]) if part == "**" else self._step(found, part)
-        found = {place: entry for place, entry in found.items() if place and glob_takes(pattern, place)}
+        found = {entry: place for entry, place in found.items() if place and glob_takes(pattern, place)}
         if not found:
             raise DataError(f"The glob {public_name(url)!r} matches no file.")
         return found
 
     def walk(self, folder: Entry) -> _Found:
         files: _Found = {}
-        level: _Found = {(): folder}
+        level: _Found = {folder: ()}
         while level:
-            level = {place: entry for place, entry in self._below(level) if not is_clutter(place[-1])}
-            files |= {place: entry for place, entry in level.items() if not entry.is_folder}
+            level = {entry: place for entry, place in self._below(level) if not is_clutter(place[-1])}
+            files |= {entry: place for entry, place in level.items() if not entry.is_folder}
         return files
 
     def _step(self, level: _Found, part: str) -> _Found:
         return {
-            place: entry
-            for place, entry in self._below(level, missing_ok=True)
+            entry: place
+            for entry, place in self._below(level, missing_ok=True)
             if fnmatchcase(place[-1], part) and (part.startswith(".") or not place[-1].startswith("."))
         }
 
     def _deeper(self, level: _Found, with_files: bool) -> _Found:
-        found = {place: entry for place, entry in level.items() if entry.is_folder}
+        found = {entry: place for entry, place in level.items() if entry.is_folder}
         while level := self._step(level, "*"):
-            found |= {place: entry for place, entry in level.items() if with_files or entry.is_folder}
+            found |= {entry: place for entry, place in level.items() if with_files or entry.is_folder}
         return found
 
-    def _below(self, level: _Found, missing_ok: bool = False) -> Iterator[tuple[tuple[str, ...], Entry]]:
-        folders = {place: entry.url for place, entry in level.items() if entry.is_folder}
-        for place, listing in [(place, self._pool.submit(self._children, url)) for place, url in folders.items()]:
-            if len(place) > _DEEPEST:
-                raise DataError(f"{public_name(folders[place])} lies {_DEEPEST} folders deep. Is a link a loop?")
+    def _below(self, level: _Found, missing_ok: bool = False) -> Iterator[tuple[Entry, _Place]]:
+        folders = {entry: place for entry, place in level.items() if entry.is_folder}
+        new = sum(folder.url not in self._listed for folder in folders)
+        if new and len(self._listed) + new > _FOLDERS_ONE_BY_ONE and self._client.lists_trees:
+            self._list_tree()
+        for folder, listing in [(folder, self._pool.submit(self._children, folder)) for folder in folders]:
+            if len(place := folders[folder]) > _DEEPEST:
+                raise DataError(f"{public_name(folder.url)} lies {_DEEPEST} folders deep. Is a link a loop?")
             # Only the glob's root may be absent. A folder that was listed a moment ago must not be passed over.
             with suppress(*[Missing] if missing_ok and not place else []):
-                yield from (((*place, name), entry) for name, entry in listing.result().items())
+                yield from ((entry, (*place, name)) for name, entry in listing.result())
+
+    def _children(self, folder: Entry) -> list[tuple[str, Entry]]:
+        """As on a disk, "a//b" lies in the folder "a"."""
+        if folder.url not in self._listed:
+            self._listed[folder.url] = [
+                item
+                for name, entry in self._client.children(folder)
+                for item in ([(name, entry)] if name else self._children(entry))
+            ]
+        return self._listed[folder.url]
+
+    def _list_tree(self) -> None:
+        tree = self._client.children(self._root, every_depth=True)
+        self._listed = {self._root.url: []} | {entry.url: [] for _, entry in tree if entry.is_folder}
+        for path, entry in tree:
+            parent = entry.url.rpartition("/")[0] if "/" in path else self._root.url
+            self._listed[parent].append((path.rpartition("/")[2], entry))
 
 
-def _in_order(found: _Found) -> list[tuple[tuple[str, ...], Entry]]:
-    return sorted(found.items(), key=lambda item: natural_key("/".join(item[0])))
+def _in_order(found: _Found) -> list[tuple[Entry, _Place]]:
+    return sorted(found.items(), key=lambda item: (natural_key("/".join(item[1])), item[0].is_folder, item[0].url))

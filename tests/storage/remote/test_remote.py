@@ -15,7 +15,7 @@ import pytest
 from lightning_shards import JsonLines, ShardsError
 from lightning_shards.loading.blocks import BlockReader
 from lightning_shards.storage.discovery import find_files
-from lightning_shards.storage.remote import backends, client
+from lightning_shards.storage.remote import backends, connections
 from lightning_shards.storage.remote import file as remote
 from tests.reading import indexed_of, read_all
 from tests.storage.http_server import Fault
@@ -48,7 +48,7 @@ def test_the_same_bytes_give_the_same_records_blocks_and_fingerprint(store, tmp_
     assert there.index.details.table.tolist() == here.index.details.table.tolist()
 
 
-@on("http", "s3")
+@on("http", "s3", "gs", "az")
 def test_a_block_costs_one_request_for_its_own_bytes(store):
     indexed = indexed_of(JsonLines(store.put("a.jsonl", JSONL), storage_options=store.options))
     store.server.requests.clear()
@@ -100,10 +100,10 @@ def test_a_long_read_runs_a_bounded_way_ahead_and_fetches_each_byte_once(store, 
     assert max(request.sent for request in store.server.requests) <= 16_000
 
 
-@on("http", "s3")
+@on("http", "s3", "gs", "az")
 def test_a_cut_reply_is_continued_at_the_byte_where_it_broke(store):
     file = store.file("a", BYTES)
-    cuts = client.ATTEMPTS + 2
+    cuts = 10
     store.server.faults.extend([Fault(cut_after=1000)] * cuts)
     assert read(file, 500, 50_000) == BYTES[500:50_500]
     starts = [request.range[0] for request in store.server.requests]
@@ -113,7 +113,7 @@ def test_a_cut_reply_is_continued_at_the_byte_where_it_broke(store):
     assert starts[-1] > 500
 
 
-@on("http", "s3")
+@on("http", "s3", "gs", "az", "hf")
 def test_an_epoch_is_whole_despite_503s_and_cuts(store):
     source = JsonLines(store.put("data/a.jsonl", JSONL).removesuffix("a.jsonl"), storage_options=store.options)
     store.server.faults.extend([Fault(503), Fault(500), Fault(cut_after=7), None, None] * 5)
@@ -124,28 +124,15 @@ def test_an_epoch_is_whole_despite_503s_and_cuts(store):
 @pytest.mark.parametrize(
     ("fault", "requests", "cause"),
     [
-        (Fault(503), client.ATTEMPTS, "8 attempts.*HTTP 503"),
-        (Fault(429), client.ATTEMPTS, "8 attempts.*HTTP 429"),
-        (Fault(cut_after=0), client.ATTEMPTS, "8 attempts"),
         (Fault(403), 1, "HTTP 403.*credentials"),
         (Fault(400), 1, "HTTP 400"),
         (Fault(404), 1, "has changed"),
     ],
 )
-def test_retries_are_bounded_and_the_error_names_the_object(store, fault, requests, cause):
+def test_a_final_reply_is_not_asked_for_again_and_the_error_names_the_object(store, fault, requests, cause):
     file = store.file("a.bin", BYTES)
     store.server.faults.extend([fault] * 50)
     with pytest.raises(ShardsError, match=rf"{store.url}/a\.bin .*{cause}"):
-        read(file, 0, 100)
-    assert len(store.server.requests) == requests
-
-
-@on("s3")
-@pytest.mark.parametrize(("status", "requests"), [(503, client.ATTEMPTS), (400, 1)])
-def test_the_retries_of_the_s3_libraries_do_not_multiply_ours(store, status, requests):
-    file = store.file("a.bin", BYTES)
-    store.server.faults.extend([Fault(status)] * 50)
-    with pytest.raises(ShardsError, match=rf"{store.url}/a\.bin cannot be read"):
         read(file, 0, 100)
     assert len(store.server.requests) == requests
 
@@ -176,7 +163,7 @@ def test_a_server_that_ignores_ranges_serves_small_files_and_is_named_for_large_
         read_all(url)
 
 
-@on("http", "s3", "memory")
+@on("http", "s3", "gs", "az", "memory")
 @pytest.mark.parametrize("changed", [JSONL.replace(b"x", b"y"), JSONL[: JSONL.index(b"\n") + 1]], ids=["same", "less"])
 def test_a_changed_object_is_an_error_during_a_run_and_indexed_again_by_the_next(store, changed):
     source = JsonLines(store.put("a.jsonl", JSONL), storage_options=store.options)
@@ -189,7 +176,7 @@ def test_a_changed_object_is_an_error_during_a_run_and_indexed_again_by_the_next
 
 @on("s3")
 def test_an_async_store_with_no_code_of_its_own_is_read_and_watched(store, monkeypatch):
-    monkeypatch.delitem(client._BACKENDS, "s3")
+    monkeypatch.delitem(connections._BACKENDS, "s3")
     store.options["default_fill_cache"] = False  # Options of its own, for a connection of its own.
     store.put("data/a", BYTES)
     (file,) = find_files([f"{store.url}/data"], (), store.options)
@@ -231,7 +218,7 @@ def test_parent_and_child_both_go_on_after_a_fork(store, small_requests):
         go_on()
 
 
-@on("http", "s3", "memory")
+@on("http", "s3", "gs", "az", "hf", "memory")
 def test_a_pickled_file_serves_many_threads(store):
     file = pickle.loads(pickle.dumps(store.file("a", BYTES)))
     with ThreadPoolExecutor(file.concurrency) as pool:
@@ -264,7 +251,7 @@ def test_a_url_that_cannot_be_served_says_what_to_do(monkeypatch, url, message):
 
 def test_the_options_are_checked_and_do_not_enter_the_index():
     plain = JsonLines("a.jsonl").scan_options()
-    assert JsonLines("a.jsonl", storage_options={"anon": True}, remote_cache="1GB").scan_options() == plain
+    assert JsonLines("a.jsonl", storage_options={"anon": True}, remote_cache="1GB", retry_for=5).scan_options() == plain
     for options in [{"storage_options": "anon"}, {"remote_cache": True}, {"remote_cache": "/tmp/cache"}]:
         with pytest.raises(ShardsError, match=next(iter(options))):
             JsonLines("a.jsonl", **options)

@@ -78,7 +78,12 @@ def test_redirects_in_a_circle_are_not_tried_again(store, clock):
         ("gs", gcs_error(403, "No storage.objects.get access"), 1, "HTTP 403.*storage.objects.get.*credentials"),
         ("gs", gcs_error(401, "Invalid Credentials"), 2, "HTTP 401.*Invalid Credentials"),
         ("gs", gcs_error(400, "Bucket is a requester pays bucket"), 1, "requester pays"),
-        ("az", xml_error(403, "AuthorizationPermissionMismatch"), 1, "403 AuthorizationPermissionMismatch.*credentials"),
+        (
+            "az",
+            xml_error(403, "AuthorizationPermissionMismatch"),
+            1,
+            "403 AuthorizationPermissionMismatch.*credentials",
+        ),
         ("az", xml_error(409, "BlobArchived"), 1, "HTTP 409 BlobArchived"),
         ("hf", hub_error(401, "GatedRepo"), 1, "gated.*Accept its terms"),
         ("hf", hub_error(403, "GatedRepo"), 1, "gated.*Accept its terms"),

@@ -104,7 +104,9 @@ def test_names_and_versions_are_those_in_stored_indexes(store, request):
 
 
 @on("az")
-@pytest.mark.parametrize("root", ["abfs://bucket@dummy.dfs.core.windows.net", "abfs://dummy.dfs.core.windows.net/bucket"])
+@pytest.mark.parametrize(
+    "root", ["abfs://bucket@dummy.dfs.core.windows.net", "abfs://dummy.dfs.core.windows.net/bucket"]
+)
 def test_an_azure_url_may_name_the_account(store, root):
     fill(store, "data/a.jsonl", "data/b.jsonl")
     assert read_all(JsonLines(f"{root}/data", storage_options=store.options)) == [0, 1]
@@ -116,5 +118,5 @@ def test_what_is_missing_is_named(store):
     for path, message in {"nowhere/*": "matches no file", "data/b.jsonl": "not exist", "dat/": "not exist"}.items():
         with pytest.raises(ShardsError, match=message):
             records(store, path)
-    with pytest.raises(ShardsError, match="no such (bucket|repository)"):
+    with pytest.raises(ShardsError, match=r"no such (bucket|repository)"):
         find_files([f"{store.url}x/data/*.jsonl"], (), store.options)

@@ -75,12 +75,12 @@ def test_an_index_outlives_a_signature(store):
 
 @pytest.mark.parametrize("fault", [Fault(400), Fault(403), Fault(404), Fault(503), Fault(cut_after=0)])
 @pytest.mark.parametrize("sound", [0, 1], ids=["listing", "reading"])
-def test_no_failure_shows_a_credential(store, fault, sound):
+def test_no_failure_shows_a_credential(store, clock, recwarn, fault, sound):
     source = JsonLines(signed(store.put("a.jsonl", JSONL)), storage_options={"headers": {"X-Token": "HUSH-token"}})
-    store.server.faults.extend([None] * sound + [fault] * 20)
+    store.server.faults.extend([None] * sound + [fault] * 200)
     with pytest.raises(ShardsError, match=r"a\.jsonl") as caught:
         read_all(source)
-    assert "HUSH" not in everything_in(caught.value)
+    assert "HUSH" not in everything_in(caught.value) + str([warning.message for warning in recwarn])
 
 
 def test_no_mistake_in_the_arguments_shows_a_credential(store):
