@@ -5,7 +5,6 @@ import os
 import re
 import stat
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from functools import cache, partial
 from typing import Any
 from urllib.parse import unquote
@@ -15,6 +14,7 @@ from .listings import Listings, current_listings
 from .names import format_suffix, glob_takes, in_natural_order, is_clutter, no_data_in
 from .remote.file import RemoteFile
 from .remote.urls import redact, scheme_of
+from .remote.waiting import RequestPool
 from .stored import StoredFile
 
 
@@ -30,7 +30,7 @@ def find_files(
     `Listings` are in use, what they know is not listed again.
     """
     listings = current_listings() or Listings()
-    pool = ThreadPoolExecutor(RemoteFile.concurrency)
+    pool = RequestPool(RemoteFile.concurrency)
     try:
         urls = dict.fromkeys(path for path in paths if scheme_of(path) not in (None, "file", "local"))
         remote = {url: pool.submit(listings.remote, url, suffixes, storage_options or {}, retry_for) for url in urls}

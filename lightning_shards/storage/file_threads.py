@@ -3,9 +3,9 @@
 import os
 import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
+from .remote.waiting import RequestPool
 from .stored import StoredFile
 
 TINY = 64 << 10
@@ -25,7 +25,7 @@ def map_files(work: Callable[[StoredFile], _T], files: Sequence[StoredFile]) -> 
             began = time.perf_counter()
             done[place] = work(file)
             slow = slow + 1 if time.perf_counter() - began > _SLOW_SECONDS else 0
-    pool = ThreadPoolExecutor(max(min(os.cpu_count() or 1, 8), *(file.concurrency for file in files)))
+    pool = RequestPool(max(min(os.cpu_count() or 1, 8), *(file.concurrency for file in files)))
     try:
         others = pool.map(work, [file for place, file in enumerate(files) if place not in done])
         return [done[place] if place in done else next(others) for place in range(len(files))]

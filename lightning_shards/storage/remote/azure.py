@@ -73,7 +73,9 @@ class AzureBackend(BucketBackend):
             # The client raises the same type when it gets no token, or a reply breaks off.
             if reply is None or reply.status_code < 300:
                 raise
-            raise _bad_status(reply.status_code, reply.reason, reply.headers) from None
+            # A reply that names no error is the token service's, or a proxy's.
+            reason = reply.reason if "x-ms-error-code" in reply.headers else error.message.partition("\n")[0]
+            raise _bad_status(reply.status_code, reason, reply.headers) from None
 
 
 def _bad_status(status: int, reason: str | None, headers: Any) -> BadStatus:

@@ -119,7 +119,8 @@ class Client:
             if not failures or progress() - reached >= LEAST_PROGRESS:
                 failures, since, reached = 0, waiting.now(), progress()
             failures += 1
-            found = found._replace(cause=scrub(found.cause, url, self._route.options).rstrip("."))
+            cause = scrub(found.cause, url, self._route.options)
+            found = found._replace(cause=" ".join(cause.split()).rstrip("."))
             self._wait_or_raise(public_name(url), found, failures, waiting.now() - since, quit)
 
     def _wait_or_raise(

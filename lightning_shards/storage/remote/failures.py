@@ -46,7 +46,7 @@ class BadStatus(Exception):
     def __init__(
         self, status: int, code: str, message: str, headers: Mapping[str, str], *, expired: bool = False
     ) -> None:
-        detail = ": ".join(filter(None, [code, " ".join(message.split())]))
+        detail = ": ".join(filter(None, [code, message.strip()]))
         super().__init__(f"HTTP {status} {detail}".strip())
         self.status, self.code, self.expired = status, code, expired
         self.passing = (

@@ -1,6 +1,7 @@
 """Redirects, and replies that refuse: the error gives the true cause, and only what can pass is tried again."""
 
 import json
+import re
 import sys
 
 import aiohttp
@@ -104,7 +105,7 @@ def test_a_refusal_gives_its_cause_at_once(store, clock, fault, requests, cause)
         with pytest.raises(ShardsError, match=f"/data.* cannot be read.*{cause}") as caught:
             attempt()
         assert len(store.server.requests) == requests
-        assert "dummy" not in str(caught.value)
+        assert not re.search("dummy(?!/bucket)", str(caught.value))
     assert not clock.pauses
 
 

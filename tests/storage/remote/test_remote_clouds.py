@@ -8,6 +8,7 @@ import pytest
 from lightning_shards import JsonLines, ShardedDataModule, ShardsError
 from lightning_shards.loading.blocks import BlockReader
 from lightning_shards.storage.discovery import find_files
+from lightning_shards.storage.listings import Listings
 from tests.reading import indexed_of, read_all
 from tests.storage.http_server import Fault
 from tests.storage.stores import jsonl, on
@@ -88,7 +89,61 @@ def test_a_list_of_hub_files_shares_its_api_calls(store):
     urls = [store.put(f"data/{number}.jsonl", b"1\n") for number in range(40)]
     store.server.delay = 0.05
     assert [file.name for file in find_files(urls, (), store.options)] == urls
-    assert store.server.count("/api/") < 20
+    assert store.server.count("/api/") <= 10
+
+
+@on("hf")
+@pytest.mark.parametrize("path", ["", "/data", "/data/", "/data/*", "/data/*/*/*.jsonl", "/**/*.jsonl"])
+def test_many_hub_folders_are_listed_in_few_api_calls_at_one_commit(store, path):
+    urls = [store.put(f"data/{number}/train/a.jsonl", b"1\n") for number in range(30)]
+    commit = store.server.branches["main"]
+    store.server.page_size = 50
+    store.server.fault_for = lambda request: "/tree/" in request.path and store.server.put("data/x/y/z.jsonl", b"1")
+    files = find_files([store.url + path], (), store.options)
+    assert [(file.name, file.entry.commit) for file in files] == [(url, commit) for url in urls]
+    assert len(store.server.requests) <= 8
+
+
+@on("hf")
+def test_a_glob_in_one_hub_folder_does_not_list_the_folders_below(store):
+    for number in range(9):
+        store.put(f"data/{number}/a.jsonl", b"1\n")
+    url = store.put("data/a.jsonl", b"1\n")
+    assert [file.name for file in find_files([f"{store.url}/data/*.jsonl"], (), store.options)] == [url]
+    assert [request.query.get("recursive") for request in store.server.requests] == [None, None, "false"]
+
+
+@on("hf")
+def test_another_rank_reads_at_rank_0s_commit_with_no_api_call(store):
+    source, first, other = source_of(store, b"1\n"), Listings(), Listings()
+    with first.in_use():
+        indexed_of(source)
+    store.put("a.jsonl", b"2\n")
+    store.server.requests.clear()
+    other.adopt(first.to_share())
+    with other.in_use():
+        assert read_all(source) == [1]
+    assert store.server.count("/api/") == 0
+
+
+@on("hf")
+def test_the_hub_is_reached_through_the_environments_proxy_whatever_netrc_holds(store, monkeypatch, tmp_path):
+    (tmp_path / "netrc").write_text("default login dummy password dummy")
+    monkeypatch.setenv("NETRC", str(tmp_path / "netrc"))
+    monkeypatch.setenv("http_proxy", store.server.url)
+    monkeypatch.setenv("no_proxy", "localhost")
+    assert read_all(source_of(store)) == RECORDS
+    assert all(request.target.startswith(("http://127.0.0.1", "/signed/")) for request in store.server.requests)
+
+
+@pytest.mark.parametrize(
+    ("store", "query", "sent"),
+    [("gs", "?generation=1", {"generation": "1"}), ("az", "?versionid=v1", {"versionid": "v1"})],
+    indirect=["store"],
+)
+def test_a_url_may_name_an_objects_version(store, query, sent):
+    assert read_all(JsonLines(store.put("a.jsonl", b"1\n") + query, storage_options=store.options)) == [1]
+    assert all(request.query.items() >= sent.items() for request in store.server.requests)
 
 
 @on("hf")
