@@ -50,7 +50,7 @@ class Clock:
 
     def pause(self, seconds, quit):
         self.pauses.append(seconds)
-        self.now += seconds
+        self.now += seconds + 1e-9  # As a real one, it moves on however short the pause.
         self.on_pause()
         return True
 

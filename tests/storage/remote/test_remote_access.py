@@ -24,7 +24,7 @@ def gcs_error(status, message):
     return Fault(status, headers=JSON, body=json.dumps({"error": {"code": status, "message": message}}).encode())
 
 
-def xml_error(status, code, message=""):
+def xml_error(status, code, message="No"):
     body = f"<Error><Code>{code}</Code><Message>{message}</Message></Error>"
     return Fault(status, headers=XML | {"x-ms-error-code": code}, body=body.encode())
 

@@ -44,14 +44,14 @@ def test_process_workers_read_every_record_and_list_nothing(store):
 @on("gs")
 def test_gcs_is_read_without_grpc(store, monkeypatch, tmp_path):
     """gcsfs's default class spares a plain-HTTP endpoint its gRPC calls, so making that class counts as one."""
-    import gcsfs.extended_gcsfs
+    extended = pytest.importorskip("gcsfs.extended_gcsfs")
     import grpc.aio
 
     def refuse(*_, **__):
         (tmp_path / "grpc").touch()
         raise TypeError("gRPC does not survive a fork")
 
-    monkeypatch.setattr(gcsfs.extended_gcsfs.ExtendedGcsFileSystem, "__init__", refuse)
+    monkeypatch.setattr(extended.ExtendedGcsFileSystem, "__init__", refuse)
     for module in grpc, grpc.aio:
         monkeypatch.setattr(module, "secure_channel", refuse)
         monkeypatch.setattr(module, "insecure_channel", refuse)

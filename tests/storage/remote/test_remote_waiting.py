@@ -140,7 +140,7 @@ def test_only_real_progress_starts_the_time_anew(store, clock):
 
 @pytest.fixture
 def paused(store, monkeypatch):
-    """Is set once a request has been told to come back in 500 s, and waits."""
+    """Is set once a request waits for its next attempt."""
     event, pause = threading.Event(), waiting.pause
     monkeypatch.setattr(waiting, "pause", lambda *given: event.set() or pause(*given))
     return event
