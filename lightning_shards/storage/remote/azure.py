@@ -7,8 +7,8 @@ from azure.core.exceptions import HttpResponseError
 from azure.core.pipeline.transport import HttpRequest
 
 from .buckets import BucketBackend, Key, KeyPage
-from .failures import BadStatus
-from .replies import Entry, Part, receive_reply, version_of
+from .failures import BadStatus, Changed
+from .replies import Entry, Part, range_headers, receive, version_of
 
 _T = TypeVar("_T")
 
@@ -27,9 +27,17 @@ class AzureBackend(BucketBackend):
         async def fetch() -> None:
             result = await blob._pipeline.run(request, stream=True, retry_total=0, **self._timeouts)
             async with result.http_response.internal_response as reply:
-                if reply.status not in (200, 206, 416):
+                if reply.status == 416:
+                    raise Changed
+                if reply.status not in (200, 206):
                     raise _bad_status(reply.status, reply.reason, reply.headers)
-                await receive_reply(reply, entry, version_of("etag", reply.headers.get("ETag")), part)
+                # Before azure-storage-blob 12.23, the pipeline takes in the whole body itself.
+                taken = [await reply.read()] if reply.content.at_eof() else []
+
+                async def read(size: int) -> bytes:
+                    return taken.pop() if taken else await reply.content.read(size)
+
+                await receive(read, *range_headers(reply), entry, version_of("etag", reply.headers.get("ETag")), part)
 
         self._ask(fetch())
 

@@ -7,9 +7,9 @@ from collections.abc import Mapping
 from importlib import import_module
 from typing import Any, NamedTuple
 
-from ...errors import OptionError
+from ...errors import DataError, OptionError
 from .backends import Backend
-from .urls import scheme_of
+from .urls import has_login, public_name, scheme_of
 
 # By name, since each module imports its store's library.
 _BACKENDS = {
@@ -34,6 +34,9 @@ class Route(NamedTuple):
     @classmethod
     def to(cls, url: str, options: Mapping[str, Any]) -> "Route":
         scheme = scheme_of(url) or ""
+        if scheme in ("s3", "s3a") and has_login(url):
+            cure = 'Use storage_options={"key": ..., "secret": ...}'
+            raise DataError(f"{public_name(url)} cannot be read: an S3 URL takes no login. {cure}.")
         options = {**_file_system(scheme)._get_kwargs_from_urls(url), **options}
         # The Hub's buckets have no commits.
         name = _ANY_BACKEND if url.startswith("hf://buckets/") else _BACKENDS.get(scheme, _ANY_BACKEND)

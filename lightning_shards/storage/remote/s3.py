@@ -10,7 +10,6 @@ from .backends import TIMEOUT
 from .buckets import BucketBackend, Key, KeyPage
 from .failures import BadStatus, Changed, Refused
 from .replies import Entry, Part, extent, first_version, receive
-from .urls import has_login
 
 _CONNECTIONS = 100
 _EXPIRED = ("ExpiredToken", "TokenRefreshRequired")
@@ -35,11 +34,6 @@ class S3Backend(BucketBackend):
                 reply["Body"].close()
 
         self._run(fetch())
-
-    def _key(self, url: str) -> Key:
-        if has_login(url):
-            raise Refused('an S3 URL takes no login. Use storage_options={"key": ..., "secret": ...}')
-        return super()._key(url)
 
     def _look_up(self, key: Key) -> tuple[int, str]:
         # Not HEAD, whose refusals have no body to tell the cause.
