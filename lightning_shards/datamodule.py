@@ -13,6 +13,7 @@ from .batching.policy import Batching, policy_of
 from .batching.rank_group import default_group
 from .batching.sequences import default_sample_length
 from .errors import OptionError
+from .loading.doubts import warn_on_rank_zero
 from .loading.hooks import Hooks, Split
 from .loading.loader import BatchInfo, Loader
 from .loading.options import Options, default_seed
@@ -164,6 +165,7 @@ class ShardedDataModule(LightningDataModule):
         if spec.dispatches and (group := default_group(rank, world_size)):
             opened = open_on_rank_zero(required_sets(self, split)[name], spec.options, spec.hooks.split, group)
             spec = replace(spec, given=opened)
+        warn_on_rank_zero([spec])
         return HandRankedLoader(spec, epoch)
 
     def plan(self, split: str = "train", *, name: str | None = None, world_size: int = 1) -> Summary:
@@ -214,11 +216,13 @@ class ShardedDataModule(LightningDataModule):
         if run is None and self.sharding == "dispatch":
             return  # The rank is not known yet, and only rank 0 may touch the data.
         with self.__guard().prepared_listings() if run else listing_once():
-            for split, data in sets_of_stage(self, stage):
-                spec = self.__spec(split, data, run)
+            specs = [self.__spec(split, data, run) for split, data in sets_of_stage(self, stage)]
+            for spec in specs:
                 steps = spec.steps
-                if run is not None and split == "train" and run.trainer.state.fn == "fit":
+                if run is not None and spec.hooks.split == "train" and run.trainer.state.fn == "fit":
                     run.limit.set(spec.options.steps_per_epoch or steps)
+            if run is None or run.trainer.is_global_zero:
+                warn_on_rank_zero(specs)
         if run is not None:
             run.check_ranks_agree()
 

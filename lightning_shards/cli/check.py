@@ -9,6 +9,7 @@ from typing import Any
 
 from ..errors import DataError
 from ..sources.contract.source import Source
+from ..sources.doubts import doubts_about, warn_of
 from ..sources.file_list import FileList
 from ..sources.indexed import IndexedSource
 from .arguments import flag_hint
@@ -50,6 +51,7 @@ class _Findings:
 def run(args: Namespace) -> Report:
     findings = _Findings(args.json)
     sources = list(_sources(source_of(args), cache_of(args), findings))
+    warn_of(dict.fromkeys(text for indexed in sources for text in doubts_about(indexed)))
     with progress("Checking", sum(indexed.records for indexed in sources)) as bar:
         for indexed in sources:
             for file, start, stop in files_of(indexed):

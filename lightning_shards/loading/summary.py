@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from html import escape
 
+from .doubts import warn_on_rank_zero
 from .spec import Spec
 
 
@@ -53,6 +54,7 @@ class Summary:
 
 def summarize(spec: Spec) -> Summary:
     data, split, options = spec.data, spec.hooks.split, spec.options
+    warn_on_rank_zero([spec])
     schedule = spec.schedule(data.records) if data.records and spec.has_length else None
     reason, cost = data.explain(spec.topology)
     if spec.dispatches:

@@ -1,6 +1,7 @@
 """Parallel files, whose i-th records belong together."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -15,8 +16,14 @@ from .contract.rows import Records, Rows, concat
 from .contract.source import Index, Source, decoder, decoding_of
 from .conversion import BulkError, decode_rows, rows_of
 from .detect import Data, as_source
-from .indexed import IndexedSource
+from .indexed import IndexedSource, MadeOf
 from .mix import index_part
+
+
+@dataclass(frozen=True)
+class _AlignedLayout(MadeOf):
+    offsets: Ints
+    """The id of each block's first record, followed by the number of records."""
 
 
 class Aligned(Source):
@@ -52,11 +59,11 @@ class Aligned(Source):
             },
             buffer_records=min(part.index.buffer_records for part in streamed),
             concurrency=max(part.index.concurrency for part in streamed),
-            details=(offsets, parts),
+            details=_AlignedLayout(parts, offsets),
         )
 
     def read(self, index: Index, start: int, stop: int) -> Iterator[Sequence[Any]]:
-        offsets, parts = index.details
+        offsets, parts = index.details.offsets, index.details.parts
         bounds = offsets[start : stop + 1].tolist()
         for pieces in zip(*(_cut_at(part, bounds) for part in parts.values()), strict=True):
             yield Columns(dict(zip(parts, pieces, strict=True)), len(pieces[0]))
@@ -80,7 +87,7 @@ class Aligned(Source):
         return {name: self._decode_part(name, Records([raw[name]]))[0] for name in self._sources}
 
     def locate(self, index: Index, block: int, row: int) -> str:
-        offsets, parts = index.details
+        offsets, parts = index.details.offsets, index.details.parts
         return " and ".join(part.locate(int(offsets[block]) + row) for part in parts.values())
 
     def __repr__(self) -> str:

@@ -16,18 +16,18 @@ class FileList:
         if not isinstance(source, FileSource):
             raise OptionError(f'sharding="files" deals out files, and {source!r} is not a file format. Use "auto".')
         self.source, self._cache_dir = source, cache_dir
-        self._files = list_files(source, cache_dir)
-        self.sizes = [file.size for file in self._files]
-        ends = b"".join(map(sample_of, self._files[:1] + self._files[-1:]))
+        self.files = list_files(source, cache_dir)
+        self.sizes = [file.size for file in self.files]
+        ends = b"".join(map(sample_of, self.files[:1] + self.files[-1:]))
         self._digest = hashlib.blake2b(ends + repr(self.sizes).encode(), digest_size=8).hexdigest()
 
     def fingerprint(self) -> dict[str, int | str]:
         return {"files": len(self.sizes), "bytes": sum(self.sizes), "content": self._digest}
 
     def name(self, number: int) -> str:
-        return self._files[number].name
+        return self.files[number].name
 
     def indexed(self, numbers: Sequence[int]) -> IndexedSource:
         """Indexes some of the files, when a reader gets to them."""
-        index = index_files(self.source, [self._files[number] for number in numbers], self._cache_dir, quiet=True)
+        index = index_files(self.source, [self.files[number] for number in numbers], self._cache_dir, quiet=True)
         return IndexedSource(self.source, self._cache_dir, index)

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Generator, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,13 @@ from ..plan.schedule import ENDLESS
 from .contract.indexing import FileLayout
 from .contract.source import Index, Source
 from .conversion import as_block
+
+
+@dataclass(frozen=True)
+class MadeOf:
+    """The base of the `details` of a source that is made of others."""
+
+    parts: dict[str, "IndexedSource"]
 
 
 class IndexedSource:
@@ -45,6 +53,11 @@ class IndexedSource:
             self._layout = layout.hexdigest()
         facts = {name: value if type(value) is int else str(value) for name, value in self.index.fingerprint.items()}
         return {"records": self.records, **facts, "blocks": self._layout}
+
+    def parts(self) -> list["IndexedSource"]:
+        """The sources that this one is made of."""
+        details = self.index.details
+        return list(details.parts.values()) if isinstance(details, MadeOf) else []
 
     def blocks_of(self, ids: Ints) -> Ints:
         return find(self.offsets, ids)

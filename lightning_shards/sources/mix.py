@@ -1,14 +1,21 @@
 """Several sources, drawn from by weight."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 from ..errors import DataError, OptionError
 from ..plan.mixture import apportion
 from .contract.source import Index, Source
 from .detect import Data, as_source
-from .indexed import IndexedSource
+from .indexed import IndexedSource, MadeOf
+
+
+@dataclass(frozen=True)
+class MixLayout(MadeOf):
+    counts: Sequence[int]
+    """The records that each part gives to a pass."""
 
 
 class Mix(Source):
@@ -52,7 +59,7 @@ class Mix(Source):
         return Index(
             counts=[sum(counts)],
             fingerprint={"records per pass by weight": str(dict(zip(parts, counts, strict=True))), **facts},
-            details=(parts, counts),
+            details=MixLayout(parts, counts),
         )
 
     def __repr__(self) -> str:

@@ -24,6 +24,8 @@ class DataFile:
     cache: IndexCache
     notes: dict[str, Any] = field(default_factory=dict)
     """JSON values that `scan` leaves for `read_blocks`, such as a header. They are cached with the index."""
+    findings: dict[str, Any] = field(default_factory=dict, repr=False)
+    """Like `notes`, for warnings only. They are in no fingerprint, and an index of the first release has none."""
     _compressed: CompressedFile | None = field(init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:

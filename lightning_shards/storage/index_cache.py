@@ -33,7 +33,7 @@ _LOCK_FROM = 16 << 20
 _SAVE_EVERY = 2.0
 
 
-class FileIndex(msgspec.Struct, gc=False):
+class FileIndex(msgspec.Struct, gc=False, omit_defaults=True):
     name: str
     size: int
     version: str
@@ -43,6 +43,7 @@ class FileIndex(msgspec.Struct, gc=False):
     """Of the content and not the name, so that a copy has the same."""
     blocks: bytes
     """Little-endian int64 rows, with the fields of `Block`."""
+    findings: dict[str, Any] = {}
 
 
 _decode = msgspec.msgpack.Decoder(FileIndex).decode

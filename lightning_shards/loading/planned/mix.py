@@ -22,7 +22,7 @@ class PlannedMix(PlannedData):
     reads_by_step = True
 
     def __init__(self, mix: IndexedSource, options: Options, seed: int, advances: bool) -> None:
-        parts, counts = mix.index.details
+        parts, counts = mix.index.details.parts, mix.index.details.counts
         self._mix, self.records = mix, mix.records
         self._parts: dict[str, IndexedSource] = parts
         buffer = options.buffer_bytes

@@ -18,6 +18,7 @@ from ...storage.remote.file import RemoteFile
 from ...storage.remote.urls import redact
 from ...storage.sizes import format_bytes, parse_bytes
 from ...storage.stored import StoredFile
+from .doubt import Doubt
 from .index_key import IndexKey, declared_beside, index_name, keyed_options
 from .indexing import Block, FileLayout, index_of
 from .source import Index, RawBlock, Source
@@ -118,6 +119,10 @@ class FileSource(Source):
     def __repr__(self) -> str:
         more = f" and {len(self.paths) - 1} more" if len(self.paths) > 1 else ""
         return f"{type(self).__name__}({redact(self.paths[0])!r}{more})"
+
+    def _doubts(self, file: DataFile, blocks: Sequence[Block]) -> Iterable[Doubt]:
+        """What may be misread in an indexed file, given its first two blocks. One process asks this of every file."""
+        return ()
 
     def _block_bytes(self, file: DataFile) -> int:
         """The block size to aim at. A small file gets small blocks, so that it too is spread over readers."""

@@ -69,7 +69,10 @@ def index_of(stored: list[StoredFile], scan: Scan, cache: IndexCache, quiet: boo
     table = np.frombuffer(b"".join(entry.blocks for entry in entries), "<i8").reshape(-1, len(Block._fields))
     row_bytes = 8 * len(Block._fields)
     first_blocks = offsets_of(np.array([len(entry.blocks) // row_bytes for entry in entries], np.int64))
-    files = [DataFile(file, entry.codec, cache, entry.notes) for file, entry in zip(stored, entries, strict=True)]
+    files = [
+        DataFile(file, entry.codec, cache, entry.notes, entry.findings)
+        for file, entry in zip(stored, entries, strict=True)
+    ]
     return Index(
         counts=table[:, 0],
         sizes=table[:, 2],
@@ -131,6 +134,7 @@ def _scan(stored: StoredFile, scan: Scan, cache: IndexCache, bar: tqdm) -> FileI
         file.notes,
         _digest(content),
         table.tobytes(),
+        file.findings,
     )
 
 
