@@ -5,6 +5,7 @@ import json
 import re
 import sys
 import sysconfig
+import sysconfig
 from pathlib import Path
 
 import lightning as L
@@ -194,3 +195,9 @@ def test_a_misspelled_flag_is_named(capsys):
 def test_a_class_that_the_parser_takes_for_a_path_gets_our_error():
     with pytest.raises(shards.ShardsError, match=r"was taken as a path.*missing or misspelled"):
         build("--data.train=lightning_shards.Cvs").datamodule.plan("train")
+
+
+def test_a_function_named_on_the_command_line_is_called():
+    """Older versions of jsonargparse hand over the text, whose letters would be the records."""
+    data = build("--data.train=lightning_shards.FromDataset", f"--data.train.dataset={FACTORY}").datamodule
+    assert sorted(next(iter(data.loader("train")))) == sorted(sysconfig.get_path_names())

@@ -16,7 +16,7 @@ class FromDataset(Source):
             one. The function runs once in each rank, and again in each worker that is not forked.
     """
 
-    def __init__(self, dataset: Any | Callable[[], Any]) -> None:
+    def __init__(self, dataset: Callable[[], Any] | Any) -> None:
         self.dataset = dataset
         self._built = dataset if _is_dataset(dataset) else None
         if self._built is None and not callable(dataset):
