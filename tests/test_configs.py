@@ -5,7 +5,6 @@ import json
 import re
 import sys
 import sysconfig
-import sysconfig
 from pathlib import Path
 
 import lightning as L
