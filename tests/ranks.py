@@ -1,5 +1,6 @@
 """Real ranks for tests: forked processes that meet over gloo on loopback, with a time-out."""
 
+import faulthandler
 import json
 import multiprocessing
 import os
@@ -58,6 +59,9 @@ def on_ranks(world_size, function, *, may_fail=False):
         while any(process.is_alive() for process in processes) and time.monotonic() < deadline:
             time.sleep(0.01)
         hung = [rank for rank, process in enumerate(processes) if process.is_alive()]
+        for rank in hung:
+            os.kill(processes[rank].pid, signal.SIGUSR2)
+            time.sleep(0.5)
         for process in processes:
             try:  # noqa: SIM105
                 os.killpg(process.pid, signal.SIGKILL)
@@ -72,6 +76,8 @@ def on_ranks(world_size, function, *, may_fail=False):
 
 
 def _be_rank(rank, world_size, port, function, result):
+    # If it hangs, this shows where.
+    faulthandler.register(signal.SIGUSR2, file=2)
     os.setpgrp()
     os.chdir(result.parent)
     os.environ.update(LOCAL_RANK=str(rank), TEST_WORLD_SIZE=str(world_size), GLOO_SOCKET_IFNAME="lo")
