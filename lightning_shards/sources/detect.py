@@ -1,6 +1,9 @@
 """From what a user gives as a split to a source."""
 
 import os
+from collections.abc import Iterator
+from itertools import groupby
+from operator import attrgetter
 
 from ..errors import DataError, OptionError
 from ..formats.csv.source import Csv
@@ -9,8 +12,10 @@ from ..formats.numpy.source import Arrays, refuse_bare_npz
 from ..formats.parquet.source import Parquet
 from ..formats.tar.source import Tar
 from ..formats.text.source import TextLines
-from ..storage.discovery import find_files
+from ..storage.advice import advice_on
+from ..storage.discovery import find_files, refuse_empty_shards
 from ..storage.names import format_suffix
+from ..storage.stored import StoredFile
 from .contract.files import FileSource, Paths
 from .contract.source import Source
 
@@ -38,19 +43,41 @@ def as_source(data: Data, *, text_by_default: bool = False) -> Source:
     paths = TextLines(data).paths
     examples: dict[type[FileSource], str] = {}
     files = find_files(paths, list(_BY_SUFFIX))
-    for file in [file for file in files if file.size] or files[:1]:
+    refuse_empty_shards(files)
+    for file in _of_each_suffix([file for file in files if file.size] or files[:1]):
         source = _BY_SUFFIX.get(format_suffix(file.name), TextLines if text_by_default else None)
         if source is None:
-            names = ", ".join(source.__name__ for source in FORMATS)
-            raise DataError(
-                f"The format of {file.name} does not follow from its extension. Name it with one of {names}, "
-                "as in TextLines(path)."
-            )
+            raise _unknown_format(file.name)
         examples.setdefault(source, file.name)
     if len(examples) > 1:
-        found = ", ".join(f"{source.__name__} ({name})" for source, name in examples.items())
-        raise DataError(f"The files are of several formats: {found}. Choose with a glob, or by naming the source.")
+        raise _several_formats(examples)
     (chosen,) = examples
     if chosen is Arrays:
         refuse_bare_npz(files)
-    return chosen(paths)
+    detected = chosen(paths)
+    detected._is_detected = True  # noqa: SLF001 - not for users
+    return detected
+
+
+def _of_each_suffix(files: list[StoredFile]) -> Iterator[StoredFile]:
+    """One file stands for a folder or glob whose files all have its suffix."""
+    for origin, group in groupby(files, attrgetter("origin")):
+        yield (first := next(group))
+        if origin is None or origin.suffixes != {format_suffix(first.name)}:
+            yield from group  # noqa: B031 - the rest of it
+
+
+def _unknown_format(name: str) -> DataError:
+    names = ", ".join(source.__name__ for source in FORMATS)
+    advice = advice_on(name) or f"Name it with one of {names}, as in TextLines(path)."
+    return DataError(f"The format of {name} does not follow from its extension. {advice}")
+
+
+def _several_formats(examples: dict[type[FileSource], str]) -> DataError:
+    found = ", ".join(f"{source.__name__} ({name})" for source, name in examples.items())
+    # Beside tar shards, the other files describe them, as those of img2dataset do.
+    calls = " or ".join(f"{source.__name__}(folder)" for source in ([Tar] if Tar in examples else examples))
+    return DataError(
+        f"The files are of several formats: {found}. Choose with a glob, or name the source: {calls} takes only "
+        "the files of its format."
+    )

@@ -1,21 +1,32 @@
-"""From what the user wrote (paths, globs, folders, URLs) to a list of files in natural order."""
+"""From what the user wrote (paths, globs, folders, braces, zips, URLs) to a list of files in natural order."""
 
-import glob
-import os
 import re
-import stat
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from functools import cache, partial
-from typing import Any
-from urllib.parse import unquote
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any, Literal
 
 from ..errors import DataError
+from .braces import expand_braces, has_braces
+from .index_cache import IndexCache, default_cache_dir
 from .listings import Listings, current_listings
-from .names import format_suffix, glob_takes, in_natural_order, is_clutter, no_data_in
+from .local_listing import absolute, find_local
+from .names import BINARY_SUFFIXES, format_suffix, is_zip, without_compression
+from .remote.cache import RemoteCache
+from .remote.client import Missing
 from .remote.file import RemoteFile
-from .remote.urls import redact, scheme_of
+from .remote.urls import public_name, scheme_of, split_query
 from .remote.waiting import RequestPool
 from .stored import StoredFile
+from .zips.member import Archive
+from .zips.search import ZipSearch, split_at_zip
+
+# So many URLs are asked about before the first answer is looked at, so a wrong range fails soon.
+_ASKED_AT_ONCE = 4096
+
+WholeZips = Literal["none", "of arrays", "all"]
+"""Which of the zips that a path names, or a glob matches, are files and not folders."""
 
 
 def find_files(
@@ -23,23 +34,22 @@ def find_files(
     suffixes: Sequence[str],
     storage_options: Mapping[str, Any] | None = None,
     retry_for: float | None = None,
+    *,
+    cache_dir: Path | None = None,
+    remote_cache: RemoteCache | None = None,
+    whole_zips: WholeZips = "none",
 ) -> list[StoredFile]:
     """The files that these paths and URLs name. The order of the paths is kept.
 
-    Of a folder's files, those with one of the `suffixes` are taken (all, if no suffixes are given). While some
-    `Listings` are in use, what they know is not listed again.
+    Of a folder's files, those with one of the `suffixes` are taken (all, if no suffixes are given). A zip is a folder,
+    unless zips are among those or `whole_zips` says otherwise. While some `Listings` are in use, what they know is not
+    listed again.
     """
-    listings = current_listings() or Listings()
-    pool = RequestPool(RemoteFile.concurrency)
+    listings, pool = current_listings() or Listings(), RequestPool(RemoteFile.concurrency)
+    tables = IndexCache(cache_dir or default_cache_dir(), "members of zips")
+    finder = _Finder(suffixes, storage_options or {}, retry_for, remote_cache, whole_zips, tables, listings, pool)
     try:
-        urls = dict.fromkeys(path for path in paths if scheme_of(path) not in (None, "file", "local"))
-        remote = {url: pool.submit(listings.remote, url, suffixes, storage_options or {}, retry_for) for url in urls}
-        files: list[StoredFile] = []
-        for path in paths:
-            if path in remote:
-                files += remote[path].result()
-            else:
-                files += listings.local(_absolute(path), suffixes, partial(_find_local, path, suffixes))
+        files = finder.find(paths)
     finally:
         pool.shutdown(cancel_futures=True)
     seen: set[str] = set()
@@ -50,94 +60,125 @@ def find_files(
     return files
 
 
-def _find_local(written: str, suffixes: Sequence[str]) -> list[StoredFile]:
-    path = _absolute(written)
-    matches = [path] if os.path.lexists(path) else in_natural_order(_glob(path))
-    if not matches:
-        raise DataError(_nothing_at(written, path))
-    names = []
-    for match in matches:
-        if os.path.isdir(match):
-            names += in_natural_order(
-                [name for name in _walk(match) if not suffixes or format_suffix(name) in suffixes]
-            )
-        else:
-            names.append(match)
-    if not names:
-        raise DataError(no_data_in(written, suffixes))
-    return [_stored(name) for name in (names if len(matches) == 1 else _each_once(names))]
-
-
-def _each_once(names: list[str]) -> Iterable[str]:
-    """By the real folder, since links may lead into one folder by several ways."""
-    found: dict[tuple[str, str], str] = {}
-    real = cache(os.path.realpath)
-    for name in names:
-        folder, base = os.path.split(name)
-        found.setdefault((real(folder), base), name)
-    return found.values()
-
-
-def _absolute(written: str) -> str:
-    if scheme_of(written):
-        # Path.as_uri() escapes a name, and people who type one do not.
-        written = re.sub(r"^localhost(?=/)", "", written.partition("://")[2])
-        written = written if os.path.lexists(written) else unquote(written)
-    return os.path.abspath(os.path.expanduser(written))
-
-
-def _glob(pattern: str) -> list[str]:
-    # The leading folders that exist are taken literally, brackets and all.
-    root = os.path.dirname(pattern)
-    while not os.path.isdir(root):
-        if root == os.path.dirname(root):
-            raise DataError(
-                f"{pattern} cannot be read: there is no drive or share {root}. Connect it, or fix the path."
-            )
-        root = os.path.dirname(root)
-    rest = os.path.relpath(pattern, root)
-    matches = glob.glob(rest, root_dir=root, recursive=True)
-    matches = [match for match in matches if glob_takes(rest.split(os.sep), match.split(os.sep))]
-    return [os.path.normpath(os.path.join(root, match)) for match in matches]
-
-
-def _walk(folder: str) -> Iterator[str]:
-    def refuse(error: OSError) -> None:
-        raise DataError(f"{error.filename} cannot be listed: {error.strerror}.") from error
-
-    visited = set()
-    for parent, folders, names in os.walk(folder, onerror=refuse, followlinks=True):
-        if (real := os.path.realpath(parent)) in visited:
-            folders.clear()
-            continue
-        visited.add(real)
-        folders[:] = sorted(name for name in folders if not is_clutter(name))
-        start = os.path.join(parent, "")
-        yield from [start + name for name in names if not is_clutter(name)]
-
-
-def _stored(path: str) -> StoredFile:
-    try:
-        status = os.stat(path)
-    except OSError as error:
-        raise DataError(f"{path} cannot be read: {error.strerror}.") from error
-    if not stat.S_ISREG(status.st_mode):
-        raise DataError(f"{path} is a pipe or a device, which cannot be read twice. Save it to a file.")
-    return StoredFile.local(path, status)
-
-
-def _nothing_at(written: str, path: str) -> str:
-    if re.match(r"\w\w+:/[^/]", written):
-        return f"{redact(written)} is a URL that has lost a slash, as it does in a pathlib.Path. Pass it as a str."
-    if re.fullmatch(r"(\w+\.)+[A-Z][a-z]\w*", written) or "class_path" in written:
-        # The text of a whole config may hold storage_options.
-        shown = redact(written.partition("storage_options")[0])
-        return (
-            f"{shown!r} was taken as a path, and there is no such file. If it is a source's class path in a "
-            "config, the class or one of its init_args is missing or misspelled: the parser then takes it as text."
+def refuse_empty_shards(files: Sequence[StoredFile]) -> None:
+    """Only plain text is valid with no bytes."""
+    empty = [file.name for file in files if not file.size and _cannot_be_empty(file.name)]
+    if empty:
+        # Hadoop marks a folder, such as "table.parquet", with an empty object of its name.
+        parents = {file.name.rpartition("/")[0] for file in files}
+        folders = {parent[: slash.start()] for parent in parents for slash in re.finditer("/|$", parent)}
+        empty = [name for name in empty if name not in folders]
+    if empty:
+        more = f" The same goes for {len(empty) - 1:,} more." if empty[1:] else ""
+        raise DataError(
+            f"{empty[0]} has 0 bytes, and no file of its kind has. A download or a job probably failed: fetch or "
+            f"write it again, or delete it.{more}"
         )
-    if "://" in written and not scheme_of(written):
-        return f"{redact(written)!r} was taken as a path, since it does not start with a protocol, and does not exist."
-    if glob.has_magic(written):
-        return f"The glob {written!r} matches no file (looked for {path})."
-    return f"{written} does not exist (looked for {path})."
+
+
+def _cannot_be_empty(name: str) -> bool:
+    address = split_query(name)[0]
+    return format_suffix(name) in (*BINARY_SUFFIXES, ".zip") or without_compression(address) != address
+
+
+@dataclass
+class _Finder:
+    suffixes: Sequence[str]
+    options: Mapping[str, Any]
+    retry_for: float | None
+    remote_cache: RemoteCache | None
+    whole_zips: WholeZips
+    seek_tables: IndexCache
+    listings: Listings
+    pool: RequestPool
+
+    def find(self, paths: Sequence[str], expands: bool = True) -> list[StoredFile]:
+        """A path is first taken as it is, since a name may hold braces, and a folder's may end in ".zip"."""
+        files: list[StoredFile] = []
+        for path, found in self._listed(paths, expands):
+            if found:
+                files += self._with_zips_opened(path, found)
+            elif expands and has_braces(path):
+                files += self.find(expand_braces(path), expands=False)
+            else:
+                files += self._inside_zips(path)
+        return files
+
+    def _listed(self, paths: Sequence[str], expands: bool) -> Iterator[tuple[str, list[StoredFile]]]:
+        def look_at(path: str) -> list[StoredFile]:
+            found = self._list(path, self.suffixes, (expands and has_braces(path)) or split_at_zip(path) is not None)
+            # Here, so that the zips of a list are read side by side.
+            if len(found) == 1 and self._opens(found[0]):
+                self.listings.directory(found[0])
+            return found
+
+        for start in range(0, len(paths), _ASKED_AT_ONCE):
+            some = paths[start : start + _ASKED_AT_ONCE]
+            asked = {path: self.pool.submit(look_at, path) for path in dict.fromkeys(some) if _is_remote(path)}
+            yield from ((path, asked[path].result() if path in asked else look_at(path)) for path in some)
+
+    def _list(self, path: str, suffixes: Sequence[str], missing_ok: bool) -> list[StoredFile]:
+        if _is_remote(path):
+            found = self.listings.remote(path, suffixes, self.options, self.retry_for, missing_ok)
+            return [replace(file, cache=self.remote_cache) if self.remote_cache else file for file in found]
+        try:
+            return self.listings.local(absolute(path), suffixes, partial(find_local, path, suffixes))
+        except Missing:
+            if missing_ok:
+                return []
+            raise
+
+    def _opens(self, file: StoredFile) -> bool:
+        if not is_zip(file.name) or not self.suffixes or ".zip" in self.suffixes:
+            return False
+        return self.whole_zips != "all" or not _is_asked_for(file)
+
+    def _with_zips_opened(self, path: str, files: list[StoredFile]) -> list[StoredFile]:
+        if files[0].origin and ".zip" not in files[0].origin.suffixes:
+            return files
+        if not (zips := [file for file in files if self._opens(file)]):
+            return files
+        searches, is_asked_for = self._searches(path, zips, ""), _is_asked_for(zips[0])
+        if is_asked_for and self.whole_zips == "of arrays":
+            searches = {name: search for name, search in searches.items() if not search.has_arrays()}
+        found: list[StoredFile] = []
+        for file in files:
+            if (search := searches.get(file.name)) is None:
+                found.append(file)
+            elif members := search.files() or search.only_file(any_extension=is_asked_for):
+                found += members
+            elif is_asked_for:
+                raise search.nothing_found()
+        if not found:
+            raise next(iter(searches.values())).nothing_found()
+        return found
+
+    def _inside_zips(self, path: str) -> list[StoredFile]:
+        outer, inner = split_at_zip(path) or (path, "")
+        zips = [file for file in self._list(outer, (".zip",), False) if is_zip(file.name)]
+        # A folder may have the name of a zip, and other zips in it.
+        named = [file for file in zips if file.origin is None or not file.origin.root.lower().endswith(".zip/")]
+        searches = self._searches(path, named, inner).values()
+        if found := [file for search in searches for file in search.files()]:
+            return found
+        raise next((search.nothing_found() for search in searches), Missing(f"{_shown(path)} does not exist."))
+
+    def _searches(self, path: str, zips: list[StoredFile], inner: str) -> dict[str, ZipSearch]:
+        directories = (self.pool.map if len(zips) > 1 and _is_remote(path) else map)(self.listings.directory, zips)
+        return {
+            file.name: ZipSearch(Archive(file, self.seek_tables), directory, _shown(path), inner, self.suffixes)
+            for file, directory in zip(zips, directories, strict=True)
+            if directory is not None
+        }
+
+
+def _is_asked_for(file: StoredFile) -> bool:
+    return file.origin is None or not file.origin.only_zips
+
+
+def _is_remote(path: str) -> bool:
+    return scheme_of(path) not in (None, "file", "local")
+
+
+def _shown(path: str) -> str:
+    return public_name(path) if _is_remote(path) else path

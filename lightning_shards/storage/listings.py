@@ -3,20 +3,21 @@
 import hashlib
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from contextvars import ContextVar
 from typing import Any, NamedTuple, TypeVar
 
-from .names import format_suffix
 from .remote.backends import Entry
-from .remote.client import Client
+from .remote.client import Client, Denied, Missing
 from .remote.file import RemoteFile
 from .remote.listing import find_remote
 from .remote.urls import has_login, scheme_of, split_query
-from .stored import StoredFile
+from .stored import Origin, StoredFile
+from .zips.directory import ZipDirectory, read_directory
 
 _File = TypeVar("_File", bound=StoredFile)
 _Suffixes = frozenset[str]
+_Version = tuple[str, int, str]
 _IN_USE: ContextVar["Listings | None"] = ContextVar("listings", default=None)
 
 
@@ -30,10 +31,11 @@ class _SharedFile(NamedTuple):
     common_start: int
     """So many characters, among them any login."""
     common_query: bool
+    origin: Origin | None
 
 
-SharedListings = dict[bytes, dict[_Suffixes, list[_SharedFile]]]
-"""By a hash of the URL and its options, and then by the suffixes that were asked for."""
+SharedListings = dict[bytes | _Version, Any]
+"""A URL's `_SharedFile`s, by a hash of it and its options and then by the suffixes. And the directories of zips."""
 
 
 class Listings:
@@ -48,6 +50,7 @@ class Listings:
     def __init__(self) -> None:
         self._local: dict[str, dict[_Suffixes, list[StoredFile]]] = {}
         self._remote: dict[bytes, tuple[str, dict[_Suffixes, list[RemoteFile]]]] = {}
+        self._zips: dict[_Version, ZipDirectory | None] = {}
         self._adopted: SharedListings = {}
 
     @contextmanager
@@ -63,7 +66,9 @@ class Listings:
 
     def to_share(self) -> SharedListings:
         """What this rank has listed of URLs, for `adopt` on another. It holds no options, login or query."""
-        shared: SharedListings = {}
+        shared: SharedListings = {
+            key: directory for key, directory in self._zips.items() if scheme_of(key[0]) not in (None, "memory")
+        }
         for key, (url, known) in self._remote.items():
             # Each process has a memory:// of its own.
             if scheme_of(url) == "memory":
@@ -78,16 +83,31 @@ class Listings:
         """Takes what another rank's `to_share` gave. It replaces what this rank knew about the same URLs."""
         self._adopted |= shared
         for key in shared:
-            self._remote.pop(key, None)
+            if isinstance(key, bytes):
+                self._remote.pop(key, None)
+
+    def directory(self, file: StoredFile) -> ZipDirectory | None:
+        """What `read_directory` gives, once for each version of a zip."""
+        key = file.name, file.size, file.version
+        if key not in self._zips:
+            self._zips[key] = self._adopted[key] if key in self._adopted else read_directory(file)
+        return self._zips[key]
 
     def local(self, path: str, suffixes: Sequence[str], find: Callable[[], list[StoredFile]]) -> list[StoredFile]:
         """What `find` gives, unless that follows from an earlier answer."""
         return _known_or_found(self._local.setdefault(path, {}), suffixes, find)
 
     def remote(
-        self, url: str, suffixes: Sequence[str], options: Mapping[str, Any], retry_for: float | None
+        self, url: str, suffixes: Sequence[str], options: Mapping[str, Any], retry_for: float | None, missing_ok: bool
     ) -> list[RemoteFile]:
-        """What `find_remote` gives, unless that follows from an earlier answer."""
+        """What `find_remote` gives, unless that follows from an earlier answer. With `missing_ok`, it may be empty."""
+
+        def find() -> list[RemoteFile]:
+            # To those who may not list it, a store denies what it does not have.
+            with suppress(*[Missing, Denied] if missing_ok else []):
+                return find_remote(url, suffixes, options, retry_for)
+            return []
+
         # The login and the options count, since they may choose the server or the account's own folder.
         key = hashlib.blake2b(ascii([url, sorted(options.items()), retry_for]).encode(), digest_size=16).digest()
         if key not in self._remote:
@@ -96,7 +116,7 @@ class Listings:
                 client = Client(url, options, *([] if retry_for is None else [retry_for]))
                 known[asked] = [_with_secrets(file, url, client) for file in shared]
             self._remote[key] = url, known
-        return _known_or_found(self._remote[key][1], suffixes, lambda: find_remote(url, suffixes, options, retry_for))
+        return _known_or_found(self._remote[key][1], suffixes, find) or ([] if missing_ok else find())
 
 
 def current_listings() -> Listings | None:
@@ -116,8 +136,14 @@ def _known_or_found(
     if wanted in known:
         return known[wanted]
     for asked, files in known.items():
+        # Neither a missing path nor a file that is named depends on the suffixes.
+        if not files or (origin := files[0].origin) is None:
+            return files
+        # Where there was no data of more kinds, there is none of fewer.
+        if origin.only_zips and wanted and wanted <= asked:
+            return files
         # No suffixes means all of them.
-        if (not asked or wanted <= asked) and all(format_suffix(file.name) in wanted for file in files):
+        if (not asked or wanted <= asked) and origin.suffixes <= wanted:
             return files
     known[wanted] = find()
     return known[wanted]
@@ -129,9 +155,10 @@ def _without_secrets(file: RemoteFile, url: str) -> _SharedFile | None:
     start = len(os.path.commonprefix([address, listed]))  # noqa: RUF071 - URLs
     if query not in ("", listed_query) or (has_login(address) and not has_login(address[:start])):
         return None
-    return _SharedFile(file.name, file.size, file.version, file.entry._replace(url=address[start:]), start, bool(query))
+    entry = file.entry._replace(url=address[start:])
+    return _SharedFile(file.name, file.size, file.version, entry, start, bool(query), file.origin)
 
 
 def _with_secrets(file: _SharedFile, url: str, client: Client) -> RemoteFile:
     whole = url[: file.common_start] + file.entry.url + (split_query(url)[1] if file.common_query else "")
-    return RemoteFile(file.name, file.size, file.version, entry=file.entry._replace(url=whole), client=client)
+    return RemoteFile(file.name, file.size, file.version, file.entry._replace(url=whole), client, origin=file.origin)

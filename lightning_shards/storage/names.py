@@ -2,17 +2,35 @@
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache
 
 from .compression.codecs import SUFFIXES as COMPRESSION_SUFFIXES
 from .remote.urls import split_query
 
+PARQUET_SUFFIXES = (".parquet", ".parq", ".pq")
+TEXT_SUFFIXES = (".jsonl", ".ndjson", ".json", ".txt", ".text", ".csv", ".tsv")
+BINARY_SUFFIXES = (*PARQUET_SUFFIXES, ".arrow", ".feather", ".npy", ".npz", ".tar")
+DATA_SUFFIXES = TEXT_SUFFIXES + BINARY_SUFFIXES
+
+# As Hugging Face, Mosaic, LitData, Kaggle, Frictionless and Croissant write them beside the data.
+_METADATA = (
+    "config.json",
+    "croissant.json",
+    "datapackage.json",
+    "dataset-metadata.json",
+    "dataset_dict.json",
+    "dataset_info.json",
+    "dataset_infos.json",
+    "index.json",
+    "state.json",
+)
 _NOT_DATA = re.compile(
     r"[._].*|.*\.crc|(readme|license|licence|notice|changelog)(\.(md|txt|rst))?|thumbs\.db|desktop\.ini",
     re.IGNORECASE | re.DOTALL,
 )
 _NUMBER = re.compile("[0-9]+")
+_ONE_DIGIT = str.maketrans("123456789", "0" * 9)
 _SHORT_FORMS = {".tgz": ".tar", ".tbz": ".tar", ".tbz2": ".tar", ".txz": ".tar", ".tzst": ".tar"}
 
 
@@ -32,6 +50,24 @@ def _suffix_of(ending: str) -> str:
     return _SHORT_FORMS.get(suffix, suffix)
 
 
+def is_zip(name: str) -> bool:
+    return split_query(name)[0].lower().endswith(".zip") if "?" in name else name[-4:].lower() == ".zip"
+
+
+def without_compression(name: str) -> str:
+    """The "a.jsonl" of "a.jsonl.gz", and the "a.tar" of "a.tgz"."""
+    stem, dot, ending = name.rpartition(".")
+    suffix = (dot + ending).lower()
+    if suffix in _SHORT_FORMS:
+        return stem + _SHORT_FORMS[suffix]
+    return stem if suffix in COMPRESSION_SUFFIXES else name
+
+
+def unzipped_name(name: str) -> str:
+    """The "a.csv" of "folder/a.csv.zip"."""
+    return re.split(r"[/\\]", split_query(name)[0])[-1][: -len(".zip")]
+
+
 def natural_key(name: str) -> tuple[list[str | int], str]:
     """Sorts "part-2" before "part-10"."""
     parts = re.split(r"([0-9]+)", name)
@@ -43,8 +79,16 @@ def in_natural_order(paths: list[str]) -> list[str]:
     if len(paths) < 2:
         return paths
     paths = sorted(paths)
+    # Shards are mostly numbered to one width, and then they are in order.
+    if len(set(shapes_of(paths))) == 1:
+        return paths
     start = os.path.commonprefix([paths[0], paths[-1]]).rfind(os.sep) + 1  # noqa: RUF071 - cut at a slash
     return sorted(paths, key=lambda path: _NUMBER.sub(_sortable, path[start:]))
+
+
+def shapes_of(paths: list[str]) -> list[str]:
+    """Each path with "0" for every digit."""
+    return "\0".join(paths).translate(_ONE_DIGIT).split("\0")
 
 
 def _sortable(number: re.Match[str]) -> str:
@@ -53,23 +97,29 @@ def _sortable(number: re.Match[str]) -> str:
     return f"\0{chr(len(digits))}{digits}"
 
 
+def compressed_twins(paths: Iterable[str]) -> list[tuple[str, str]]:
+    """The pairs that differ only by a compression's extension, as "1.jsonl" and "1.jsonl.gz" do."""
+    first: dict[str, str] = {}
+    return [(one, path) for path in paths if (one := first.setdefault(without_compression(path), path)) != path]
+
+
 def is_clutter(name: str) -> bool:
     """Whether a file or folder is of the kind that tools leave among data."""
     return _NOT_DATA.fullmatch(name) is not None
 
 
-def glob_takes(pattern: Sequence[str], match: Sequence[str]) -> bool:
-    """Whether a glob's match is data. Both are split at their slashes.
+def is_metadata(path: str) -> bool:
+    """Whether a file has a name under which well-known tools describe a data set."""
+    return path.endswith(_METADATA) and os.path.basename(path) in _METADATA
+
+
+def glob_filter(pattern: Sequence[str]) -> Callable[[Sequence[str]], bool]:
+    """Gives the test of whether a glob's match is data. Both are split at their slashes.
 
     A pattern that ends in a wildcard asks for everything, as a folder does, and so passes over the clutter that
     it does not name. One that spells out an extension asks for those files, whatever their names.
     """
     if not pattern[-1].endswith("*"):
-        return True
-    stems = [stem for part in pattern if is_clutter(stem := re.split(r"[*?\[]", part)[0])]
-    return all(name.startswith(tuple(stems)) or not is_clutter(name) for name in match)
-
-
-def no_data_in(written: str, suffixes: Sequence[str]) -> str:
-    wanted = f" with one of the extensions {', '.join(suffixes)}" if suffixes else ""
-    return f"{written} holds no data file{wanted}. For other extensions, use a glob: '{written.rstrip('/')}/*'."
+        return bool
+    stems = tuple(stem for part in pattern if is_clutter(stem := re.split(r"[*?\[]", part)[0]))
+    return lambda match: bool(match) and all(name.startswith(stems) or not is_clutter(name) for name in match)

@@ -1,10 +1,28 @@
 """A file's bytes as they lie on a disk, at the version that was listed."""
 
 import os
-from dataclasses import dataclass
-from typing import BinaryIO, ClassVar
+from dataclasses import dataclass, field
+from typing import BinaryIO, ClassVar, NamedTuple
 
 from ..errors import DataError
+
+
+class Origin(NamedTuple):
+    """The folder, glob or zip in which some files were found. It holds no secret."""
+
+    written: str
+    root: str
+    """The start of the files' names that the user wrote out, with its last slash."""
+    suffixes: frozenset[str]
+    """The `format_suffix` of each file that was taken, so that a long listing need not be gone through again."""
+    unnamed_parts: tuple[str, ...] = ()
+    """Files that may be more of them, and were left out for having no extension."""
+    other_zips: tuple[str, ...] = ()
+    """Zips that are named like data, as "b.csv.zip" is, and were left out since other data is there."""
+    metadata: tuple[str, ...] = ()
+    """Files that were left out only because their names say that they describe the data."""
+    only_zips: bool = False
+    """True if the files are zips that nobody asked for, taken because no other data is there."""
 
 
 @dataclass(frozen=True)
@@ -14,13 +32,15 @@ class StoredFile:
     size: int
     version: str
     """Differs whenever the content may differ."""
+    origin: Origin | None = field(default=None, kw_only=True, repr=False, compare=False)
+    """None if the user named this very file."""
 
     concurrency: ClassVar[int] = 1
     """How many reads are worth having in flight at once."""
 
     @classmethod
-    def local(cls, path: str, stat: os.stat_result) -> "StoredFile":
-        return cls(path, stat.st_size, str(stat.st_mtime_ns))
+    def local(cls, path: str, stat: os.stat_result, origin: Origin | None = None) -> "StoredFile":
+        return cls(path, stat.st_size, str(stat.st_mtime_ns), origin=origin)
 
     def open(self, offset: int = 0, size: int | None = None) -> BinaryIO:
         """A seekable file, placed at `offset`. `size` is a hint: about how much will be read from there."""
@@ -39,6 +59,9 @@ class StoredFile:
             raise DataError(f"{self.name} cannot be read any more: {error.strerror}.") from error
         if (stat.st_size, str(stat.st_mtime_ns)) != (self.size, self.version):
             raise self.changed()
+
+    def verify(self) -> None:
+        """Raises if the bytes fail a checksum that is kept with them. Called once, when the file is indexed."""
 
     def changed(self) -> DataError:
         return DataError(

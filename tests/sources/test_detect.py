@@ -1,11 +1,14 @@
 import gzip
+import re
 
 import numpy as np
 import pytest
 
+from lightning_shards import Csv, FromDataset, ShardedDataModule, Tar
 from lightning_shards.errors import DataError, OptionError
 from lightning_shards.formats.text.source import TextLines
 from lightning_shards.sources.detect import as_source
+from tests.formats.awkward import parquet, tar
 from tests.reading import read_all
 
 NAMES = {
@@ -60,3 +63,51 @@ def test_a_source_is_kept_and_records_are_not_paths():
     assert as_source(source) is source
     with pytest.raises(OptionError, match="FromDataset"):
         as_source([{"text": "a record"}])
+
+
+def test_tar_shards_with_side_files_name_the_source_to_use(tmp_path):
+    (tmp_path / "00000.tar").write_bytes(tar([("0.txt", b"x")]))
+    (tmp_path / "00000.parquet").write_bytes(parquet([{"id": "0"}]))
+    (tmp_path / "00000_stats.json").write_text("{}")
+    with pytest.raises(DataError, match=r"name the source: Tar\(folder\) takes only"):
+        as_source(tmp_path)
+    assert [record["__key__"] for record in read_all(Tar(tmp_path))] == ["0"]
+
+
+@pytest.mark.parametrize(("name", "delimiter"), [("iris.data", ","), ("photos.tsv000", "\t")])
+def test_a_table_with_another_extension_names_a_call_that_reads_it(tmp_path, name, delimiter):
+    path = tmp_path / name
+    path.write_text(f"a{delimiter}b\n1{delimiter}2\n")
+    for data in (path, tmp_path):
+        with pytest.raises(DataError, match=name) as caught:
+            as_source(data)
+        (call,) = re.findall(r"use (Csv\(.*\))", str(caught.value))
+        assert read_all(eval(call, {"Csv": Csv, "path": path})) == [{"a": "1", "b": "2"}]
+
+
+@pytest.mark.parametrize("name", ["cat.jpg", "cat.JPEG", "tensors.pt", "train.h5"])
+def test_a_file_that_no_source_reads_names_from_dataset(tmp_path, name):
+    (tmp_path / name).write_bytes(b"\xff\xd8\xff")
+    for data in (tmp_path / name, tmp_path, str(tmp_path / "*")):
+        with pytest.raises(DataError, match=f"{name}.*FromDataset") as caught:
+            as_source(data)
+        assert "TextLines" not in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    "prompt",
+    ["What is 2+2?", "Hello", "Is 1/2 [sic] a half?", "Pick {one, two}", "Sum up a://b", "Two\nlines", "Long. " * 999],
+    ids=lambda prompt: prompt[:12],
+)
+def test_prompts_given_as_paths_say_what_to_wrap(tmp_path, monkeypatch, prompt):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(DataError, match=r"wrap their list: FromDataset\(\[\.\.\.\]\)"):
+        ShardedDataModule(predict=[prompt]).setup("predict")
+    assert list(ShardedDataModule(predict=FromDataset([prompt])).loader("predict")) == [[prompt]]
+
+
+def test_a_missing_file_is_not_taken_for_a_prompt(tmp_path):
+    for path in ["nowhere/train.csv", "*.nothing", tmp_path / "my data"]:
+        with pytest.raises(DataError, match="looked for") as caught:
+            as_source(path)
+        assert "FromDataset" not in str(caught.value)

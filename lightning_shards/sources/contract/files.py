@@ -11,10 +11,9 @@ from typing import Any, ClassVar
 
 from ...errors import DataError, OptionError
 from ...storage.datafile import DataFile
-from ...storage.discovery import find_files
+from ...storage.discovery import WholeZips, find_files, refuse_empty_shards
 from ...storage.index_cache import IndexCache
 from ...storage.remote.cache import RemoteCache
-from ...storage.remote.file import RemoteFile
 from ...storage.remote.urls import redact
 from ...storage.sizes import format_bytes, parse_bytes
 from ...storage.stored import StoredFile
@@ -48,6 +47,8 @@ class FileSource(Source):
     releases_gil: ClassVar[bool] = False
     """True if this class's own `read_blocks` spends its time in native code, and can run in several threads at once."""
     _index_key = IndexKey("lightning_shards.sources.files", ("max_record_bytes",))
+    _is_detected = False
+    """True if the user gave only paths, and the extensions chose the format."""
 
     def __init__(
         self,
@@ -138,12 +139,26 @@ class FileSource(Source):
 def list_files(source: FileSource, cache_dir: Path) -> list[StoredFile]:
     """The files that are not empty."""
     options, limit = source._storage_options, source._remote_cache  # noqa: SLF001 - this module's own
-    found = find_files(source.paths, source.suffixes, options, source._retry_for)  # noqa: SLF001
+    found = find_files(
+        source.paths,
+        source.suffixes,
+        options,
+        source._retry_for,  # noqa: SLF001
+        cache_dir=cache_dir,
+        remote_cache=None if limit is None else RemoteCache.under(cache_dir, limit),
+        whole_zips=_whole_zips(source),
+    )
     files = [file for file in found if file.size]
-    if limit is None:
-        return files
-    cache = RemoteCache.under(cache_dir, limit)
-    return [replace(file, cache=cache) if isinstance(file, RemoteFile) else file for file in files]
+    if len(files) < len(found):
+        refuse_empty_shards(found)
+    return files
+
+
+def _whole_zips(source: FileSource) -> WholeZips:
+    """A `scan` of the user's own may read zips itself, and `Arrays` reads a zip of .npy files as a .npz file."""
+    if declared_beside(type(source), "scan", "_index_key") is None:
+        return "all"
+    return "of arrays" if ".npz" in source.suffixes and not source._is_detected else "none"  # noqa: SLF001
 
 
 def index_files(source: FileSource, files: list[StoredFile], cache_dir: Path, quiet: bool = False) -> Index:

@@ -121,6 +121,7 @@ def _scan(stored: StoredFile, scan: Scan, cache: IndexCache, bar: tqdm) -> FileI
         shown += step
         bar.update(step)
     bar.update(stored.size - shown)
+    stored.verify()
     stored.check()
     points = file.seek_points()
     blocks[:1] = [first._replace(joined=False) for first in blocks[:1]]

@@ -38,6 +38,10 @@ class Missing(DataError):
     """There is no such object or folder."""
 
 
+class Denied(DataError):
+    """A request has failed in a way that trying again does not mend."""
+
+
 class Client:
     """The way to one store. It holds no connection, so it can be pickled, inherited and shared by threads."""
 
@@ -129,7 +133,7 @@ class Client:
         if found.missing:
             raise Missing(f"{name} does not exist.")
         if not found.passing:
-            raise DataError(f"{name} cannot be read: {'. '.join(filter(None, [found.cause, found.cure]))}.")
+            raise Denied(f"{name} cannot be read: {'. '.join(filter(None, [found.cause, found.cure]))}.")
         limit = self._retry_for
         if limit is None:
             limit = RETRY_FOR if self._store in _answered else RETRY_UNANSWERED_FOR

@@ -13,7 +13,7 @@ from typing import Any, BinaryIO, ClassVar, cast
 
 from ...errors import DataError
 from ..sizes import format_bytes
-from ..stored import StoredFile
+from ..stored import Origin, StoredFile
 from .cache import PAGE, RemoteCache
 from .client import Client, Missing
 from .failures import Changed, RangeIgnored
@@ -37,7 +37,7 @@ class RemoteFile(StoredFile):
     concurrency: ClassVar[int] = 64
 
     @classmethod
-    def listed(cls, entry: Entry, client: Client) -> "RemoteFile":
+    def listed(cls, entry: Entry, client: Client, origin: Origin | None = None) -> "RemoteFile":
         name = public_name(entry.url)
         if entry.size is None:
             raise DataError(f"{name}: the store does not tell its size. Download it, and give the local path.")
@@ -47,7 +47,7 @@ class RemoteFile(StoredFile):
                 "rank of every run, and a change that keeps their size goes unnoticed. Consider a local copy.",
                 stacklevel=1,
             )
-        return cls(name, entry.size, entry.version or uuid.uuid4().hex, entry, client)
+        return cls(name, entry.size, entry.version or uuid.uuid4().hex, entry, client, origin=origin)
 
     def open(self, offset: int = 0, size: int | None = None) -> BinaryIO:
         return cast(BinaryIO, io.BufferedReader(_RangeStream(self, offset, size)))

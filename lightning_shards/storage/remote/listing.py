@@ -8,8 +8,10 @@ from typing import Any
 from urllib.parse import unquote
 
 from ...errors import DataError
-from ..names import format_suffix, glob_takes, is_clutter, natural_key, no_data_in
-from .client import Client, Missing
+from ..names import PARQUET_SUFFIXES, format_suffix, glob_filter, is_clutter, natural_key
+from ..selection import DELTA_LOG, Selection, delta_error
+from ..stored import Origin
+from .client import Client, Denied, Missing
 from .file import RemoteFile
 from .replies import Entry
 from .urls import is_web, public_name, split_query
@@ -31,56 +33,94 @@ def find_remote(
     client = Client(url, options, retry_for)
     pool = RequestPool(RemoteFile.concurrency)
     try:
-        search, found = _Search(client, pool), list[Entry]()
-        for match, _ in _in_order(search.matches(url)):
-            if not match.is_folder:
-                found.append(match)
-                continue
-            for entry, place in _in_order(search.walk(match)):
-                if not suffixes or format_suffix(place[-1]) in suffixes:
-                    found.append(entry)
-        if not found:
-            raise DataError(no_data_in(public_name(url), suffixes))
-        entries = list(dict.fromkeys(found))
+        entries, origin = _select(url, suffixes, _Search(client, pool))
         unsized = [entry.url for entry in entries if entry.size is None]
         sized = dict(zip(unsized, pool.map(client.stat, unsized), strict=True))
-        return [RemoteFile.listed(sized.get(entry.url, entry), client) for entry in entries]
+        return [RemoteFile.listed(sized.get(entry.url, entry), client, origin) for entry in entries]
     finally:
         pool.shutdown(cancel_futures=True)
+
+
+def _select(url: str, suffixes: Sequence[str], search: "_Search") -> tuple[list[Entry], Origin | None]:
+    matches = _in_order(search.matches(url))
+    if not matches[0][1] and not matches[0][0].is_folder:
+        return [matches[0][0]], None
+    root = split_query(public_name(search.root.url))[0].removesuffix("/") + "/"
+    selection = Selection(public_name(url), suffixes, root)
+    taken: dict[Entry, str] = {}
+    others: dict[str, Entry] = {}
+    for match, start in matches:
+        for entry, place in _in_order(search.walk(match)) if match.is_folder else [(match, ())]:
+            path = "/".join(start + place)
+            if selection.takes(path) if match.is_folder else selection.takes_match(path):
+                taken.setdefault(entry, path)
+            else:
+                others[path] = entry
+    paths = list(taken.values())
+    selection.refuse_delta(search.tables, paths)
+    if any(format_suffix(path) in PARQUET_SUFFIXES for path in paths) and (table := search.table_above()):
+        raise delta_error(table)
+    origin = selection.origin(root, paths, lambda path: others[path].size == 0)
+    if entries := list(taken or dict.fromkeys(others[path] for path in selection.zips())):
+        return entries, origin
+    raise selection.no_data()
 
 
 class _Search:
     def __init__(self, client: Client, pool: RequestPool) -> None:
         self._client, self._pool = client, pool
-        self._root = Entry("")
+        self.root = Entry("")
         self._listed: dict[str, list[tuple[str, Entry]]] = {}
         """What each folder holds, by its URL."""
+
+    @property
+    def tables(self) -> list[str]:
+        """The Delta tables among the folders that were listed, as paths below the root."""
+        found, waiting = [], [("", self.root)]
+        while waiting:
+            path, folder = waiting.pop()
+            folders = [(name, entry) for name, entry in self._listed.get(folder.url, []) if entry.is_folder]
+            found += [path for name, _ in folders if name == DELTA_LOG]
+            waiting += [(f"{path}{name}/", entry) for name, entry in folders]
+        return found
+
+    def table_above(self) -> str | None:
+        """The Delta table of which the root is a partition, such as "day=1"."""
+        address, query = split_query(self.root.url)
+        table = partition = address.removesuffix("/")
+        while table.count("/") > 2 and "=" in unquote(table.rpartition("/")[2]):
+            table = table.rpartition("/")[0]
+        with suppress(Missing, Denied):
+            if table != partition and self._client.stat(f"{table}/{DELTA_LOG}{query}").is_folder:
+                return public_name(table)
+        return None
 
     def matches(self, url: str) -> _Found:
         address, query = split_query(url)
         scheme, _, rest = address.partition("://")
         parts = rest.removesuffix("/").split("/")
         if not glob.has_magic("/".join(parts[1:])):
-            self._root = self._client.stat(url)
-            return {self._root: ()}
+            self.root = self._client.stat(url)
+            return {self.root: ()}
         # The leading parts that exist are taken literally, brackets and all.
         plain = next(place for place in range(1, len(parts)) if glob.has_magic(parts[place]))
-        self._root = Entry(f"{scheme}://{'/'.join(parts[:plain])}{query}", is_folder=True)
+        self.root = Entry(f"{scheme}://{'/'.join(parts[:plain])}{query}", is_folder=True)
         # The Hub's root is looked up even if it is plain, which fixes the commit.
         for end in range(len(parts), plain - self._client.lists_trees, -1):
             if "*" not in (literal := "/".join(parts[:end])):
                 with suppress(Missing):
-                    self._root, plain = self._client.stat(f"{scheme}://{literal}{query}"), end
+                    self.root, plain = self._client.stat(f"{scheme}://{literal}{query}"), end
                     break
         if plain == len(parts):
-            return {self._root: ()}
+            return {self.root: ()}
         pattern = [unquote(part) if is_web(url) else part for part in parts[plain:]]
-        found: _Found = {} if self._client.lists_trees and not self._root.commit else {self._root: ()}
+        found: _Found = {} if self._client.lists_trees and not self.root.commit else {self.root: ()}
         for part in filter(None, pattern):
             found = self._deeper(found, part == pattern[-1]) if part == "**" else self._step(found, part)
-        found = {entry: place for entry, place in found.items() if place and glob_takes(pattern, place)}
+        takes = glob_filter(pattern)
+        found = {entry: place for entry, place in found.items() if takes(place)}
         if not found:
-            raise DataError(f"The glob {public_name(url)!r} matches no file.")
+            raise Missing(f"The glob {public_name(url)!r} matches no file.")
         return found
 
     def walk(self, folder: Entry) -> _Found:
@@ -127,10 +167,10 @@ class _Search:
         return self._listed[folder.url]
 
     def _list_tree(self) -> None:
-        tree = self._client.children(self._root, every_depth=True)
-        self._listed = {self._root.url: []} | {entry.url: [] for _, entry in tree if entry.is_folder}
+        tree = self._client.children(self.root, every_depth=True)
+        self._listed = {self.root.url: []} | {entry.url: [] for _, entry in tree if entry.is_folder}
         for path, entry in tree:
-            parent = entry.url.rpartition("/")[0] if "/" in path else self._root.url
+            parent = entry.url.rpartition("/")[0] if "/" in path else self.root.url
             self._listed[parent].append((path.rpartition("/")[2], entry))
 
 

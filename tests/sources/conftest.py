@@ -1,0 +1,1 @@
+from tests.storage.stores import store  # noqa: F401 - a fixture
