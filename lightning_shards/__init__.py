@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 _HOMES = {
     "Aligned": "sources.aligned",
     "Arrays": "formats.numpy.source",
+    "Arrow": "formats.arrow.source",
     "Block": "sources.contract.indexing",
     "Csv": "formats.csv.source",
     "DataFile": "storage.datafile",
@@ -40,6 +41,7 @@ if TYPE_CHECKING:
     from .datamodule import ShardedDataModule as ShardedDataModule
     from .dataset import ShardedDataset as ShardedDataset
     from .errors import ShardsError as ShardsError
+    from .formats.arrow.source import Arrow as Arrow
     from .formats.csv.source import Csv as Csv
     from .formats.json.source import JsonLines as JsonLines
     from .formats.numpy.source import Arrays as Arrays

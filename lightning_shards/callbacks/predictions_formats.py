@@ -54,10 +54,14 @@ class _Parquet:
         self.schema: Any = pyarrow.schema([(RECORD_ID, pyarrow.int64())])
 
     def encode(self, columns: Mapping[str, Column]) -> list[bytes]:
-        with self._typing():
-            schema = self._arrow.schema([(name, self._type_of(column)) for name, column in columns.items()])
-            self.schema = self._unified([schema, self.schema])
-            return list(map(msgspec.msgpack.encode, records_of(columns)))
+        try:
+            with self._typing():
+                schema = self._arrow.schema([(name, self._type_of(column)) for name, column in columns.items()])
+                self.schema = self._unified([schema, self.schema])
+                return list(map(msgspec.msgpack.encode, records_of(columns)))
+        except (UnicodeEncodeError, OptionError):
+            _refuse_surrogates(columns)
+            raise
 
     def write(self, rows: Iterable[bytes], schemas: list[Any], file: BinaryIO) -> None:
         arrow = self._arrow
@@ -92,6 +96,20 @@ class _Parquet:
             raise OptionError(
                 f"predict_step's results do not fit Parquet: {error}. Keep to one type for each key, or write .jsonl."
             ) from error
+
+
+def _refuse_surrogates(columns: Mapping[str, Column]) -> None:
+    for record in records_of(columns):
+        for name, value in record.items():
+            try:
+                json.dumps([name, value], ensure_ascii=False, default=repr).encode()
+            except UnicodeEncodeError as error:
+                where = f"record {record[RECORD_ID]}, column {name!r}"
+                raise OptionError(
+                    f"predict_step's result for {where}, holds the lone surrogate {error.object[error.start]!r}. "
+                    "Parquet's strings are UTF-8, which has none. Replace it in predict_step, with "
+                    'text.encode(errors="replace").decode(), or write .jsonl, which keeps it.'
+                ) from None
 
 
 FORMATS: dict[str, type[Format]] = {".jsonl": _JsonLines, ".parquet": _Parquet}

@@ -6,6 +6,8 @@ from itertools import groupby
 from operator import attrgetter
 
 from ..errors import DataError, OptionError
+from ..formats.arrow.saved_dataset import is_saved_metadata, is_saved_shard
+from ..formats.arrow.source import Arrow
 from ..formats.csv.source import Csv
 from ..formats.json.source import JsonLines
 from ..formats.numpy.source import Arrays, refuse_bare_npz
@@ -21,7 +23,7 @@ from .contract.source import Source
 
 Data = Source | Paths
 
-FORMATS: list[type[FileSource]] = [JsonLines, TextLines, Csv, Parquet, Arrays, Tar]
+FORMATS: list[type[FileSource]] = [JsonLines, TextLines, Csv, Parquet, Arrow, Arrays, Tar]
 _BY_SUFFIX = {suffix: source for source in FORMATS for suffix in source.suffixes}
 
 
@@ -35,6 +37,18 @@ def check_data(data: object, option: str) -> None:
         )
 
 
+def _deciding_files(paths: list[str]) -> list[StoredFile]:
+    """A folder's Arrow files count only if it has no other data, or if `save_to_disk` wrote them."""
+    files = find_files(paths, list(_BY_SUFFIX))
+    arrow = [file for file in files if format_suffix(file.name) in Arrow.suffixes]
+    if not arrow:
+        return files
+    files = [file for file in files if not is_saved_metadata(file.name)]
+    if len(arrow) == len(files) or any(is_saved_shard(file.name) for file in arrow):
+        return files
+    return find_files(paths, [suffix for suffix in _BY_SUFFIX if suffix not in Arrow.suffixes])
+
+
 def as_source(data: Data, *, text_by_default: bool = False) -> Source:
     """A source as it is, or the one that the files' extensions call for."""
     check_data(data, "The data")
@@ -42,7 +56,7 @@ def as_source(data: Data, *, text_by_default: bool = False) -> Source:
         return data
     paths = TextLines(data).paths
     examples: dict[type[FileSource], str] = {}
-    files = find_files(paths, list(_BY_SUFFIX))
+    files = _deciding_files(paths)
     refuse_empty_shards(files)
     for file in _of_each_suffix([file for file in files if file.size] or files[:1]):
         source = _BY_SUFFIX.get(format_suffix(file.name), TextLines if text_by_default else None)

@@ -181,6 +181,17 @@ def test_results_that_make_no_rows_are_refused(tmp_path, three, name, result, me
     assert os.listdir(tmp_path) == ["in.jsonl"]
 
 
+@pytest.mark.parametrize("value", ["a\ud83d", ["fine", "\ud83d"], {"text": "\ud83d"}, {"\ud83d": 1}])
+def test_a_lone_surrogate_is_named_for_parquet_and_kept_in_jsonl(tmp_path, three, value):
+    def step(batch):
+        return {"answer": [value if number == 1 else None for number in batch["id"].tolist()]}
+
+    with pytest.raises(ShardsError, match=r"record 1, column 'answer', holds the lone surrogate '\\ud83d'.*\.jsonl"):
+        predict(tmp_path / "out.parquet", three, step)
+    assert os.listdir(tmp_path) == ["in.jsonl"]
+    assert predict(tmp_path / "out.jsonl", three, step)[1]["answer"] == value
+
+
 def test_a_result_for_each_pack_is_refused(tmp_path):
     data = Tokens(predict=write_records(tmp_path / "in.jsonl", 30), batching=Packing(64))
     with pytest.raises(ShardsError, match="for each sample, pack after pack"):

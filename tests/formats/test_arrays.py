@@ -178,7 +178,6 @@ def test_object_arrays_are_refused(tmp_path, save, records, dtype):
         (npy_bytes(TOKENS).replace(b"(900", b"(-90"), "header is corrupt"),
         (b"\x93NUMPY\1\0\x20\x4e" + b"[" * 20000, "header is corrupt"),
         (pickle.dumps([1, 2]), "not in the format"),
-        (npy_bytes(np.asfortranarray(TOKENS)), "Fortran order.*ascontiguousarray"),
         (npy_bytes(np.array(1)), "no rows"),
         (npy_bytes(np.zeros((10**12, 0))), "rows are empty"),
     ],

@@ -145,7 +145,7 @@ def test_a_small_row_group_takes_one_request_and_no_new_footer(tmp_path, monkeyp
 
 
 def test_the_footer_cache_is_bounded(tmp_path, monkeypatch):
-    monkeypatch.setattr(parquet_file, "_CACHED_FOOTER_BYTES", 16 << 10)
+    monkeypatch.setattr(parquet_file._footers, "limit", 16 << 10)
     for number in range(8):
         save(tmp_path / f"{number}.parquet", simple(2, 2 * number))
     assert read_all(Parquet(tmp_path)) == simple(16).to_pylist()

@@ -1,1 +1,1 @@
-"""Arrow's memory format. Importing a module here needs pyarrow."""
+"""Arrow: its files, and its tables in memory. `source.py` and what it imports at its top need no pyarrow."""

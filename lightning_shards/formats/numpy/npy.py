@@ -36,7 +36,7 @@ class NpyHeader(NamedTuple):
     def row_size(self) -> int:
         return self.dtype.itemsize * math.prod(self.shape[1:])
 
-    def array(self, data: bytes, rows: int | None = None) -> NDArray[Any]:
+    def array(self, data: bytes | memoryview, rows: int | None = None) -> NDArray[Any]:
         """These bytes as the whole array or as some rows, in native byte order: torch takes no other."""
         shape = self.shape if rows is None else (rows, *self.shape[1:])
         if len(data) != self.dtype.itemsize * math.prod(shape):
@@ -81,8 +81,12 @@ def parse_header(text: str) -> NpyHeader:
     return NpyHeader(dtype, shape, fortran and sum(length > 1 for length in shape) > 1)
 
 
-def list_members(stored: StoredFile) -> list[zipfile.ZipInfo]:
-    """The arrays of a .npz file, in the order of `numpy.load(...).files`."""
+def name_of(info: zipfile.ZipInfo) -> str:
+    return info.filename.removesuffix(".npy")
+
+
+def list_members(stored: StoredFile, names: list[str] | None) -> list[zipfile.ZipInfo]:
+    """These arrays of a .npz file, or all in the order of `numpy.load(...).files`."""
     try:
         with stored.open(max(stored.size - (64 << 10), 0), 64 << 10) as stream, zipfile.ZipFile(stream) as archive:
             files = [info for info in archive.infolist() if not info.filename.rpartition("/")[2].startswith("._")]
@@ -91,12 +95,24 @@ def list_members(stored: StoredFile) -> list[zipfile.ZipInfo]:
     arrays = [info for info in files if info.filename.endswith(".npy")]
     if files and not arrays:
         raise ValueError("it is a zip archive with no .npy member. Save the arrays with numpy.savez")
+    if names is not None:
+        arrays = _chosen(arrays, names)
     for info in arrays:
         if info.flag_bits & 1 or info.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
             raise ValueError(f"{info.filename!r} is encrypted, or packed by another method than numpy.savez uses")
         if not 0 <= info.header_offset <= stored.size - info.compress_size:
             raise ValueError(f"{info.filename!r} lies outside the file. {CORRUPT}")
     return arrays
+
+
+def _chosen(arrays: list[zipfile.ZipInfo], names: list[str]) -> list[zipfile.ZipInfo]:
+    places, known = {name: place for place, name in enumerate(names)}, dict.fromkeys(map(name_of, arrays))
+    if missing := [name for name in names if name not in known]:
+        raise ValueError(
+            f"it has no array {missing[0]!r}. Its arrays are {list(known)!s:.500}. Name in columns= only those that "
+            "every file has"
+        )
+    return sorted((info for info in arrays if name_of(info) in places), key=lambda info: places[name_of(info)])
 
 
 class ByteStream:

@@ -4,12 +4,15 @@ import zipfile
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from isal import isal_zlib
+from numpy.typing import NDArray
 
+from ...checks import check_names
 from ...errors import DataError, OptionError
 from ...sources.contract.columns import ArrayRows, Columns
 from ...sources.contract.files import FileSource, Paths
@@ -20,13 +23,17 @@ from ...sources.contract.source import Index
 from ...storage.datafile import DataFile
 from ...storage.discovery import format_suffix
 from ...storage.stored import StoredFile
-from . import npy
+from . import fortran, npy
 
 _DEFLATED_BLOCK = 256 << 10
 _TO_THE_END = 1 << 62
 _ADVICE = (
     "A compressed array in a .npz file can only be read from its start. Save it with numpy.savez "
     "in place of savez_compressed, or as many smaller files."
+)
+_FORTRAN_ADVICE = (
+    "Any row of a compressed array in Fortran order needs all of the array to be decompressed. Save "
+    "numpy.ascontiguousarray(array), or leave the file uncompressed."
 )
 
 
@@ -56,20 +63,36 @@ class Arrays(FileSource):
         paths: A path, glob or folder, or a list of those.
         records: "rows", or "arrays" for each stored array as one record: a .npz file's members in order, or
             a whole .npy file.
+        columns: The arrays to read from each .npz file, in this order, such as ["x_train", "y_train"]. None means all.
         **options: Those of `FileSource`.
     """
 
     suffixes = (".npy", ".npz")
     _index_key = IndexKey("lightning_shards.sources.arrays", ("records",))
+    # Private, since users' subclasses may have an attribute `columns` of their own.
+    _array_names: list[str] | None = None
 
-    def __init__(self, paths: Paths, records: Literal["rows", "arrays"] = "rows", **options: Any) -> None:
+    def __init__(
+        self,
+        paths: Paths,
+        records: Literal["rows", "arrays"] = "rows",
+        *,
+        columns: Sequence[str] | None = None,
+        **options: Any,
+    ) -> None:
         super().__init__(paths, **options)
         if records not in ("rows", "arrays"):
             raise OptionError(f'records={records!r} is unknown. Give "rows" or "arrays".')
         self.records = records
+        self._array_names = check_names("columns", columns, '["x_train", "y_train"]')
+
+    def scan_options(self) -> dict[str, Any]:
+        return super().scan_options() | ({"array_names": self._array_names} if self._array_names else {})
 
     def index(self, cache_dir: Path) -> Index:
         index = super().index(cache_dir)
+        if self.records == "rows" and any(map(_is_compressed_fortran, index.details.files)):
+            return replace(index, advice=_FORTRAN_ADVICE)
         members = (_Member(*member) for file in index.details.files for member in file.notes.get("members", ()))
         return replace(index, advice=_ADVICE) if any(member.deflated for member in members) else index
 
@@ -77,6 +100,8 @@ class Arrays(FileSource):
         with _explained(file):
             with file.open(0, 4096) as stream:
                 is_zip = stream.read(2) == b"PK"
+            if not is_zip and self._array_names:
+                raise ValueError("columns= names the arrays of a .npz file, and this is not one. Leave the option out")
             if not is_zip:
                 yield from self._scan_npy(file)
             elif file.codec:
@@ -92,8 +117,10 @@ class Arrays(FileSource):
                 yield from _read_npz_rows(file, blocks)
             elif "spans" in file.notes:
                 yield from (_read_npz_arrays(file, block) for block in blocks)
+            elif (header := npy.parse_header(file.notes["header"])).fortran and self.records == "rows":
+                yield from map(ArrayRows, _fortran_npy_rows(file, header, blocks))
             else:
-                header, first = npy.parse_header(file.notes["header"]), blocks[0].offset
+                first = blocks[0].offset
                 with file.open(first, blocks[-1].offset + blocks[-1].size - first) as stream:
                     for block in blocks:
                         if self.records == "rows":
@@ -107,7 +134,7 @@ class Arrays(FileSource):
             return f"row {block.line + row}"
         if "spans" not in file.notes:
             return "the whole array"
-        return f"array {_name(npy.list_members(file.stored)[block.line + row])!r}"
+        return f"array {npy.name_of(npy.list_members(file.stored, self._array_names)[block.line + row])!r}"
 
     def _scan_npy(self, file: DataFile) -> Iterator[Block]:
         with file.open(0, None if file.codec else 4096) as stream:
@@ -120,8 +147,9 @@ class Arrays(FileSource):
         if self.records == "arrays":
             yield Block(1, 0, start + size)
             return
+        joined = header.fortran and file.codec is not None
         for row, rows in self._cut(file, [header], self._block_bytes(file)):
-            yield Block(rows, start + row * header.row_size, rows * header.row_size, row)
+            yield Block(rows, start + row * header.row_size, rows * header.row_size, row, joined)
 
     def _scan_npz_rows(self, file: DataFile) -> Iterator[Block]:
         members = list(self._checked_members(file))
@@ -133,8 +161,8 @@ class Arrays(FileSource):
             examples = {header.shape[0]: member.name for member, header in zip(members, headers, strict=True)}
             lengths = ", ".join(f"{name!r} has {rows:,}" for rows, name in list(examples.items())[:5])
             raise ValueError(
-                f"its arrays must have as many rows each, but {lengths}. For each array as a record, use "
-                'Arrays(..., records="arrays")'
+                f"its arrays must have as many rows each, but {lengths}. Choose those that belong together with "
+                'Arrays(..., columns=[...]), or for each array as a record, use Arrays(..., records="arrays")'
             )
         deflated, row_size = any(member.deflated for member in members), sum(header.row_size for header in headers)
         target = _DEFLATED_BLOCK if deflated else self._block_bytes(file)
@@ -160,8 +188,8 @@ class Arrays(FileSource):
     def _checked_members(self, file: DataFile) -> Iterator[_Member]:
         """Reads each member through, since its CRC covers the whole and readers see only parts."""
         reader, at, checksum = npy.ByteStream(()), _TO_THE_END, 0
-        for info in npy.list_members(file.stored):
-            with _explained(file, f", array {_name(info)!r}"):
+        for info in npy.list_members(file.stored, self._array_names):
+            with _explained(file, f", array {npy.name_of(info)!r}"):
                 if not 0 <= info.header_offset - at < npy.CHUNK:
                     reader, at = (
                         npy.ByteStream(npy.fetch(file.stored, info.header_offset, _TO_THE_END)),
@@ -174,18 +202,17 @@ class Arrays(FileSource):
                 content = npy.ByteStream(_verified(npy.inflate(packed) if deflated else packed, info.CRC))
                 text, header_size = npy.read_header(content.read)
                 header = npy.parse_header(text)
-                self._check_size(file, header, f"array {_name(info)!r}")
+                self._check_size(file, header, f"array {npy.name_of(info)!r}")
                 _check_length(header, content.skip(_TO_THE_END))
             at, checksum = offset + info.compress_size, isal_zlib.crc32(info.CRC.to_bytes(4), checksum)
-            yield _Member(_name(info), text, header_size, offset, info.compress_size, deflated)
+            yield _Member(npy.name_of(info), text, header_size, offset, info.compress_size, deflated)
         file.notes["checksum"] = checksum
 
     def _check_size(self, file: DataFile, header: npy.NpyHeader, place: str) -> None:
         if self.records == "rows" and not header.shape:
-            raise ValueError('it is a single value, which has no rows. Leave it out, or use records="arrays"')
-        if self.records == "rows" and header.fortran:
             raise ValueError(
-                "it is in Fortran order, so each row is scattered over the file. Save numpy.ascontiguousarray(array)"
+                "it is a single value, which has no rows. Leave it out, from a .npz file with columns=[...], or use "
+                'records="arrays"'
             )
         if (header.row_size if self.records == "rows" else header.size) > self.max_record_bytes:
             raise self._too_large(file, place)
@@ -197,7 +224,7 @@ class Arrays(FileSource):
             raise self._too_large(file, "row 0")
         if count and not row_size:
             raise ValueError(f"its rows are empty: the shape is {headers[0].shape}. Leave the file out")
-        step = max(target // max(row_size, 1), 1)
+        step = max(fortran.block_bytes(headers, target) // max(row_size, 1), 1)
         return ((row, min(step, count - row)) for row in range(0, count, step))
 
 
@@ -217,10 +244,6 @@ def _explained(file: DataFile, place: str = "") -> Iterator[None]:
         yield
     except ValueError as error:
         raise DataError(f"{file.name}{place}: {error}.") from None
-
-
-def _name(info: zipfile.ZipInfo) -> str:
-    return info.filename.removesuffix(".npy")
 
 
 def _check_length(header: npy.NpyHeader, size: int) -> None:
@@ -244,26 +267,48 @@ def _verified(chunks: Iterable[Any], expected: int) -> Iterator[Any]:
         raise ValueError(f"it fails its checksum, so it is corrupt. {npy.CORRUPT}")
 
 
+def _is_compressed_fortran(file: DataFile) -> bool:
+    members = (_Member(*member) for member in file.notes.get("members", ()))
+    headers = [file.notes["header"]] if file.codec else [member.header for member in members if member.deflated]
+    return any(npy.parse_header(text).fortran for text in headers)
+
+
+def _fortran_npy_rows(file: DataFile, header: npy.NpyHeader, blocks: Sequence[Block]) -> Iterator[NDArray[Any]]:
+    """A block's `offset` is where its rows would lie in C order."""
+    start = blocks[0].offset - blocks[0].line * header.row_size
+    if not file.codec:
+        return fortran.scattered_rows(file.stored, start, header, blocks)
+
+    def chunks() -> Iterator[bytes]:
+        with file.open(start, header.size) as stream:
+            yield from iter(partial(stream.read, npy.CHUNK), b"")
+
+    return fortran.streamed_rows(lambda: npy.ByteStream(chunks()), header, blocks)
+
+
 def _read_npz_rows(file: DataFile, blocks: Sequence[Block]) -> Iterator[Columns]:
     members = [_Member(*member) for member in file.notes["members"]]
-    first, end = blocks[0].line, blocks[-1].line + blocks[-1].records
     step = max(2 * npy.CHUNK // len(members), 16 << 10)
-    columns = []
-    for member in members:
-        header = npy.parse_header(member.header)
-        start = member.header_size + first * header.row_size
-        if member.deflated:
-            reader = npy.ByteStream(npy.inflate(npy.fetch(file.stored, member.offset, member.packed_size, step), step))
-            reader.skip(start)
-        else:
-            reader = npy.ByteStream(
-                npy.fetch(file.stored, member.offset + start, (end - first) * header.row_size, step)
-            )
-        columns.append((header, reader))
-    names = [member.name for member in members]
-    for rows in (block.records for block in blocks):
-        arrays = [ArrayRows(header.array(reader.read(rows * header.row_size), rows)) for header, reader in columns]
-        yield Columns(dict(zip(names, arrays, strict=True)), rows)
+    columns = {member.name: _member_rows(file.stored, member, blocks, step) for member in members}
+    for block in blocks:
+        yield Columns({name: ArrayRows(next(arrays)) for name, arrays in columns.items()}, block.records)
+
+
+def _member_rows(stored: StoredFile, member: _Member, blocks: Sequence[Block], step: int) -> Iterator[NDArray[Any]]:
+    header, start = npy.parse_header(member.header), member.offset + member.header_size
+
+    def inflated(offset: int = 0) -> npy.ByteStream:
+        reader = npy.ByteStream(npy.inflate(npy.fetch(stored, member.offset, member.packed_size, step), step))
+        reader.skip(member.header_size + offset)
+        return reader
+
+    if header.fortran and member.deflated:
+        return fortran.streamed_rows(inflated, header, blocks)
+    if header.fortran:
+        return fortran.scattered_rows(stored, start, header, blocks)
+    first, end = blocks[0].line * header.row_size, (blocks[-1].line + blocks[-1].records) * header.row_size
+    reader = inflated(first) if member.deflated else npy.ByteStream(npy.fetch(stored, start + first, end - first, step))
+    return (header.array(reader.read(block.records * header.row_size), block.records) for block in blocks)
 
 
 def _read_npz_arrays(file: DataFile, block: Block) -> Sequence[Any]:

@@ -2,9 +2,8 @@
 
 import io
 import zlib
-from collections import OrderedDict
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator
+from contextlib import contextmanager
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -13,15 +12,18 @@ import pyarrow.parquet as pq
 
 from ...errors import DataError
 from ...storage.stored import StoredFile
+from ..arrow.cache import RecentValues
+from ..arrow.faults import explained
+from ..arrow.ranges import fetch, merged
+from ..arrow.selection import ColumnSelection
 from ..arrow.sizes import string_bytes
+from .repeats import RepeatCheck, may_exceed, rows_in_a_step
 
 _MAGIC = b"PAR1"
 _TAIL = 64 << 10
 _MAX_DEPTH = 100
-_CACHED_FOOTER_BYTES = 16 << 20
-# Reading past a gap of this size is cheaper than another request.
-_GAP = 256 << 10
 _WIDTHS = {"BOOLEAN": 1, "INT32": 4, "INT64": 8, "INT96": 8, "FLOAT": 4, "DOUBLE": 8, "BYTE_ARRAY": 4}
+_NARROW = {"INT_8": 1, "UINT_8": 1, "INT_16": 2, "UINT_16": 2}
 _SHARING_ENCODINGS = {"PLAIN_DICTIONARY", "RLE_DICTIONARY", "DELTA_BYTE_ARRAY"}
 _SAMPLED_GROUPS, _SAMPLED_ROWS, _SAMPLED_BYTES = 4, 512, 4 << 20
 
@@ -33,29 +35,40 @@ class _Footer(NamedTuple):
     first_rows: list[int]
 
 
-# Shared by a process's threads with no lock, which a fork could leave held. Each step on it is atomic.
-_footers: OrderedDict[tuple[str, int, str, int], _Footer] = OrderedDict()
+_footers = RecentValues[_Footer](16 << 20, lambda footer: footer.size)
 
 
 class ParquetFile:
-    """For one thread at a time. It holds no open file. With the footer's `checksum`, the footer is parsed once."""
+    """For one thread at a time. It holds no open file. With the footer's `checksum`, the footer is parsed once.
 
-    def __init__(self, stored: StoredFile, columns: Sequence[str] | None, checksum: int | None = None) -> None:
-        self._stored = stored
+    What reads rows may raise `OversizeError`, for one above `limit`.
+    """
+
+    def __init__(self, stored: StoredFile, selection: ColumnSelection, limit: int, checksum: int | None = None) -> None:
+        self._stored, self._limit = stored, limit
         self._bytes = _Bytes(stored)
-        with self._explained("its footer"):
+        with explained(self._stored, "its footer"):
             footer = _read_footer(stored) if checksum is None else _cached_footer(stored, checksum)
             self._metadata, self.checksum, _, self.first_rows = footer
             self._reader = self._open(0)
-            self._leaves = self._select(columns)
+            self._leaves = self._select(selection)
         self.width = len(self._leaves)
         """The number of Parquet columns that are read."""
 
     def sizes(self) -> list[tuple[int, int]]:
-        """For each row group: its decompressed bytes by the footer, and a lower bound on its bytes in memory."""
-        with self._explained("its footer"):
-            schema = self._metadata.schema
-            widths = [_WIDTHS.get(schema.column(at).physical_type, schema.column(at).length) for at in self._leaves]
+        """For each row group, by the footer: the bytes that its records take at least, and those of its values.
+
+        In the second figure, a string counts only as its offset, and a number as wide as it is stored.
+        """
+        with explained(self._stored, "its footer"):
+            columns = list(map(self._metadata.schema.column, self._leaves))
+            widths = [_WIDTHS.get(column.physical_type, column.length) for column in columns]
+            # A few bytes can stand for a list of a billion equal values.
+            listed = [
+                (place, _NARROW.get(column.converted_type, widths[place]))
+                for place, column in enumerate(columns)
+                if column.max_repetition_level
+            ]
             sizes = []
             for group in range(self._metadata.num_row_groups):
                 chunks = self._chunks(group)
@@ -63,7 +76,8 @@ class ParquetFile:
                     if chunk.file_path or (chunk.num_values and _span(chunk)[1] > self._stored.size):
                         raise ValueError(f"row group {group} lies outside the file")
                 fixed = sum(chunk.num_values * width for chunk, width in zip(chunks, widths, strict=True))
-                sizes.append((sum(chunk.total_uncompressed_size for chunk in chunks), fixed))
+                stated = sum(chunk.total_uncompressed_size for chunk in chunks)
+                sizes.append((max(stated, sum(chunks[place].num_values * width for place, width in listed)), fixed))
             return sizes
 
     def string_sizes(self) -> list[int]:
@@ -91,21 +105,36 @@ class ParquetFile:
 
     def read_whole(self, group: int) -> list[Any]:
         """The batches of a small row group, fetched with few requests."""
-        spans: list[list[int]] = []
-        for start, end in sorted(map(_span, self._chunks(group))):
-            if spans and start <= spans[-1][1] + _GAP:
-                spans[-1][1] = max(spans[-1][1], end)
-            else:
-                spans.append([start, end])
-        with self._explained(f"row group {group}"), self._bytes.holding(spans):
+        spans = merged(map(_span, self._chunks(group)))
+        with explained(self._stored, f"row group {group}"), self._bytes.holding(spans):
+            for repeats in self._repeat_checks(group, self._leaves):
+                repeats.check(self.first_rows[group + 1] - self.first_rows[group])
             return self._reader.read_row_group(group, self._leaves, use_threads=False).to_batches()
 
     def stream(self, group: int, rows: int, leaves: list[int] | None = None) -> Iterator[Any]:
         """A row group in batches of at most `rows`, holding about a page of each column at a time."""
         leaves = leaves or self._leaves
-        with self._explained(f"row group {group}"):
+        with explained(self._stored, f"row group {group}"):
             reader = self._open(min(max((8 << 20) // len(leaves), 16 << 10), 1 << 20))
-            yield from reader.iter_batches(rows, [group], leaves, use_threads=False)
+            batches = reader.iter_batches(rows, [group], leaves, use_threads=False)
+            checks = list(self._repeat_checks(group, leaves))
+            done = 0
+            while True:
+                for repeats in checks:
+                    repeats.check(done + rows)
+                if (batch := next(batches, None)) is None:
+                    return
+                done += batch.num_rows
+                yield batch
+
+    def _repeat_checks(self, group: int, leaves: list[int]) -> Iterator[RepeatCheck]:
+        schema, chunks = self._metadata.schema, self._metadata.row_group(group)
+        first, end = self.first_rows[group : group + 2]
+        for leaf in leaves:
+            if schema.column(leaf).max_repetition_level and may_exceed(chunk := chunks.column(leaf), self._limit):
+                reader = self._open(1 << 20, as_dictionary=leaf)
+                batches = reader.iter_batches(rows_in_a_step(chunk, end - first), [group], [leaf], use_threads=False)
+                yield RepeatCheck(batches, first, chunk.num_values, self._limit)
 
     def _measure(self, group: int, totals: dict[int, int]) -> int:
         """Adds the string bytes of a row group's first rows to each leaf's total. Returns how many rows."""
@@ -123,45 +152,29 @@ class ParquetFile:
                 break
         return rows
 
-    def _open(self, buffer_size: int) -> Any:
+    def _open(self, buffer_size: int, as_dictionary: int | None = None) -> Any:
         reader = pq.ParquetReader()
         # Buffering ahead, like use_threads, would start one of Arrow's thread pools.
         options = {"buffer_size": buffer_size, "pre_buffer": False, "page_checksum_verification": True}
-        reader.open(self._bytes, metadata=self._metadata, **options, **_reader_defaults())
+        types = _reader_defaults() if as_dictionary is None else {"read_dictionary": [as_dictionary]}
+        reader.open(self._bytes, metadata=self._metadata, **options, **types)
         return reader
 
-    def _select(self, columns: Sequence[str] | None) -> list[int]:
+    def _select(self, selection: ColumnSelection) -> list[int]:
         """The numbers of the Parquet columns that make up these fields. A nested field has several."""
         leaves: dict[str, list[int]] = {}
         for leaf, path in enumerate(self._reader.column_paths):
             if len(path) > _MAX_DEPTH:
                 raise DataError(f"{self._stored.name}: column {path[0]!r} is nested too deeply. Write it flatter.")
             leaves.setdefault(path[0], []).append(leaf)
-        names = self._reader.schema_arrow.names
-        if missing := [name for name in columns or () if name not in leaves]:
-            raise DataError(
-                f"{self._stored.name} has no column {', '.join(map(repr, missing))}. Its columns are {names}. "
-                "Name in columns= only those that every file has."
-            )
-        if len(leaves) < len(names) and (twice := [name for name in columns or names if names.count(name) > 1]):
-            raise DataError(
-                f"{self._stored.name} has two columns named {twice[0]!r}, and a record can hold only one. "
-                "Rename one, or leave them out with columns=[...]."
-            )
-        return [leaf for name in columns or names for leaf in leaves[name]]
+        return [
+            leaf
+            for name in selection.among(self._stored.name, self._reader.schema_arrow.names)
+            for leaf in leaves[name]
+        ]
 
     def _chunks(self, group: int) -> list[Any]:
         return list(map(self._metadata.row_group(group).column, self._leaves))
-
-    @contextmanager
-    def _explained(self, place: str) -> Iterator[None]:
-        try:
-            yield
-        except (pa.ArrowException, OSError, ValueError) as error:
-            raise DataError(
-                f"{self._stored.name}: {place} cannot be read ({str(error).strip()}). If the file is corrupt, copy "
-                "or download it again."
-            ) from error
 
 
 class _Bytes(io.RawIOBase):
@@ -173,7 +186,7 @@ class _Bytes(io.RawIOBase):
 
     @contextmanager
     def holding(self, spans: list[list[int]]) -> Iterator[None]:
-        self._held = [(start, memoryview(_fetch(self._stored, start, end - start))) for start, end in spans]
+        self._held = [(start, memoryview(fetch(self._stored, start, end - start))) for start, end in spans]
         try:
             yield
         finally:
@@ -196,19 +209,12 @@ class _Bytes(io.RawIOBase):
         for start, data in self._held:
             if start <= at and at + size <= start + len(data):
                 return data[at - start : at - start + size]
-        return _fetch(self._stored, at, size)
+        return fetch(self._stored, at, size)
 
 
 def _reader_defaults() -> dict[str, bool]:
     """`pq.read_table` gives UUID and JSON columns their own types from pyarrow 21 on, but the bare reader does not."""
     return {"arrow_extensions_enabled": True} if int(pa.__version__.split(".")[0]) >= 21 else {}
-
-
-def _fetch(stored: StoredFile, offset: int, size: int) -> bytes:
-    if size <= 0:
-        return b""
-    with stored.open(offset, size) as stream:
-        return stream.read(size)
 
 
 def _span(chunk: Any) -> tuple[int, int]:
@@ -222,7 +228,7 @@ def _may_repeat(chunk: Any) -> bool:
 
 
 def _read_footer(stored: StoredFile) -> _Footer:
-    tail = _fetch(stored, max(stored.size - _TAIL, 0), min(stored.size, _TAIL))
+    tail = fetch(stored, max(stored.size - _TAIL, 0), min(stored.size, _TAIL))
     if tail.endswith(b"PARE"):
         raise DataError(f"{stored.name} is encrypted Parquet, which is not supported. Write a decrypted copy.")
     size = int.from_bytes(tail[-8:-4], "little") + 8
@@ -231,7 +237,7 @@ def _read_footer(stored: StoredFile) -> _Footer:
             f"{stored.name} does not end in a Parquet footer: it is truncated, still being written, or of another "
             "format. Copy or download it again."
         )
-    data = tail[-size:] if size <= len(tail) else _fetch(stored, stored.size - size, size)
+    data = tail[-size:] if size <= len(tail) else fetch(stored, stored.size - size, size)
     metadata = pq.read_metadata(pa.BufferReader(_MAGIC + data))
     # The footer's own total is wrong in some writers' files.
     counts = [metadata.row_group(group).num_rows for group in range(metadata.num_row_groups)]
@@ -241,18 +247,9 @@ def _read_footer(stored: StoredFile) -> _Footer:
 
 
 def _cached_footer(stored: StoredFile, checksum: int) -> _Footer:
-    key = (stored.name, stored.size, stored.version, checksum)
-    if (footer := _footers.get(key)) is not None:
-        with suppress(KeyError):
-            _footers.move_to_end(key)
+    def read() -> _Footer:
+        if (footer := _read_footer(stored)).checksum != checksum:
+            raise stored.changed()
         return footer
-    footer = _read_footer(stored)
-    if footer.checksum != checksum:
-        raise stored.changed()
-    # Even a tiny footer takes some kilobytes once parsed.
-    excess = sum(max(kept.size, 8 << 10) for kept in list(_footers.values())) - _CACHED_FOOTER_BYTES
-    with suppress(KeyError):
-        while excess > 0:
-            excess -= max(_footers.popitem(last=False)[1].size, 8 << 10)
-    _footers[key] = footer
-    return footer
+
+    return _footers.get((stored.name, stored.size, stored.version, checksum), read)

@@ -125,6 +125,10 @@ class FileSource(Source):
         """What may be misread in an indexed file, given its first two blocks. One process asks this of every file."""
         return ()
 
+    def _after_listing(self, files: list[StoredFile]) -> list[StoredFile]:
+        """The files to read, given all that the paths name. Every process calls it before it indexes or reads any."""
+        return files
+
     def _block_bytes(self, file: DataFile) -> int:
         """The block size to aim at. A small file gets small blocks, so that it too is spread over readers."""
         return min(max(file.stored.size // 64, 4 << 10), 128 << 10)
@@ -151,7 +155,7 @@ def list_files(source: FileSource, cache_dir: Path) -> list[StoredFile]:
     files = [file for file in found if file.size]
     if len(files) < len(found):
         refuse_empty_shards(found)
-    return files
+    return source._after_listing(files)  # noqa: SLF001
 
 
 def _whole_zips(source: FileSource) -> WholeZips:

@@ -1,0 +1,123 @@
+"""Arrow's IPC formats, which Feather and Hugging Face's `datasets` write."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
+
+from ...errors import DataError
+from ...sources.contract.index_key import IndexKey
+from ...sources.contract.indexing import Block
+from ...sources.contract.rows import Rows, concat
+from ...storage.datafile import DataFile
+from ...storage.discovery import find_files
+from ...storage.sizes import format_bytes
+from ...storage.stored import StoredFile
+from .saved_dataset import without_leftovers
+from .table_source import TableSource
+
+if TYPE_CHECKING:
+    from .buffers import BatchBuffers
+
+_WHOLE_BATCH = 6 << 20
+_JOINED_BLOCK = 1 << 20
+# A block costs time for each column, so it grows with their number, up to so many. A part of a batch costs most.
+_WIDEST = 32
+
+
+class Arrow(TableSource):
+    """A record is a dict of Python values, as pyarrow's `to_pylist()` gives them.
+
+    It reads Arrow's IPC file and stream formats, Feather version 2, and the folders of Hugging Face's `save_to_disk`.
+
+    Args:
+        paths: A path, glob, folder or URL, or a list of those.
+        columns: The top-level columns to read, in this order. Every file must have them. None means all.
+        partitioning: "hive" makes a column of the values in folder names, such as `lang=en/`.
+        **options: Those of `FileSource`.
+    """
+
+    suffixes = (".arrow", ".arrows", ".feather")
+    _index_key = IndexKey("lightning_shards.sources.arrow", ("columns",))
+    _format_name, _pyarrow_module = "Arrow", "pyarrow.ipc"
+    _joined_advice = (
+        "Some batches are large and compressed, and so can only be read from their start. Write the files with "
+        'compression="uncompressed", or with batches of about 4 MB or less: write_feather(..., chunksize=<rows>).'
+    )
+
+    def scan(self, file: DataFile) -> Iterator[Block]:
+        """A block is some neighbouring batches, or a part of one. Its `offset` is that of its first batch."""
+        selection = self._selection(file)
+        from .file import ArrowFile
+
+        arrow, target = ArrowFile(file.stored, selection, file.notes, self.max_record_bytes), self._block_bytes(file)
+        width = min(max(arrow.width(), 1), _WIDEST)
+        block, first, reached = Block(0, 0, 0), 0, 0
+        for batch, size in arrow.batches():
+            rows, offset = batch.rows, batch.offset
+            if size - (64 << 10) > rows * self.max_record_bytes:
+                raise self._too_large(file, f"the batch from row {first}")
+            if offset != reached or block.size + size > target * max(width // 4, 1):
+                yield block
+                block = Block(0, offset, 0, first)
+            whole, piece = (_WHOLE_BATCH, _JOINED_BLOCK) if batch.codec else (2 * target * width, target * width)
+            if size <= whole:
+                block, reached = block._replace(records=block.records + rows, size=block.size + size), batch.end
+            else:
+                file.notes.setdefault("first_rows", {})[str(offset)] = first
+                step, reached = -(-rows // -(-size // piece)), 0
+                for row in range(0, rows, step):
+                    count = min(step, rows - row)
+                    yield Block(count, offset, size * count // rows, first + row, joined=bool(batch.codec and row))
+            first += rows
+        yield block
+
+    def read_blocks(self, file: DataFile, blocks: Sequence[Block]) -> Iterator[Sequence[Any]]:
+        selection = self._selection(file)
+        from .faults import explained
+        from .file import ArrowFile
+        from .sizes import OversizeError
+
+        arrow = ArrowFile(file.stored, selection, file.notes, self.max_record_bytes)
+        batch: BatchBuffers | None = None
+        for block in blocks:
+            offset, first = block.offset, file.notes.get("first_rows", {}).get(str(block.offset), block.line)
+            parts, row, end = [], block.line, block.line + block.records
+            while row < end:
+                with explained(file.stored, f"the batch from row {first}"):
+                    if batch is None or batch.header.offset != offset:
+                        batch = arrow.open_batch(offset, end - row)
+                    stop = min(end, first + batch.header.rows)
+                    try:
+                        parts.append(arrow.read(batch, row - first, stop - first))
+                    except OversizeError as error:
+                        raise self._refusal(file, first + error.row, error.count) from None
+                offset, first, row = batch.header.end, stop, stop
+            yield _as_one(parts)
+
+    def _after_listing(self, files: list[StoredFile]) -> list[StoredFile]:
+        def find(path: str) -> list[StoredFile]:
+            return find_files([path], (), self._storage_options, self._retry_for)
+
+        return super()._after_listing(without_leftovers(files, self.paths, find))
+
+    def _refusal(self, file: DataFile, row: int, count: int) -> DataError:
+        if count == 1:
+            return self._too_large(file, f"row {row}")
+        return DataError(
+            f"{file.name}, rows {row} to {row + count - 1}: these are read together, and need far more memory than "
+            f"the other rows of their batch, and more than {format_bytes(self.max_record_bytes)}. Write the file with "
+            "fewer rows in a batch, or raise the limit: Arrow(..., max_record_bytes=...)."
+        )
+
+
+def _as_one(batches: list[Any]) -> Rows:
+    """A window is quickest if each of its blocks is one batch."""
+    import pyarrow as pa
+
+    from .rows import ArrowTable
+
+    if len(batches) > 1 and batches[0].num_columns:
+        # Their dictionaries may have too many values between them.
+        with suppress(pa.ArrowInvalid, pa.ArrowNotImplementedError):
+            batches = pa.Table.from_batches(batches).combine_chunks().to_batches()
+    return concat(list(map(ArrowTable, batches)))

@@ -1,0 +1,92 @@
+"""What `Parquet` and `Arrow` share: their options, and their need of pyarrow."""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import replace
+from importlib import import_module
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
+
+from ...checks import check_names
+from ...errors import DataError, OptionError, ShardsError
+from ...sources.contract.files import FileSource, Paths
+from ...sources.contract.indexing import Block
+from ...sources.contract.source import Index
+from ...storage.datafile import DataFile
+from ...storage.stored import StoredFile
+from .selection import ColumnSelection
+
+if TYPE_CHECKING:
+    from .hive import HivePartitions
+
+
+class TableSource(FileSource):
+    """A format of tables that pyarrow holds. A block's `line` is the number of its first row, from 0.
+
+    Args:
+        paths: A path, glob, folder or URL, or a list of those.
+        columns: The top-level columns to read, in this order. Every file must have them. None means all.
+        partitioning: "hive" makes a column of the values in folder names, such as `lang=en/`.
+        **options: Those of `FileSource`.
+    """
+
+    _format_name: ClassVar[str]
+    _pyarrow_module: ClassVar[str]
+    _joined_advice: ClassVar[str]
+    # Private, since indexes do not depend on them, and users' subclasses may have these names already.
+    _partitioning: str | None = None
+    _hive_partitions: "HivePartitions | None" = None
+
+    def __init__(
+        self,
+        paths: Paths,
+        columns: Sequence[str] | None = None,
+        *,
+        partitioning: Literal["hive"] | None = None,
+        **options: Any,
+    ) -> None:
+        super().__init__(paths, **options)
+        self.columns = check_names("columns", columns, '["text", "label"]')
+        if partitioning not in (None, "hive"):
+            raise OptionError(f'partitioning={partitioning!r} is unknown. Give "hive", or None.')
+        self._partitioning = partitioning
+
+    def index(self, cache_dir: Path) -> Index:
+        # With a cached index, nothing else would miss pyarrow before a worker does.
+        self._need_pyarrow()
+        index = replace(super().index(cache_dir), advice=self._joined_advice)
+        if self._hive_partitions is None:
+            return index
+        values = self._hive_partitions.describe([file.name for file in index.details.files])
+        digest = hashlib.blake2b(values.encode(), digest_size=8).hexdigest()
+        return replace(index, fingerprint={**index.fingerprint, "partitions": digest})
+
+    def locate_in(self, file: DataFile, block: Block, row: int) -> str:
+        return f"row {block.line + row}"
+
+    def _after_listing(self, files: list[StoredFile]) -> list[StoredFile]:
+        if self._partitioning:
+            self._need_pyarrow()
+            from .hive import HivePartitions
+
+            # A key's type depends on all files, and with sharding="files" no index has them all.
+            self._hive_partitions = HivePartitions(self.paths, [file.name for file in files])
+        return files
+
+    def _selection(self, file: DataFile) -> ColumnSelection:
+        """Raises if the file cannot be read at all."""
+        self._need_pyarrow()
+        if file.codec:
+            raise DataError(
+                f"{file.name} is wrapped in {file.codec}, but {self._format_name} is not read front to back. "
+                f"Decompress the file: {self._format_name} compresses its own columns."
+            )
+        return ColumnSelection(self.columns, self._hive_partitions.values(file.name) if self._hive_partitions else {})
+
+    def _need_pyarrow(self) -> None:
+        try:
+            import_module(self._pyarrow_module)
+        except ImportError as error:
+            raise ShardsError(
+                f"{self._format_name} needs pyarrow ({error}). Install it with `pip install pyarrow`."
+            ) from error
