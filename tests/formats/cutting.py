@@ -6,7 +6,8 @@ import pytest
 from hypothesis import strategies as st
 
 from lightning_shards.formats.json import array as json_array
-from lightning_shards.formats.text import lines
+from lightning_shards.formats.json import cursor
+from lightning_shards.formats.text import blanks, lines, paragraphs
 from tests.reading import indexed_of
 
 CUTS = st.tuples(st.integers(1, 20), st.integers(1, 20))
@@ -15,8 +16,8 @@ CUTS = st.tuples(st.integers(1, 20), st.integers(1, 20))
 @contextmanager
 def cut_small(source, chunk, block):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(lines, "_CHUNK", chunk)
-        patch.setattr(json_array, "_CHUNK", chunk)
+        for module in (lines, blanks, paragraphs, json_array, cursor):
+            patch.setattr(module, "_CHUNK", chunk)
         patch.setattr(source, "_block_bytes", lambda self, file: block)
         yield
 

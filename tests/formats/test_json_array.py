@@ -60,9 +60,6 @@ def test_a_folder_may_mix_arrays_and_lines(tmp_path):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        (json.dumps({"data": RECORDS}, indent=1), " holds a pretty-printed JSON object"),
-        ('{"data": [\n{"a": 1}\n]}', " holds a pretty-printed JSON object"),
-        ('{"a": 1,\n "b": 2}', " holds a pretty-printed JSON object"),
         ('[\n1,\n{"a": 2', ", line 2: the JSON array is never closed"),
         ("[", ", line 1: the JSON array is never closed"),
         ('[\n"a,\n"b",\n"c,\n"d"]', ", line 2: not valid JSON: a string is not closed"),

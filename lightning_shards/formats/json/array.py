@@ -1,4 +1,7 @@
-"""Finds where the elements of one JSON array begin and end, without parsing them."""
+"""Finds where the elements of one JSON array begin and end, without parsing them.
+
+`Cursor` can do so too, but cuts the text at other places, and stored checkpoints depend on the blocks made here.
+"""
 
 from collections.abc import Iterator
 from itertools import pairwise
@@ -9,10 +12,9 @@ from isal import isal_zlib
 
 from ...errors import DataError
 from ...plan.hashing import Ints
+from .lexer import Lexer
 
 _CHUNK = 1 << 20
-_IS_MARK = bytes(byte in b'"[]{},\r\n' for byte in range(256))
-_DEPTH_STEP = np.array([(byte in b"[{") - (byte in b"]}") for byte in range(256)], np.int8)
 
 
 class NotOneArray(Exception):
@@ -28,43 +30,29 @@ class Elements(NamedTuple):
     checksum: int
 
 
-class _Marks(NamedTuple):
+class _Ends(NamedTuple):
     ends: Ints
     """The commas between elements, and then the bracket that closes the array, if it is here."""
     closed: bool
     breaks_in_strings: Ints
 
 
-class _Lexer:
-    """Follows strings and nesting from just inside the array, a chunk at a time."""
-
-    def __init__(self) -> None:
-        self._depth, self._in_string, self._escaped = 1, False, False
-
-    def feed(self, data: bytes) -> _Marks:
-        if self._escaped and data[:1] in (b"\\", b'"'):
-            data = b"_" + data[1:]
-        if b"\\" in data:
-            data = data.replace(b"\\\\", b"__").replace(b'\\"', b"__")
-        self._escaped = data.endswith(b"\\")
-        places = np.flatnonzero(np.frombuffer(data.translate(_IS_MARK), bool))
-        if not len(places):
-            return _Marks(places, False, places)
-        marks = np.frombuffer(data, np.uint8)[places]
-        in_string = np.logical_xor.accumulate(marks == ord('"')) ^ self._in_string
-        depths = np.cumsum(_DEPTH_STEP[marks] * ~in_string, dtype=np.int64) + self._depth
-        self._depth, self._in_string = int(depths[-1]), bool(in_string[-1])
-        is_end = (marks == ord(",")) & (depths == 1) & ~in_string
-        closed = bool(depths.min() < 1)
-        stop = int(np.argmax(depths < 1)) + 1 if closed else len(places)
-        is_end[stop - 1] |= closed
-        is_break = in_string & (marks <= ord("\r"))
-        return _Marks(places[:stop][is_end[:stop]], closed, places[:stop][is_break[:stop]])
+def _find_ends(lexer: Lexer, data: bytes) -> _Ends:
+    """For a lexer that began just inside the array."""
+    _, places, marks, in_string, depths = lexer.feed(data)
+    if not len(places):
+        return _Ends(places, False, places)
+    is_end = (marks == ord(",")) & (depths == 1) & ~in_string
+    closed = bool(depths.min() < 1)
+    stop = int(np.argmax(depths < 1)) + 1 if closed else len(places)
+    is_end[stop - 1] |= closed
+    is_break = in_string & (marks <= ord("\r"))
+    return _Ends(places[:stop][is_end[:stop]], closed, places[:stop][is_break[:stop]])
 
 
 def split_elements(data: bytes) -> list[bytes]:
     """The elements of a block, in which each is followed by its comma or by the closing bracket."""
-    return [data[begin + 1 : end] for begin, end in pairwise([-1, *_Lexer().feed(data).ends.tolist()])]
+    return [data[begin + 1 : end] for begin, end in pairwise([-1, *_find_ends(Lexer(1), data).ends.tolist()])]
 
 
 def find_elements(stream: BinaryIO, name: str, newline: bytes) -> Iterator[Elements]:
@@ -74,11 +62,11 @@ def find_elements(stream: BinaryIO, name: str, newline: bytes) -> Iterator[Eleme
         raise NotOneArray
     first_line = line
     data, offset, line = _skip_space(stream, data[1:], offset + 1, line, newline)
-    lexer, checksum, empty = _Lexer(), 0, data.startswith(b"]")
+    lexer, checksum, empty = Lexer(1), 0, data.startswith(b"]")
     starts, lines = np.array([offset]), np.array([line])
     while data:
         checksum = isal_zlib.crc32(data, checksum)
-        ends, closed, breaks = lexer.feed(data)
+        ends, closed, breaks = _find_ends(lexer, data)
         if len(breaks):
             # Past this point strings and structure have changed places, so no later boundary can be trusted.
             line += data.count(newline, 0, breaks[0])

@@ -1,114 +1,289 @@
-"""JSON, a value to a line or one array to a file."""
+"""JSON: a value to a line, one array to a file, objects one after another, or the records inside one document."""
 
-import json
-from collections.abc import Iterator
+import io
+from bisect import bisect_left
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
+from itertools import accumulate, islice
 from typing import Any
 
 import msgspec
 import numpy as np
 
 from ...errors import DataError
+from ...sources.contract.doubt import Doubt
+from ...sources.contract.files import Paths
 from ...sources.contract.index_key import IndexKey
 from ...sources.contract.indexing import Block
 from ...sources.contract.source import decoder
 from ...storage.datafile import DataFile
 from ...storage.names import format_suffix
-from ..text.lines import WHITESPACE, LineSource, newline_of
-from .array import NotOneArray, find_elements, split_elements
+from ...storage.sizes import format_bytes
+from ..text.blanks import WHITESPACE
+from ..text.lines import LineSource, newline_of
+from .array import Elements, NotOneArray, find_elements, split_elements
+from .cursor import Cursor, Spans
+from .documents import is_spread, split_documents
+from .field import DOCUMENT, Field, parse_field, read_field, written
+from .members import MemberKeys, as_record
+from .outline import NO_OUTLINE, Outline, outline_of
+from .parsed_size import MOST_GROWTH, parses_to_more_than
 from .rows import JsonRows, decode_one
+from .values import parse_or_explain
 
 _HEAD = 1 << 16
+_LARGE_RECORD = 1 << 16
+# So much of a record that is too large is searched for the keys to name in the error.
+_SEARCHED = 16 << 20
+# A low max_record_bytes is meant for the text, so a record may always grow to this when it is parsed.
+_PARSED_BYTES_ALLOWED = 16 << 20
+_MOST_REPEATED_KEYS = 100_000
+# Indexes of the first release have no findings. So many of their files are opened at each start to make up for that.
+_MOST_OPENED = 16
+
+
+class _TooLargeError(DataError):
+    pass
 
 
 class JsonLines(LineSource):
     """A record is the parsed value of a line, as `json.loads` gives it. Blank lines are not records.
 
-    If a file holds one array and is not named `.jsonl` or `.ndjson`, its elements are the records.
+    If a file holds one array and is not named `.jsonl` or `.ndjson`, its elements are the records. If it holds
+    indented objects, each is a record.
+
+    Args:
+        paths: A path, glob or folder, or a list of those.
+        encoding: The encoding of files that have no byte order mark.
+        field: Where the records are in a file that is one document. "data" gives the elements of the array under
+            that key, and "a.b" goes deeper. "*" and "a.*" give each value of an object, with its key under
+            "__key__". "." says that the document itself is the record.
+        **options: Those of `FileSource`.
     """
 
     suffixes = (".jsonl", ".ndjson", ".json")
-    _index_key = IndexKey("lightning_shards.sources.json_lines")
+    _index_key = IndexKey("lightning_shards.sources.json_lines", ("encoding", "field"))
+    # Named so, since a subclass of a user's may have `field` or `_field`. Those stay its own, and in its index's name.
+    _json_field: str | None = None
+    _outlined: tuple[str, ...] = ()
+
+    def __init__(self, paths: Paths, *, encoding: str = "utf-8", field: str | None = None, **options: Any) -> None:
+        super().__init__(paths, encoding=encoding, **options)
+        if field not in (None, DOCUMENT):
+            parse_field(field)
+        self._json_field = field
+
+    def scan_options(self) -> dict[str, Any]:
+        return super().scan_options() | ({} if self._json_field is None else {"_json_field": self._json_field})
 
     def scan(self, file: DataFile) -> Iterator[Block]:
-        if format_suffix(file.name) not in (".jsonl", ".ndjson"):
-            offset = self._sniff(file)
-            with self._open_text(file, offset, _HEAD) as stream:
-                head = stream.read(_HEAD)
-            if head.lstrip().startswith(b"{"):
-                _refuse_spread_object(file, head)
-            elif head.lstrip()[:1] in b"[":
-                with suppress(NotOneArray):
-                    return iter(self._scan_array(file, offset, cr=b"\r" in head and b"\n" not in head))
-        return super().scan(file)
+        offset = self._sniff(file)
+        with self._open_text(file, offset, _HEAD) as stream:
+            head = stream.read(_HEAD)
+        return self._checked(file, offset, head, self._find_blocks(file, offset, head))
+
+    def read_blocks(self, file: DataFile, blocks: Sequence[Block]) -> Iterator[Sequence[Any]]:
+        found = self._read_members(file, blocks) if "keyed" in file.notes else super().read_blocks(file, blocks)
+        for block, records in zip(blocks, found, strict=True):
+            # `scan` has seen to this, unless the index is from the first release.
+            self._refuse_growth(file, block, records)
+            yield records
 
     def locate_in(self, file: DataFile, block: Block, row: int) -> str:
-        if "array" not in file.notes:
+        if _is_lines(file):
             return super().locate_in(file, block, row)
         (data,) = self._bytes_of(file, [block])
-        elements = split_elements(data)
-        start = sum(map(len, elements[: row + 1])) + row - len(elements[row].lstrip())
-        line = block.line + data.count(newline_of(file), 0, start)
+        offset, piece = self._pieces(file, block, data)[row]
+        start = offset + len(piece) - len(piece.lstrip())
+        line = block.line + data.count(newline_of(file), 0, start - block.offset)
         # A whole array may be on one line. Offsets into recoded text would match no editor's.
-        return f"line {line}" if "recode" in file.notes else f"line {line}, byte {block.offset + start}"
+        return f"line {line}" if "recode" in file.notes else f"line {line}, byte {start}"
 
     @decoder(bulk=lambda source, lines: JsonRows(list(lines), source.decode), random=False)
     def decode(self, raw: Any) -> Any:
         try:
             return decode_one(raw)
         except (ValueError, TypeError, msgspec.DecodeError, RecursionError):
-            # msgspec refuses some lines that json takes (NaN, lone surrogates), and explains less.
             text = self._text(raw)
-        try:
-            # Files joined with `cat` bring their byte order marks along.
-            return json.loads(text.removeprefix("\ufeff"))
-        except json.JSONDecodeError as error:
-            raise ValueError(_not_json(error)) from None
-        except RecursionError:
-            raise ValueError("the JSON value is nested too deeply") from None
+        return parse_or_explain(text)
+
+    def _doubts(self, file: DataFile, blocks: Sequence[Block]) -> Iterator[Doubt]:
+        if self._json_field is not None or [block.records for block in blocks] != [1] or "array" in file.notes:
+            return
+        if "outline" in file.findings:
+            outline = Outline(*file.findings["outline"])
+        elif "encoding" in file.notes and (file.name in self._outlined or len(self._outlined) < _MOST_OPENED):
+            self._outlined = tuple({*self._outlined, file.name})
+            outline = self._outline(file, blocks[0].offset, blocks[0].size)
+        else:
+            return
+        # A last shard of one line, such as {"tokens": [1, 2]}, is no cause for doubt.
+        if outline.shape and not (outline.shape == "lists" and _is_named_lines(file)):
+            text = f'{file.name} is read as one record, which is {outline.advice()} If it is one record, use field=".".'
+            yield Doubt(f"json {outline.shape}", text)
 
     def _blank_bytes(self, file: DataFile) -> bytes:
         return WHITESPACE
 
-    def _split(self, file: DataFile, data: bytes) -> list[bytes]:
-        return split_elements(data) if "array" in file.notes else super()._split(file, data)
+    def _skips_gaps(self, file: DataFile) -> bool:
+        return _is_lines(file)
 
-    def _scan_array(self, file: DataFile, offset: int, cr: bool) -> list[Block]:
+    def _split(self, file: DataFile, data: bytes) -> list[bytes]:
+        if _is_lines(file):
+            return super()._split(file, data)
+        return split_documents(data) if "documents" in file.notes else split_elements(data)
+
+    def _too_large(self, file: DataFile, place: str) -> DataError:
+        return _TooLargeError(*super()._too_large(file, place).args)
+
+    def _find_blocks(self, file: DataFile, offset: int, head: bytes) -> Iterator[Block]:
+        start, named_lines = head.lstrip()[:1], _is_named_lines(file)
+        if b"\r" in head and b"\n" not in head:
+            file.notes["cr"] = True
+        if self._json_field not in (None, DOCUMENT):
+            yield from self._scan_field(file, offset, parse_field(self._json_field))
+            return
+        may_be_spread = start == b"{" or (start == b"[" and self._json_field == DOCUMENT)
+        if may_be_spread and is_spread(head, newline_of(file), named_lines):
+            yield from self._scan_documents(file, offset)
+            return
+        if start in b"[" and not named_lines and self._json_field is None:
+            with suppress(NotOneArray):
+                yield from self._scan_array(file, offset)
+                return
+        # For lines, a LF that comes after the head counts too.
+        file.notes.pop("cr", None)
+        if b"\n" not in head and self._ends_lines_with_cr(file, offset):
+            file.notes["cr"] = True
+        yield from self._scan_lines(file, offset)
+
+    def _checked(self, file: DataFile, offset: int, head: bytes, blocks: Iterable[Block]) -> Iterator[Block]:
+        """Passes the blocks on, and then looks into those that are large, or that hold the file's only record."""
+        records, last, large = 0, None, []
+        try:
+            for block in blocks:
+                if block.records:
+                    records, last = records + block.records, block
+                    large += [block] * (block.size * MOST_GROWTH > self._most_parsed())
+                yield block
+            for _ in self.read_blocks(file, large) if large else ():
+                pass
+        except _TooLargeError as error:
+            may_wrap = self._json_field is None and records < 2 and "array" not in file.notes
+            outline = self._outline(file, offset, _SEARCHED) if may_wrap else NO_OUTLINE
+            raise DataError(f"{error} The file is {outline.advice()}" if outline.shape else str(error)) from None
+        if records == 1 and last and self._json_field is None and "array" not in file.notes:
+            outline = self._outline(file, last.offset, last.size, head[last.offset - offset :])
+            if outline.has_objects and "documents" in file.notes:
+                raise DataError(f'{file.name} holds {outline.advice()} If the file is one record, use field=".".')
+            file.findings["outline"] = list(outline)
+
+    def _outline(self, file: DataFile, offset: int, size: int, known: bytes = b"") -> Outline:
+        """`known` is the text from `offset` on, as far as it is at hand."""
+        if size <= len(known) and b"[" not in known and known.count(b"{") < 2:
+            return NO_OUTLINE
+        with io.BytesIO(known) if size <= len(known) else self._open_text(file, offset, size) as stream:
+            return outline_of(Cursor(stream, file, offset, offset + size), size > _LARGE_RECORD)
+
+    def _most_parsed(self) -> int:
+        return max(3 * self.max_record_bytes, _PARSED_BYTES_ALLOWED)
+
+    def _refuse_growth(self, file: DataFile, block: Block, records: Sequence[Any]) -> None:
+        limit = self._most_parsed()
+        for row, record in enumerate(records if block.size * MOST_GROWTH > limit else ()):
+            if isinstance(record, bytes) and parses_to_more_than(record, limit):
+                # A line that is all of its block is not read once more to be located.
+                alone = _is_lines(file) and len(record) == block.size
+                raise _TooLargeError(
+                    f"{file.name}, {f'line {block.line}' if alone else self.locate_in(file, block, row)}: a record of "
+                    f"{format_bytes(len(record))} holds so many values that it would take over {format_bytes(limit)} "
+                    f"once parsed. If that is right, raise the limit: {type(self).__name__}(..., max_record_bytes=...)."
+                )
+
+    def _blocks_of(self, file: DataFile, offset: int, found: Elements | Spans) -> Iterable[Block]:
+        too_long = np.flatnonzero(np.diff(found.starts, append=found.reached) > self.max_record_bytes + 1)
+        if len(too_long):
+            raise self._too_large(file, f"line {found.lines[too_long[0]]}")
+        return self._cut(file, offset, found.starts, found.lines, np.ones_like(found.starts[1:]))
+
+    def _scan_array(self, file: DataFile, offset: int) -> list[Block]:
         """A list, since only what follows the array shows that it was not the first of many lines."""
         blocks: list[Block] = []
+        file.notes["array"] = True
         with self._open_text(file, offset) as stream:
-            for found in find_elements(stream, file.name, b"\r" if cr else b"\n"):
-                too_long = np.flatnonzero(np.diff(found.starts, append=found.reached) > self.max_record_bytes + 1)
-                if len(too_long):
-                    raise self._too_large(file, f"line {found.lines[too_long[0]]}")
-                blocks += self._cut(file, offset, found.starts, found.lines, np.ones_like(found.starts[1:]))
-        file.notes.update(array=True, checksum=found.checksum)
-        if cr:
-            file.notes["cr"] = True
+            try:
+                for found in find_elements(stream, file.name, newline_of(file)):
+                    blocks += self._blocks_of(file, offset, found)
+            except NotOneArray:
+                del file.notes["array"]
+                raise
+        file.notes["checksum"] = found.checksum
         return blocks
 
+    def _scan_documents(self, file: DataFile, offset: int) -> Iterator[Block]:
+        with self._open_text(file, offset) as stream:
+            cursor = Cursor(stream, file, offset)
+            for spans in cursor.documents():
+                yield from self._blocks_of(file, 0, spans)
+        file.notes.update(documents=True, checksum=cursor.checksum)
 
-def _refuse_spread_object(file: DataFile, head: bytes) -> None:
-    """Tells an object that goes on over several lines from JSON lines whose first line is broken."""
-    lines = [line.strip() for line in head.splitlines() if line.strip()]
-    if len(lines) < 2 or (lines[0].endswith(b"}") and lines[1].startswith(b"{")):
-        return
-    if lines[0].endswith((b"{", b"[")) or (lines[0].endswith(b",") and not lines[1].startswith(b"{")):
-        raise DataError(
-            f"{file.name} holds a pretty-printed JSON object, not an array of records or a record to a line. "
-            "Write its records a line each, as `jq -c '.data[]'` does for those under the key \"data\"."
-        )
+    def _scan_field(self, file: DataFile, offset: int, field: Field) -> list[Block]:
+        """A list, since the key may come again."""
+
+        def read(depth: int) -> tuple[list[Block], MemberKeys | None]:
+            keys = MemberKeys(file.notes["encoding"]) if cursor.peek() == b"{" else None
+            blocks: list[Block] = []
+            for spans in cursor.items(depth):
+                blocks += self._blocks_of(file, 0, spans)
+                if keys:
+                    keys.add(spans)
+            return [block for block in blocks if block.records], keys
+
+        with self._open_text(file, offset) as stream:
+            cursor = Cursor(stream, file, offset)
+            if not cursor.peek():
+                return []
+            blocks, keys = read_field(cursor, field, read)
+        file.notes.update({"keyed" if keys else "array": True}, field=written(*field), checksum=cursor.checksum)
+        return self._without_replaced(file, blocks, keys) if keys else blocks
+
+    def _without_replaced(self, file: DataFile, blocks: list[Block], keys: MemberKeys) -> list[Block]:
+        """As in `json.loads`, only the last value of a key counts."""
+        if not (hashes := keys.repeated_hashes()):
+            return blocks
+        read = zip(blocks, self._bytes_of(file, blocks), strict=True)
+        members = (piece for block, data in read for piece in self._pieces(file, block, data))
+        replaced = sorted(islice(keys.replaced(members, hashes), _MOST_REPEATED_KEYS + 1))
+        if len(replaced) > _MOST_REPEATED_KEYS:
+            raise DataError(
+                f"{file.name}: over {_MOST_REPEATED_KEYS:,} values have a key that comes again, and would be lost. "
+                "Write the records as an array."
+            )
+        file.notes["replaced"] = replaced
+        return [block._replace(records=block.records - len(_replaced_in(file, block))) for block in blocks]
+
+    def _pieces(self, file: DataFile, block: Block, data: bytes) -> list[tuple[int, bytes]]:
+        """The offset and the text of each record of a block that is not lines."""
+        pieces, comma, replaced = self._split(file, data), "documents" not in file.notes, _replaced_in(file, block)
+        offsets = accumulate((len(piece) + comma for piece in pieces), initial=block.offset)
+        return [(offset, piece) for offset, piece in zip(offsets, pieces, strict=False) if offset not in replaced]
+
+    def _read_members(self, file: DataFile, blocks: Sequence[Block]) -> Iterator[Sequence[Any]]:
+        for block, data in zip(blocks, self._bytes_of(file, blocks), strict=True):
+            records = [as_record(member) for _, member in self._pieces(file, block, data)]
+            if len(records) != block.records:
+                raise file.stored.changed()
+            yield self._raw(file, records)
 
 
-def _not_json(error: json.JSONDecodeError) -> str:
-    text = error.doc.strip()
-    if not text:
-        return "not valid JSON: the array has a comma too many. Remove it"
-    if text in ("[", "{"):
-        return (
-            f"not valid JSON: {text!r} starts a value that goes on over several lines. Write each record on one "
-            "line (`jq -c`), or if the file is one array, name it .json"
-        )
-    place = max(error.pos - (len(error.doc) - len(error.doc.lstrip())), 0)
-    near = text[max(place - 40, 0) : place + 40]
-    return f"not valid JSON: {error.msg.removesuffix(' at')} at character {place + 1} of the record, in {near!r}"
+def _is_named_lines(file: DataFile) -> bool:
+    return format_suffix(file.name) in (".jsonl", ".ndjson")
+
+
+def _is_lines(file: DataFile) -> bool:
+    return not ("array" in file.notes or "keyed" in file.notes or "documents" in file.notes)
+
+
+def _replaced_in(file: DataFile, block: Block) -> set[int]:
+    offsets = file.notes.get("replaced", [])
+    return set(offsets[bisect_left(offsets, block.offset) : bisect_left(offsets, block.offset + block.size)])

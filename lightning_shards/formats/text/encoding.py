@@ -54,6 +54,7 @@ class TextSource(FileSource):
         """
         with open_bytes(file, 0, 4096) as stream:
             head = stream.read(4096)
+        _refuse_archive(file.name, head)
         if head.startswith(codecs.BOM_UTF8):
             file.notes["encoding"] = "utf-8"
             return len(codecs.BOM_UTF8)
@@ -82,17 +83,20 @@ class TextSource(FileSource):
     def _cut(self, file: DataFile, offset: int, starts: Ints, lines: Ints, counts: Ints) -> Iterator[Block]:
         """Groups the pieces between `starts`, which begin on `lines` and hold `counts` records, into blocks."""
         size = int(starts[-1] - starts[0])
-        parts = max(round(size / self._block_bytes(file)), 1)
-        if parts == 1 and len(starts) > 1 and starts[-2] < starts[-1]:
+        width = self._block_width(file, size)
+        if width == size and len(starts) > 1 and starts[-2] < starts[-1]:
             # The same as below. For a tiny file, those calls cost more than the rest of its scan.
             yield Block(int(counts.sum()), offset + int(starts[0]), size, int(lines[0]), "recode" in file.notes)
             return
-        width = -(-size // parts)
         firsts = np.flatnonzero(np.diff((starts[:-1] - starts[0]) // max(width, 1), prepend=-1))
         bounds = pairwise(np.append(starts[firsts], starts[-1]).tolist())
         records = np.add.reduceat(counts, firsts).tolist()
         for (begin, end), count, line in zip(bounds, records, lines[firsts].tolist(), strict=True):
             yield Block(count, offset + begin, end - begin, line, joined="recode" in file.notes)
+
+    def _block_width(self, file: DataFile, size: int) -> int:
+        """In `size` bytes, a block starts at the first record from each multiple of this on."""
+        return -(-size // max(round(size / self._block_bytes(file)), 1))
 
     def _bytes_of(self, file: DataFile, blocks: Sequence[Block]) -> Iterator[bytes]:
         """The bytes of each of these consecutive blocks."""
@@ -102,6 +106,18 @@ class TextSource(FileSource):
                 skip(stream, block.offset - at)
                 yield stream.read(block.size)
                 at = block.offset + block.size
+
+
+def _refuse_archive(name: str, head: bytes) -> None:
+    if head.startswith((b"PK\x03\x04", b"PK\x05\x06")):
+        raise DataError(
+            f"{name} is a zip archive, not text. If it holds data files, unpack it, or give it a name that ends in "
+            ".zip. If it is a spreadsheet, save it as CSV."
+        )
+    if head.startswith((b"ustar\x0000", b"ustar  \0"), 257):
+        raise DataError(
+            f"{name} is a tar archive, not text. Unpack it, or if each of its files is a sample, use Tar(path)."
+        )
 
 
 def not_decodable(error: UnicodeDecodeError, source: str) -> str:

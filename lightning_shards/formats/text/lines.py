@@ -2,22 +2,23 @@
 
 import io
 from collections.abc import Iterator, Sequence
-from functools import cache
 from typing import Any
 
 import numpy as np
 from isal import isal_zlib
-from numpy.typing import NDArray
 
 from ...plan.hashing import Ints
 from ...sources.contract.index_key import IndexKey
 from ...sources.contract.indexing import Block
-from ...storage.datafile import DataFile
+from ...storage.datafile import DataFile, skip
+from .blanks import WHITESPACE as WHITESPACE
+from .blanks import are_filled, count_filled_lines, count_lines, is_mostly_blank, split_at_gaps, without_long_gaps
 from .encoding import TextSource, not_decodable
 
-WHITESPACE = b" \t\n\r\v\f"
 _CHUNK = 1 << 20
 _PIECE = 120 << 10
+# In a compressed file, a block may span any amount of blank lines between its records.
+_MAY_BE_SPARSE = 4 << 20
 
 
 class LineSource(TextSource):
@@ -31,8 +32,10 @@ class LineSource(TextSource):
 
     def read_blocks(self, file: DataFile, blocks: Sequence[Block]) -> Iterator[Sequence[Any]]:
         blank = self._blank_bytes(file)
-        for block, data in zip(blocks, self._bytes_of(file, blocks), strict=True):
-            records = self._split(file, data)
+        for block, parts in zip(blocks, self._parts_of(file, blocks), strict=True):
+            records = self._split(file, parts[0][1])
+            for _, data in parts[1:]:
+                records += self._split(file, data)
             if len(records) != block.records and blank:
                 records = [record for record in records if record.lstrip(blank)]
             if len(records) != block.records:
@@ -40,20 +43,44 @@ class LineSource(TextSource):
             yield self._raw(file, records)
 
     def locate_in(self, file: DataFile, block: Block, row: int) -> str:
-        if blank := self._blank_bytes(file):
-            (data,) = self._bytes_of(file, [block])
+        if not (blank := self._blank_bytes(file)):
+            return f"line {block.line + row}"
+        (parts,) = self._parts_of(file, [block])
+        for line, data in parts:
             pieces = self._split(file, data)
-            place = [place for place, piece in enumerate(pieces) if piece.lstrip(blank)][row]
-            row = data.count(newline_of(file), 0, sum(map(len, pieces[:place])))
-        return f"line {block.line + row}"
+            places = [place for place, piece in enumerate(pieces) if piece.lstrip(blank)]
+            if row < len(places):
+                return f"line {line + data.count(newline_of(file), 0, sum(map(len, pieces[: places[row]])))}"
+            row -= len(places)
+        raise file.stored.changed()
 
     def _blank_bytes(self, file: DataFile) -> bytes:
         """A line made of only these bytes is not a record."""
         return b""
 
+    def _skips_gaps(self, file: DataFile) -> bool:
+        """Whether a line of whitespace is neither a record nor part of one."""
+        return False
+
+    def _parts_of(self, file: DataFile, blocks: Sequence[Block]) -> Iterator[list[tuple[int, bytes]]]:
+        """Each block's bytes with their first line: in one part, or in several around long runs of blank lines."""
+        if not self._skips_gaps(file) or max(block.size for block in blocks) < _MAY_BE_SPARSE:
+            yield from ([(block.line, data)] for block, data in zip(blocks, self._bytes_of(file, blocks), strict=True))
+            return
+        at = blocks[0].offset
+        with self._open_text(file, at, blocks[-1].offset + blocks[-1].size - at) as stream:
+            for block in blocks:
+                skip(stream, block.offset - at)
+                yield list(without_long_gaps(stream, block, newline_of(file)))
+                at = block.offset + block.size
+
     def _split(self, file: DataFile, data: bytes) -> list[bytes]:
         """Cuts a block into its records and blank lines, each with its ending."""
-        return split_lines(data, newline_of(file))
+        newline = newline_of(file)
+        if not (self._skips_gaps(file) and is_mostly_blank(data)):
+            return split_lines(data, newline)
+        runs = split_at_gaps(data, newline)
+        return [piece for run in runs for piece in ([run] if run.isspace() else split_lines(run, newline))]
 
     def _first_lines(self, file: DataFile, data: bytes, starts: Ints, line: int, final: bool) -> Ints:
         """Which of the lines at `starts` begin a record, for `scan`. The last one given is left for later."""
@@ -84,6 +111,11 @@ class LineSource(TextSource):
                 del fresh
                 if not data:
                     break
+                if len(data) <= limit and self._skips_gaps(file) and is_mostly_blank(data):
+                    used = len(data) if final else data.rfind(newline_of(file)) + 1
+                    yield from self._cut_sparse(file, offset, data[:used], line)
+                    offset, line, data = offset + used, line + count_lines(data, newline_of(file)), data[used:]
+                    continue
                 starts = line_starts(data, newline_of(file), final)
                 rows = self._first_lines(file, data, starts, line, final)
                 starts, numbers = starts[rows], rows + line
@@ -94,13 +126,21 @@ class LineSource(TextSource):
                 offset, line, data = offset + used, int(numbers[-1]), data[used:]
         file.notes["checksum"] = checksum
 
+    def _cut_sparse(self, file: DataFile, offset: int, data: bytes, line: int) -> Iterator[Block]:
+        """The blocks that `_cut` makes of these lines, with no work for each line."""
+        if data.isspace():
+            yield Block(0, offset, len(data))
+            return
+        newline, width, start = newline_of(file), self._block_width(file, len(data)), 0
+        while start < len(data):
+            end = data.find(newline, start - start % width + width - 1) + 1 or len(data)
+            piece = data[start:end]
+            yield Block(count_filled_lines(piece, newline), offset + start, len(piece), line, "recode" in file.notes)
+            start, line = end, line + count_lines(piece, newline)
+
     def _are_records(self, file: DataFile, data: bytes, starts: Ints) -> Ints:
         """1 for each record between two of the `starts`, and 0 for each blank line."""
-        blank, array = self._blank_bytes(file), np.frombuffer(data, np.uint8)
-        flags = np.ones(len(starts) - 1, np.int64)
-        for row in _byte_mask(blank)[array[starts[:-1]]].nonzero()[0].tolist():
-            flags[row] = bool(data[starts[row] : starts[row + 1]].lstrip(blank))
-        return flags
+        return are_filled(data, starts, self._blank_bytes(file)).astype(np.int64)
 
     def _ends_lines_with_cr(self, file: DataFile, offset: int) -> bool:
         """True if there is a CR but no LF, as far as one record may reach."""
@@ -133,11 +173,6 @@ def split_lines(data: bytes, newline: bytes) -> list[bytes]:
         return io.BytesIO(data).readlines()
     *lines, last = data.split(newline)
     return [line + b"\n" for line in lines] + ([last] if last else [])
-
-
-@cache
-def _byte_mask(chosen: bytes) -> NDArray[np.bool_]:
-    return np.isin(np.arange(256), list(chosen))
 
 
 def _to_utf8(line: bytes, encoding: str) -> bytes | UnicodeDecodeError:

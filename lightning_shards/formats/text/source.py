@@ -1,17 +1,83 @@
-"""Plain text, a line to a record."""
+"""Plain text, a line or a paragraph to a record."""
 
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, Literal
 
+import numpy as np
+
+from ...errors import DataError, OptionError
+from ...sources.contract.files import Paths
+from ...sources.contract.indexing import Block
 from ...sources.contract.source import decoder
-from .lines import LineSource
+from ...storage.datafile import DataFile
+from .blanks import WHITESPACE, split_at_gaps
+from .lines import LineSource, newline_of
+from .paragraphs import find_paragraphs
 
 
 class TextLines(LineSource):
-    """A record is a line as `str`, without its ending. Blank lines are records too."""
+    """A record is a line as `str`, without its ending. Blank lines are records too.
+
+    Args:
+        paths: A path, glob or folder, or a list of those.
+        encoding: The encoding of files that have no byte order mark.
+        records: With "paragraphs", a record is the lines between blank lines as one `str`, as a sentence is in a
+            CoNLL file. A line of only spaces and tabs is blank.
+        **options: Those of `FileSource`.
+    """
 
     suffixes = (".txt", ".text")
+    # Named so, since a subclass of a user's may have `records` or `_records`.
+    _text_records = "lines"
+
+    def __init__(
+        self,
+        paths: Paths,
+        *,
+        encoding: str = "utf-8",
+        records: Literal["lines", "paragraphs"] = "lines",
+        **options: Any,
+    ) -> None:
+        super().__init__(paths, encoding=encoding, **options)
+        if records not in ("lines", "paragraphs"):
+            raise OptionError(f'records={records!r} must be "lines" or "paragraphs".')
+        self._text_records = records
+
+    def scan_options(self) -> dict[str, Any]:
+        return super().scan_options() | ({} if self._text_records == "lines" else {"_text_records": self._text_records})
 
     @decoder(random=False)
     def decode(self, raw: Any) -> str:
         text = self._text(raw)
+        if self._text_records != "lines":
+            return text.replace("\r\n", "\n").removesuffix("\n")
         return text[:-1].removesuffix("\r") if text.endswith("\n") else text
+
+    def _scan_lines(self, file: DataFile, offset: int, line: int = 1) -> Iterator[Block]:
+        if self._text_records == "lines":
+            return super()._scan_lines(file, offset, line)
+        return self._scan_paragraphs(file, offset)
+
+    def _scan_paragraphs(self, file: DataFile, offset: int) -> Iterator[Block]:
+        # A paragraph of just the limit still has room for CRLF and a blank line.
+        limit = self.max_record_bytes + 4
+        with self._open_text(file, offset) as stream:
+            for found in find_paragraphs(stream, offset, newline_of(file)):
+                too_long = (np.diff(found.starts, append=found.reached) > limit) & np.append(found.counts > 0, True)
+                if too_long.any():
+                    error = self._too_large(file, f"line {found.lines[too_long.argmax()]}")
+                    raise DataError(f'{error} If no blank lines separate the records, leave out records="paragraphs".')
+                yield from self._cut(file, 0, found.starts, found.lines, found.counts)
+        file.notes.update(records=self._text_records, checksum=found.checksum)
+
+    def _blank_bytes(self, file: DataFile) -> bytes:
+        return b"" if self._text_records == "lines" else WHITESPACE
+
+    def _skips_gaps(self, file: DataFile) -> bool:
+        return self._text_records != "lines"
+
+    def _split(self, file: DataFile, data: bytes) -> list[bytes]:
+        if self._text_records == "lines":
+            return super()._split(file, data)
+        newline = newline_of(file)
+        return [piece.replace(newline, b"\n") for piece in split_at_gaps(data, newline)]

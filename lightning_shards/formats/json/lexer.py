@@ -1,0 +1,42 @@
+"""Follows the strings and the nesting of JSON text, a chunk at a time, without parsing it."""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ...plan.hashing import Ints
+
+_IS_MARK = bytes(byte in b'"[]{},\r\n' for byte in range(256))
+DEPTH_STEP = np.array([(byte in b"[{") - (byte in b"]}") for byte in range(256)], np.int8)
+
+
+class Marks(NamedTuple):
+    """The quotes, brackets, commas and line breaks of a chunk."""
+
+    masked: bytes
+    """The chunk, with other characters in place of escaped quotes and backslashes."""
+    places: Ints
+    marks: NDArray[np.uint8]
+    in_string: NDArray[np.bool_]
+    depths: Ints
+    """How many brackets are open just after each."""
+
+
+class Lexer:
+    def __init__(self, depth: int = 0) -> None:
+        self._depth, self._in_string, self._escaped = depth, False, False
+
+    def feed(self, data: bytes) -> Marks:
+        if self._escaped and data[:1] in (b"\\", b'"'):
+            data = b"_" + data[1:]
+        if b"\\" in data:
+            data = data.replace(b"\\\\", b"__").replace(b'\\"', b"__")
+        self._escaped = data.endswith(b"\\")
+        places = np.flatnonzero(np.frombuffer(data.translate(_IS_MARK), bool))
+        marks = np.frombuffer(data, np.uint8)[places]
+        in_string = np.logical_xor.accumulate(marks == ord('"')) ^ self._in_string
+        depths = np.cumsum(DEPTH_STEP[marks] * ~in_string, dtype=np.int64) + self._depth
+        if len(places):
+            self._depth, self._in_string = int(depths[-1]), bool(in_string[-1])
+        return Marks(data, places, marks, in_string, depths)

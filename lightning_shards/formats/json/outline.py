@@ -1,0 +1,100 @@
+"""What a file's only record looks like inside, to tell whether it more likely holds the records than is one."""
+
+from contextlib import suppress
+from typing import NamedTuple
+
+from ...errors import DataError
+from .cursor import Cursor
+from .field import listed, written
+
+_DEEPEST, _MOST_KEYS, _MOST_INNER_KEYS = 4, 2000, 100
+_MOST_NAMES = 11
+
+
+class Outline(NamedTuple):
+    shape: str
+    """Is "array" or "wrapper" for an array of objects, or an object with one in it. "lists" for an object of other
+    arrays. "keyed" for one of many keys or of objects that are alike, and "columns" if pandas numbered those.
+    Else empty."""
+    arrays: list[str]
+    """As values of `field`. Those that hold objects are first."""
+    has_objects: bool = False
+    """Whether any of those holds objects."""
+
+    def advice(self) -> str:
+        """What the record is, and how to read the records in it."""
+        if self.shape == "array":
+            return 'an array of objects. For its elements, use JsonLines(..., field="*").'
+        if self.shape == "columns":
+            return (
+                "an object of columns, as pandas' to_json writes by default. Write the rows with "
+                'to_json(path, orient="records", lines=True).'
+            )
+        if self.shape == "keyed":
+            return (
+                'an object that may hold records by key. For each of its values, use JsonLines(..., field="*"), or '
+                'field="data.*" for those under "data". If they are columns from pandas, write the rows with '
+                'to_json(path, orient="records", lines=True).'
+            )
+        return (
+            f"an object with {'arrays' if self.arrays[1:] else 'an array'} under {listed(self.arrays)}. If the records "
+            f"are in {'one of them' if self.arrays[1:] else 'it'}, name it: JsonLines(..., field={self.arrays[0]})."
+        )
+
+
+NO_OUTLINE = Outline("", [])
+
+
+def outline_of(cursor: Cursor, is_large: bool) -> Outline:
+    """Of the value at the cursor, as far as it is valid. Any arrays count in one that `is_large`."""
+    walk = _Walk(cursor)
+    with suppress(DataError):
+        if cursor.peek() == b"[":
+            cursor.enter_array()
+            return Outline("array", [], True) if cursor.peek() == b"{" else NO_OUTLINE
+        walk.object([])
+    paths = sorted(walk.of_objects, key=len) + sorted(walk.of_others, key=len)
+    arrays, has_objects = list(map(written, paths[:_MOST_NAMES])), bool(walk.of_objects)
+    if set(walk.starts) == {b"{"} and len(set(walk.first_keys)) == 1:
+        (first_key,) = set(walk.first_keys)
+        if first_key is not None and first_key.isdecimal():
+            return Outline("columns", arrays, has_objects)
+        if first_key is not None and len(walk.first_keys) > 1:
+            return Outline("keyed", arrays, has_objects)
+    if has_objects:
+        return Outline("wrapper", arrays, True)
+    # A record such as {"id": 1, "tags": ["a"]} is no cause for doubt.
+    if arrays and (is_large or set(walk.starts) <= {b"{", b"["}):
+        return Outline("lists", arrays)
+    return Outline("keyed", []) if is_large and walk.keys > _MOST_INNER_KEYS else NO_OUTLINE
+
+
+class _Walk:
+    def __init__(self, cursor: Cursor) -> None:
+        self._cursor, self.keys = cursor, 0
+        self.of_objects: list[list[str]] = []
+        self.of_others: list[list[str]] = []
+        self.starts: list[bytes] = []
+        """The first character of each outermost value."""
+        self.first_keys: list[str | None] = []
+        """Of those that are objects."""
+
+    def object(self, path: list[str]) -> str | None:
+        """Goes through an object, or leaves it early, and gives its first key."""
+        cursor, first = self._cursor, None
+        for number, key in enumerate(cursor.keys(len(path) + 1)):
+            first, start = key if first is None else first, cursor.peek()
+            self.keys += 1
+            if not path:
+                self.starts.append(start)
+            if start == b"[":
+                cursor.enter_array()
+                if (inner := cursor.peek()) != b"]":
+                    (self.of_objects if inner == b"{" else self.of_others).append([*path, key])
+            elif start == b"{" and len(path) + 1 < _DEEPEST:
+                inner_key = self.object([*path, key])
+                if not path:
+                    self.first_keys.append(inner_key)
+            if self.keys >= _MOST_KEYS or (path and number >= _MOST_INNER_KEYS):
+                break
+        return first
