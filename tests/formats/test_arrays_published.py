@@ -101,7 +101,8 @@ def test_columns_choose_the_arrays_of_a_npz_in_their_order(tmp_path, small_reads
     splits = save_splits(save, tmp_path / "a.npz")
     for names in ["x_train", "y_train"], ["y_test", "x_test"]:
         records = [dict(zip(names, row, strict=True)) for row in zip(*map(splits.get, names), strict=True)]
-        assert repr(read_all(source := Arrays(tmp_path, columns=names))) == repr(records)
+        source = Arrays(tmp_path, columns=names)
+        assert repr(read_all(source)) == repr(records)
         assert_right_on_ranks(source, records)
     whole = Arrays(tmp_path, "arrays", columns=["y_test", "x_train"])
     assert_same_rows(read_all(whole), [splits["y_test"], TOKENS])

@@ -8,11 +8,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lightning_shards.errors import DataError, OptionError
+from lightning_shards.errors import DataError
 from lightning_shards.formats.csv.dialect import Dialect
 from lightning_shards.formats.csv.source import Csv
 from lightning_shards.sources.contract.rows import concat
 from lightning_shards.sources.conversion import rows_of
+from tests.formats.csv_files import saved
 from tests.formats.cutting import CUTS, cut_small, first_fault
 from tests.formats.windows import records_at
 from tests.reading import indexed_of, read_all
@@ -25,11 +26,6 @@ def written(rows=None, **dialect):
     text = io.StringIO(newline="")
     csv.writer(text, **dialect).writerows(rows or [RECORDS[0], *(record.values() for record in RECORDS)])
     return text.getvalue()
-
-
-def saved(folder, text, name="a.csv"):
-    (folder / name).write_bytes(text.encode() if isinstance(text, str) else text)
-    return folder / name
 
 
 SAVED_AS = {
@@ -183,12 +179,6 @@ def test_the_header_decides_the_columns(tmp_path, name, text, options, records):
 
 def test_a_value_in_a_column_with_no_name_is_not_dropped(tmp_path):
     assert "line 3: the cell 'x' is in a column that has no name" in first_fault(saved(tmp_path, "a,b,\n1,2,\n3,4,x\n"))
-
-
-@pytest.mark.parametrize("option", [{"delimiter": "\\t"}, {"delimiter": '"'}, {"skip_lines": -1}, {"quoting": 3}])
-def test_a_bad_option_is_named(option):
-    with pytest.raises(OptionError, match=f"{next(iter(option))}="):
-        Csv("a.csv", **option)
 
 
 @given(

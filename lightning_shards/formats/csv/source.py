@@ -1,53 +1,60 @@
-"""Tables of text with a header: CSV and TSV."""
+"""Tables of text: CSV and TSV."""
 
-from collections.abc import Iterator, Sequence
-from itertools import pairwise, repeat
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from itertools import repeat
+from pathlib import Path
+from typing import Any
 
-import numpy as np
+from isal import isal_zlib
 
-from ...errors import DataError, OptionError
-from ...plan.hashing import Ints
+from ...errors import DataError, OptionError, ShardsError
+from ...sources.contract.doubt import Doubt
 from ...sources.contract.files import Paths
 from ...sources.contract.index_key import IndexKey
 from ...sources.contract.indexing import Block
-from ...sources.contract.source import decoder
+from ...sources.contract.rows import Rows
+from ...sources.contract.source import Index, decoder
 from ...storage.datafile import DataFile
-from ..text.encoding import not_decodable
-from ..text.lines import LineSource, line_starts, newline_of, split_lines
-from .dialect import Dialect, Span, dialect_of
+from ...storage.remote.file import RemoteFile
+from ..text import lines
+from ..text.lines import LineSource, newline_of
+from .doubts import header_doubts, note_quotes, quoting_doubts
 from .header import CsvHeader, HeaderFinder, newline_in
+from .options import TableOptions, checked_options
+from .schema import Schema, cells_of, check_columns, may_lack_quoting, schema_of
+from .splitter import LARGE, RowSplitter
 
 _HEAD = 1 << 16
 
 
-class _Schema(NamedTuple):
-    """What `decode` needs to know of a row's file."""
-
-    dialect: Dialect
-    encoding: str
-    names: list[str]
-    width: int
-    doubts_quotes: bool
-    """Many TSV writers quote nothing, so there even a well-formed pair of quotes may be text."""
-
-
 class Csv(LineSource):
-    """A record is a dict of `str` by column name. Blank rows and rows of only delimiters are not records.
+    """A record is a dict by column name, of `str` unless `types` is given. Blank rows are not records.
 
     Args:
         paths: A path, glob or folder, or a list of those.
-        delimiter: The character between cells. By default each file's `sep=` line or header decides among
-            comma, semicolon, tab and `|`.
-        skip_lines: The number of lines above the header. By default a title is skipped where it is plainly
-            one, and is an error where it may be.
-        quoting: False makes every `"` a plain character. True honours all well-formed quoting. The default
+        delimiter: The characters between cells, or "whitespace" for any run of spaces and tabs. By default each
+            file's `sep=` line or first row decides among comma, semicolon, tab and `|`.
+        skip_lines: The number of lines above the header, or without one, above the rows. By default a title above
+            a header is skipped where it is plainly one, and is an error where it may be.
+        quoting: False makes every quote a plain character. True honours all well-formed quoting. The default
             is as True, except where that would merge whole rows or cells of a tab-separated file.
+        quotechar: The character that encloses a cell.
+        escapechar: A character that makes the next one plain text, in quotes or not. Spark writes a backslash.
+        header: Whether each file's first row is a header. By default it is, unless `names` is given. With False
+            and no `names`, the keys are "0", "1" and so on.
+        names: A name for each column. With `header=True`, they replace the header's.
+        columns: The columns to take, in this order. Every file must have them, and the others are ignored.
+        fill: The text of each cell that a short row lacks. By default a short row is a bad record.
+        types: A NumPy number type for all columns, such as "float32", or a dict of those by column name. A row
+            with a cell that does not parse is a bad record. It needs pyarrow.
         **options: `encoding`, and those of `FileSource`.
     """
 
     suffixes = (".csv", ".tsv")
     _index_key = IndexKey("lightning_shards.sources.csv", ("delimiter", "skip_lines", "quoting"))
+    # One private attribute, because a subclass may well have a `columns` or `names` of its own.
+    _table_options = TableOptions()
 
     def __init__(
         self,
@@ -56,176 +63,161 @@ class Csv(LineSource):
         delimiter: str | None = None,
         skip_lines: int | None = None,
         quoting: bool | None = None,
+        quotechar: str = '"',
+        escapechar: str | None = None,
+        header: bool | None = None,
+        names: list[str] | None = None,
+        columns: list[str] | None = None,
+        fill: str | None = None,
+        types: str | dict[str, str] | None = None,
         **options: Any,
     ) -> None:
         super().__init__(paths, **options)
-        if delimiter is not None and not _is_delimiter(delimiter):
-            raise OptionError(f'delimiter={delimiter!r} must be one ASCII character, such as ";" or a tab.')
+        given = TableOptions(quotechar, escapechar, header, names, columns, fill, types)
+        self._table_options = checked_options(delimiter, given)
         if skip_lines is not None and (type(skip_lines) is not int or skip_lines < 0):
             raise OptionError(f"skip_lines={skip_lines!r} must be the number of lines above the header.")
         if quoting is not None and not isinstance(quoting, bool):
             raise OptionError(f"quoting={quoting!r} must be True, False or None. For csv.QUOTE_NONE, give False.")
         self.delimiter, self.skip_lines, self.quoting = delimiter, skip_lines, quoting
 
+    def scan_options(self) -> dict[str, Any]:
+        stated = self._table_options.stated()
+        return super().scan_options() | ({"table options": stated} if stated else {})
+
+    def index(self, cache_dir: Path) -> Index:
+        if self._table_options.types:
+            # Nothing else would miss pyarrow before a worker does.
+            _typed_blocks()
+        return super().index(cache_dir)
+
     def scan(self, file: DataFile) -> Iterator[Block]:
-        offset = self._sniff(file)
+        offset, options = self._sniff(file), self._table_options
         header, head = self._find_header(file, offset)
         if header is None:
             if self.skip_lines and head.strip():
-                raise DataError(f"{file.name} has no header after its first {self.skip_lines} lines. Lower skip_lines.")
+                missing = "header" if options.has_header else "row"
+                raise DataError(
+                    f"{file.name} has no {missing} after its first {self.skip_lines} lines. Lower skip_lines."
+                )
             return iter(())
-        # The notes are part of the fingerprint, and `quoting` changes what the same bytes mean.
+        check_columns(file.name, header.names, options)
+        # The notes are part of the fingerprint, and these options change what the same bytes mean.
         file.notes.update(header._asdict(), quoting=self.quoting)
-        return self._scan_lines(file, offset + header.end, head.count(newline_of(file), 0, header.end) + 1)
+        file.notes.update(options.stated())
+        return self._scan_rows(file, offset + header.end, head.count(newline_of(file), 0, header.end) + 1)
 
-    @decoder(random=False)
-    def decode(self, raw: Any) -> dict[str, str]:
+    def read_blocks(self, file: DataFile, blocks: Sequence[Block]) -> Iterator[Sequence[Any]]:
+        splitter = self._splitter(file)
+        with_bytes = zip(blocks, self._bytes_of(file, blocks), strict=True)
+
+        def rows_in(block: Block, data: bytes) -> list[bytes]:
+            rows = splitter.split(data)
+            if len(rows) != block.records:
+                rows = [row for row in rows if not splitter.schema.dialect.is_blank(row)]
+            if len(rows) != block.records:
+                raise file.stored.changed()
+            return rows
+
+        if self._table_options.types:
+            yield from _typed_blocks()(splitter.schema, with_bytes, rows_in)
+        else:
+            yield from (list(zip(repeat(splitter.schema), rows_in(block, data))) for block, data in with_bytes)
+
+    def _decode_all(self, raws: Sequence[Any]) -> Sequence[Any]:
+        if self._table_options.types:
+            return raws
+        return [dict(zip(schema.keys, cells_of(schema, row))) for schema, row in raws]  # noqa: B905 - as in `decode`
+
+    @decoder(bulk=_decode_all, random=False)
+    def decode(self, raw: Any) -> dict[str, Any]:
+        if self._table_options.types:
+            return raw  # It was parsed with its block.
         schema, row = raw
-        try:
-            text = row.decode(schema.encoding).rstrip("\r\n")
-        except UnicodeDecodeError as error:
-            raise ValueError(not_decodable(error, type(self).__name__)) from None
-        cells = schema.dialect.cells(text)
-        if len(cells) != len(schema.names):
-            cells = _fit(schema, text, cells)
-        return dict(zip(schema.names, cells))  # noqa: B905 - the lengths are equal, and a keyword slows the call
+        return dict(zip(schema.keys, cells_of(schema, row)))  # noqa: B905 - a keyword slows the call
+
+    def _doubts(self, file: DataFile, blocks: Sequence[Block]) -> Iterator[Doubt]:
+        if self._table_options.header is None and self._table_options.names is None:
+            yield from header_doubts(file)
+        if blocks and may_lack_quoting(self._schema(file).dialect, self.quoting):
+            # An index of the first release has no findings. Its first blocks stand for the file, if they are at hand.
+            if not file.findings and not isinstance(file.stored, RemoteFile):
+                for block, data in zip(blocks, self._bytes_of(file, blocks), strict=True):
+                    note_quotes(file, data, len(data), block.line)
+            yield from quoting_doubts(file)
 
     def _find_header(self, file: DataFile, offset: int) -> tuple[CsvHeader | None, bytes]:
-        head = b""
+        """With the whole lines that were read for it."""
+        head = rest = b""
+        limit, stated = self.max_record_bytes, (self.delimiter, self.quoting is not False, self._table_options)
         with self._open_text(file, offset, _HEAD) as stream:
             while True:
-                wanted = max(_HEAD, min(len(head), self.max_record_bytes + 1 - len(head)))
-                size = len(head)
-                head += stream.read(wanted)
-                final, full = len(head) < size + wanted, len(head) > self.max_record_bytes
-                newline = newline_in(head if final else head.rstrip(b"\r"))
-                lines = head if final else head[: head.rfind(newline) + 1]
-                finder = HeaderFinder(file.name, lines, newline, file.notes["encoding"], self.quoting is not False)
-                header = finder.find(self.delimiter, self.skip_lines)
+                size = len(head) + len(rest)
+                wanted = max(_HEAD, min(size, limit + 1 - size))
+                head, rest = b"".join([head, rest, stream.read(wanted)]), b""
+                final, full = len(head) < size + wanted, len(head) > limit
+                newline = newline_in(head if final else head.rstrip(b"\r"), *stated)
+                end = len(head) if final else head.rfind(newline) + 1
+                head, rest = head[:end], head[end:]
+                header = HeaderFinder(
+                    file.name, head, newline, file.notes["encoding"], *stated, limit, not (final or full)
+                ).find(self.skip_lines)
                 # A title shows only against the rows below it.
-                if final or (header and (full or lines.count(newline, header.end) > 3)):
+                if final or (header and (full or head.count(newline, header.end) > 3)):
                     break
                 if full:
-                    raise self._too_large(file, f"line {lines.count(newline) + 1}")
+                    raise self._too_large(file, f"line {head.count(newline) + 1}")
         if newline == b"\r":
             file.notes["cr"] = True
         return header, head
 
-    def _schema(self, file: DataFile) -> _Schema:
-        notes = file.notes
-        dialect = dialect_of(notes["delimiter"], self.quoting is not False, newline_of(file), notes["spaced"])
-        doubts_quotes = self.quoting is None and dialect.delimiter == "\t" and notes["width"] > 1
-        return _Schema(dialect, notes["encoding"], notes["names"], notes["width"], doubts_quotes)
+    def _scan_rows(self, file: DataFile, offset: int, line: int) -> Iterator[Block]:
+        """Reads in the steps of `_scan_lines`, which decide the blocks. But here one row may have millions of lines."""
+        splitter, step = self._splitter(file), lines._CHUNK  # noqa: SLF001 - the base class's
+        notes_quotes = may_lack_quoting(splitter.schema.dialect, self.quoting)
+        checksum, data, final = 0, b"", False
+        with self._open_text(file, offset) as stream:
+            while not final:
+                # Doubling keeps a long row from being searched over and over.
+                fresh = stream.read(max(step, min(len(data), splitter.limit + 1 - len(data))))
+                checksum, data, final = isal_zlib.crc32(fresh, checksum), data + fresh, not fresh
+                del fresh
+                used = 0
+                if len(data) > LARGE:
+                    for starts, first in splitter.rows_by_block(data, line, final, self._block_bytes(file)):
+                        count, begin, used = self._are_records(file, data, starts).sum(), used, int(starts[-1])
+                        yield Block(int(count), offset + begin, used - begin, first, "recode" in file.notes)
+                    next_line = line + data.count(newline_of(file), 0, used)
+                elif data:
+                    starts, numbers = splitter.rows(data, line, final)
+                    yield from self._cut(file, offset, starts, numbers, self._are_records(file, data, starts))
+                    used, next_line = int(starts[-1]), int(numbers[-1])
+                else:
+                    break
+                if notes_quotes:
+                    note_quotes(file, data, used, line)
+                offset, line, data = offset + used, next_line, data[used:]
+        file.notes["checksum"] = checksum
+
+    def _schema(self, file: DataFile) -> Schema:
+        return schema_of(file, self.quoting, self._table_options)
+
+    def _splitter(self, file: DataFile) -> RowSplitter:
+        # A row of just the limit still has room for CRLF.
+        return RowSplitter(file.name, self._schema(file), self.max_record_bytes + 2, partial(self._too_large, file))
 
     def _blank_bytes(self, file: DataFile) -> bytes:
         return self._schema(file).dialect.blank
 
-    def _raw(self, file: DataFile, records: list[bytes]) -> Sequence[Any]:
-        return list(zip(repeat(self._schema(file)), records))
-
     def _split(self, file: DataFile, data: bytes) -> list[bytes]:
-        schema, newline = self._schema(file), newline_of(file)
-        if not schema.dialect.quoting or b'"' not in data:
-            return split_lines(data, newline)
-        starts = line_starts(data, newline, final=True)
-        firsts = self._regular_first_lines(schema, data, starts)
-        if firsts is not None and firsts[-1] == len(starts) - 1:
-            return [data[start:end] for start, end in pairwise(starts[firsts].tolist())]
-        rows, at = [], 0
-        for span, is_row in self._spans(schema, data, len(data)):
-            if is_row:
-                rows += split_lines(data[at : span.start], newline)
-                rows.append(data[span.start : span.end])
-                at = span.end
-        return rows + split_lines(data[at:], newline)
-
-    def _first_lines(self, file: DataFile, data: bytes, starts: Ints, line: int, final: bool) -> Ints:
-        schema, stop = self._schema(file), int(starts[-1])
-        firsts = self._regular_first_lines(schema, data, starts)
-        if firsts is not None and (not final or firsts[-1] == len(starts) - 1):
-            return firsts
-        bounds = []
-        for span, is_row in self._spans(schema, data, stop):
-            start, end, closed = span
-            if is_row and not (schema.doubts_quotes and _lines_are_rows(schema, data, span)):
-                bounds += [start, end]
-                continue
-            place = f"line {line + np.searchsorted(starts, start)}"
-            if is_row:
-                raise DataError(
-                    f"{file.name}, {place}: a quote here is closed on a later line, but each of these lines is "
-                    "also a whole row. If quotes are plain text in this file, use Csv(..., quoting=False); if "
-                    "they enclose cells, quoting=True."
-                )
-            if not closed and not final and len(data) - start <= self.max_record_bytes + 2:
-                stop = start
-                break
-            too_long = (end if closed else len(data)) - start > self.max_record_bytes + 2
-            if too_long and not _lines_are_rows(schema, data, span):
-                error = self._too_large(file, place)
-                raise DataError(f"{error} If the quote that opens here is plain text, use quoting=False.")
-        inside = np.zeros(len(starts) + 1, np.int64)
-        rows = np.searchsorted(starts, bounds)
-        inside[rows[0::2] + 1] += 1
-        inside[rows[1::2]] -= 1
-        return np.flatnonzero((np.cumsum(inside[:-1]) == 0) & (starts <= stop))
-
-    def _regular_first_lines(self, schema: _Schema, data: bytes, starts: Ints) -> Ints | None:
-        """The lines that start outside quotes, or None if there is anything for `_spans` to weigh."""
-        quotes = schema.dialect.regular_quotes(data, int(starts[-1]))
-        if quotes is None:
-            return None
-        firsts = np.flatnonzero(np.searchsorted(quotes, starts) % 2 == 0)
-        longest = np.diff(starts[firsts], append=len(data)).max()
-        if len(firsts) < len(starts) and (schema.doubts_quotes or longest > self.max_record_bytes + 2):
-            return None
-        return firsts
-
-    def _spans(self, schema: _Schema, data: bytes, stop: int) -> Iterator[tuple[Span, bool]]:
-        """Each span, and whether it is one row. If not, its first line is a row and its quote a character.
-
-        Being one row depends only on the span's own bytes, so a block read alone splits as it did in `scan`.
-        """
-        dialect, at = schema.dialect, 0
-        while span := dialect.next_span(data, at, stop):
-            is_row = span.closed and span.end - span.start <= self.max_record_bytes + 2
-            if is_row and schema.doubts_quotes and _lines_are_rows(schema, data, span):
-                text = data[span.start : span.end].rstrip(b"\r\n").decode("latin-1")
-                is_row = len(dialect.cells(text)) == schema.width
-            yield span, is_row
-            at = span.end if is_row else dialect.line_end(data, span.start, stop)
+        return self._splitter(file).split(data)
 
 
-def _is_delimiter(text: object) -> bool:
-    return isinstance(text, str) and len(text) == 1 and text.isascii() and text not in '"\r\n'
+def _typed_blocks() -> Callable[..., Iterator[Rows]]:
+    try:
+        import pyarrow.csv  # noqa: F401
+    except ImportError as error:
+        raise ShardsError(f"Csv needs pyarrow for types= ({error}). Install it with `pip install pyarrow`.") from error
+    from .typed import typed_blocks
 
-
-def _lines_are_rows(schema: _Schema, data: bytes, span: Span) -> bool:
-    """Whether each line of the span, its quotes aside, has as many cells as the header."""
-    dialect, at = schema.dialect, span.start
-    delimiter = dialect.delimiter.encode()
-    while at < span.end:
-        end = dialect.line_end(data, at, span.end)
-        if data.count(delimiter, at, end) != schema.width - 1 and data[at:end].lstrip(dialect.blank):
-            return False
-        at = end
-    return schema.width > 1
-
-
-def _fit(schema: _Schema, text: str, cells: list[str]) -> list[str]:
-    """The cells of the named columns, from a row that has another number of them."""
-    named, delimiter = len(schema.names), schema.dialect.delimiter
-    if schema.doubts_quotes and len(cells) < named and "\n" not in text and text.count(delimiter) == schema.width - 1:
-        cells = text.split(delimiter)
-    if not named <= len(cells) <= schema.width:
-        cure = "Quote a cell that holds the delimiter" if len(cells) > named else "Add the missing cells"
-        raise ValueError(
-            f"the row has {len(cells)} {'cell' if len(cells) == 1 else 'cells'} where the header has {schema.width}: "
-            f"{text[:80]!r}. {cure}, or if the file is misread, set delimiter=, skip_lines= or quoting= on Csv"
-        )
-    if extra := next((cell for cell in cells[named:] if cell.strip()), None):
-        raise ValueError(
-            f"the cell {extra[:80]!r} is in a column that has no name. Name it in the header, or if the header is "
-            "further down, use Csv(..., skip_lines=...)"
-        )
-    return cells[:named]
+    return typed_blocks

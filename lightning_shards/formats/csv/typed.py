@@ -1,0 +1,114 @@
+"""Blocks as columns with types. Whichever way a block is split into cells, pyarrow parses every number."""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from ...sources.contract.indexing import Block
+from ...sources.contract.rows import Rows
+from ..arrow.rows import ArrowTable
+from .bad_rows import with_causes
+from .bulk import read_columns
+from .schema import Schema, cells_of
+
+# A call to pyarrow costs as much as parsing some 20 KB, so neighbouring blocks share one.
+_AT_ONCE = 1 << 20
+# pyarrow parses nothing that these refuse, and they spare an exception for each bad cell.
+_INTEGER = r"(?i)^[+-]?(\d+|0x[\da-f]+)$"
+_FLOAT = r"(?i)^[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|nan.*|inf.*)$"
+
+
+def typed_blocks(
+    schema: Schema, blocks: Iterable[tuple[Block, bytes]], rows_in: Callable[[Block, bytes], list[bytes]]
+) -> Iterator[Rows]:
+    """`rows_in` cuts a block into its rows."""
+    types = _types_of(schema)
+    for group in _groups(blocks):
+        data, count = b"".join(data for _, data in group), sum(block.records for block, _ in group)
+        causes: NDArray[np.object_] | None = None
+        if (batch := read_columns(schema, data, count, types)) is None:
+            causes = np.full(count, None)
+            if (texts := read_columns(schema, data, count, ("string",) * len(types))) is None:
+                texts = _split(schema, [row for pair in group for row in rows_in(*pair)], causes)
+            batch = _converted(texts, types, causes)
+        at = 0
+        for block, _ in group:
+            table = ArrowTable(batch.slice(at, block.records) if len(group) > 1 else batch)
+            yield table if causes is None else with_causes(table, causes[at : at + block.records])
+            at += block.records
+
+
+def _types_of(schema: Schema) -> tuple[str, ...]:
+    types = schema.options.types
+    if isinstance(types, dict):
+        return tuple(types.get(key, "string") for key in schema.keys)
+    return (types or "string",) * len(schema.keys)
+
+
+def _groups(blocks: Iterable[tuple[Block, bytes]]) -> Iterator[list[tuple[Block, bytes]]]:
+    group, size = [], 0
+    for block, data in blocks:
+        group.append((block, data))
+        size += len(data)
+        if size >= _AT_ONCE:
+            yield group
+            group, size = [], 0
+    if group:
+        yield group
+
+
+def _split(schema: Schema, rows: list[bytes], causes: NDArray[np.object_]) -> Any:
+    """A record batch of the cells that `decode` would give. It notes in `causes` why a row has none."""
+    table = []
+    for number, row in enumerate(rows):
+        try:
+            table.append(cells_of(schema, row))
+        except ValueError as error:
+            causes[number] = str(error)
+            table.append(["0"] * len(schema.keys))
+    return pa.RecordBatch.from_arrays([pa.array(cells, pa.string()) for cells in zip(*table, strict=True)], schema.keys)
+
+
+def _converted(texts: Any, types: tuple[str, ...], causes: NDArray[np.object_]) -> Any:
+    """The record batch with these types. It notes in `causes` each row's first cell that is no number."""
+    names, columns = texts.schema.names, texts.columns
+    for place, (name, kind, cells) in enumerate(zip(names, types, texts.columns, strict=True)):
+        if kind != "string":
+            columns[place], bad = _numbers(pc.ascii_trim(cells, " \t"), pa.type_for_alias(kind))
+            for row in bad:
+                causes[row] = causes[row] or _not_a_number(name, kind, cells[row])
+    return pa.RecordBatch.from_arrays(columns, names)
+
+
+def _numbers(texts: Any, kind: Any) -> tuple[Any, list[int]]:
+    """The numbers, with 0 for each text that is none, and the places of those."""
+    try:
+        return texts.cast(kind), []
+    except pa.ArrowInvalid:
+        good = pc.match_substring_regex(texts, _FLOAT if pa.types.is_floating(kind) else _INTEGER)
+    if refused := _refused(texts.filter(good), kind):
+        good = pc.and_not(good, pc.is_in(texts, pa.array(refused, pa.string())))
+    return pc.if_else(good, texts, "0").cast(kind), np.flatnonzero(~good.to_numpy(zero_copy_only=False)).tolist()
+
+
+def _refused(texts: Any, kind: Any) -> list[str]:
+    """pyarrow tells only whether all of them parse."""
+    try:
+        texts.cast(kind)
+    except pa.ArrowInvalid:
+        texts = texts.unique()
+        half = len(texts) // 2
+        return _refused(texts[:half], kind) + _refused(texts[half:], kind) if half else texts.to_pylist()
+    return []
+
+
+def _not_a_number(name: str, kind: str, cell: Any) -> str:
+    start = cell.as_buffer()[:80].to_pybytes().decode(errors="ignore")
+    return (
+        f"the cell {start!r} in column {name!r} is not a number of type {kind}. Correct it, or give the column another "
+        "type in Csv(..., types={...}), or none to keep it as text"
+    )
