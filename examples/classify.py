@@ -3,11 +3,11 @@
 python examples/classify.py fit --config examples/classify.yaml
 python examples/classify.py validate --config examples/classify.yaml --trainer.devices 3
 
-`fit` saves classifier.ckpt, and `validate` finds the same accuracy on any number of ranks. For your own files, add
-`--data.train train.csv --data.val test.csv`.
+`fit` saves classifier.ckpt, and `validate` finds the same accuracy on any number of ranks. A tenth of the file is
+held out for that. For your own file, add `--data.train train.csv`.
 
 It was written for Banking77, by Casanueva, Temcinas, Gerz, Henderson and Vulic (PolyAI, 2020), CC BY 4.0, from
-PolyAI-LDN/task-specific-datasets. Those files are sorted by label, and need no shuffling beforehand.
+PolyAI-LDN/task-specific-datasets. Its train.csv is sorted by label, and needs no shuffling or splitting beforehand.
 """
 
 import re
@@ -44,7 +44,7 @@ class Classifier(L.LightningModule):
     def validation_step(self, batch, batch_idx):
         self.count("validated", batch, batch_idx)
         accuracy = (self.scores(batch["bag"]).argmax(1) == self.labels_of(batch)).float().mean()
-        # The weight makes this the exact mean over the file, however it is split into ranks and batches.
+        # The weight makes this the exact mean over the split, however it is split into ranks and batches.
         weight = self.trainer.datamodule.batch_info(batch_idx).weight
         self.log("accuracy", accuracy, sync_dist=True, batch_size=weight)
 

@@ -8,5 +8,5 @@ trainer:
   logger: false
   enable_checkpointing: false
 data:
-  train: sample_data/topics-train.csv
-  val: sample_data/topics-val.csv
+  train: sample_data/topics-train.csv  # or Banking77's train.csv
+  val: 0.1

@@ -15,6 +15,7 @@ _HOMES = {
     "FileSource": "sources.contract.files",
     "FromDataset": "sources.from_dataset",
     "FromIterable": "sources.from_iterable",
+    "Holdout": "sources.holdout",
     "Index": "sources.contract.source",
     "JsonLines": "formats.json.source",
     "Mix": "sources.mix",
@@ -56,6 +57,7 @@ if TYPE_CHECKING:
     from .sources.contract.source import decoder as decoder
     from .sources.from_dataset import FromDataset as FromDataset
     from .sources.from_iterable import FromIterable as FromIterable
+    from .sources.holdout import Holdout as Holdout
     from .sources.mix import Mix as Mix
     from .sources.shared import Shared as Shared
     from .storage.datafile import DataFile as DataFile

@@ -8,6 +8,7 @@ from typing import IO, TYPE_CHECKING, Any, Literal, Self
 
 from lightning.pytorch import LightningDataModule
 
+from . import splits
 from .batching import packing, token_budget  # noqa: F401 - LightningCLI lists only the subclasses that are imported
 from .batching.policy import Batching, policy_of
 from .batching.rank_group import default_group
@@ -17,14 +18,14 @@ from .loading.doubts import warn_on_rank_zero
 from .loading.hooks import Hooks, Split
 from .loading.loader import BatchInfo, Loader
 from .loading.options import Options, default_seed
-from .loading.planned.opening import open_on_rank_zero
+from .loading.planned.opening import open_on_rank_zero, prepare
 from .loading.spec import Spec
 from .loading.standalone import HandRankedLoader, UnrankedLoader
 from .loading.summary import Summary, summarize
-from .sources.contract.source import Source
-from .sources.detect import Data, as_source
-from .splits import SPLITS, options_for, required_sets, sets_of, sets_of_stage
-from .storage import redact
+from .sources.contract.files import FileSource
+from .sources.detect import Data
+from .sources.holdout import Side
+from .splits import EvaluationSets, ManySets, OneSet
 from .storage.listings import listing_once
 from .trainer.guard import Guard
 from .trainer.hyperparameters import safe_copy, saved_objects, store_safely
@@ -33,19 +34,16 @@ from .trainer.run import Run
 from .trainer.tracker import Tracker
 from .trainer.train_loader import TrainLoader
 
-# Spelled out in types that LightningCLI's parser understands. As in `Paths`, Path must come last.
-OneSet = Source | str | list[str] | list[Path] | Path
-ManySets = Source | str | list[str] | list[Path] | dict[str, OneSet] | Path
-
 
 class ShardedDataModule(LightningDataModule):
     """Streams files into any number of ranks and workers: each record once, equal steps, exact resume.
 
     Args:
         train: A path, glob, folder or URL, a list of those, or a Source.
-        val: Like train, or a dict of those for one loader each.
+        val: Like train; or a share of train to hold out, as 0.1 or a Holdout; or a dict of those for one loader each.
         test: Like val.
-        predict: Like val.
+        predict: Like train, or a dict of those.
+        splits_from: A folder whose files or subfolders are named for their splits. It gives those not given here.
         batch_size: Records per batch on each rank.
         eval_batch_size: The same for val, test and predict. None means batch_size.
         num_workers: Workers per rank. The order of a shuffled epoch depends on it.
@@ -67,18 +65,21 @@ class ShardedDataModule(LightningDataModule):
         cache_dir: Where indexes go. None means the user's cache folder.
     """
 
+    splits_from: FileSource | str | Path | None = None
     _shards_guard: Guard | None = None
+    _shards_run: Run | None = None
     if not TYPE_CHECKING:
         __class__ = ChecksTheImport()
-        trainer = CallsOnSet(lambda self: self.__is_running() and self.__guard())
+        trainer = CallsOnSet(lambda self: self.trainer is not None and self.__is_running() and self.__guard())
 
     def __init__(
         self,
         train: OneSet | None = None,
-        val: ManySets | None = None,
-        test: ManySets | None = None,
+        val: EvaluationSets | None = None,
+        test: EvaluationSets | None = None,
         predict: ManySets | None = None,
         *,
+        splits_from: FileSource | str | Path | None = None,
         batch_size: int = 32,
         eval_batch_size: int | None = None,
         num_workers: int = 0,
@@ -108,12 +109,9 @@ class ShardedDataModule(LightningDataModule):
         self.shuffle, self.seed, self.shuffle_buffer, self.drop_last = shuffle, seed, shuffle_buffer, drop_last
         self.sharding, self.steps_per_epoch = sharding, steps_per_epoch
         self.batching, self.on_error, self.max_bad_share = batching, on_error, max_bad_share
-        self.restore_position, self.cache_dir = restore_position, cache_dir
-        self._shards_run: Run | None = None
+        self.splits_from, self.restore_position, self.cache_dir = splits_from, restore_position, cache_dir
         self._shards_tracker: Tracker | None = None
-        for split in SPLITS:
-            self.__options(split)
-            sets_of(self, split)
+        splits.check_splits(self)
 
     # Hooks to override. They run in the workers.
 
@@ -161,16 +159,17 @@ class ShardedDataModule(LightningDataModule):
         self, split: str, *, name: str | None = None, rank: int = 0, world_size: int = 1, epoch: int = 0
     ) -> Loader:
         """The batches that a rank would get, with no Trainer. `name` chooses from a dict of sets."""
-        spec = self.__spec_by_name(split, name, rank, world_size)
+        data = splits.set_named(self, split, name)
+        spec = self.__spec(Split(split, name), data, None, rank, world_size)
         if spec.dispatches and (group := default_group(rank, world_size)):
-            opened = open_on_rank_zero(required_sets(self, split)[name], spec.options, spec.hooks.split, group)
-            spec = replace(spec, given=opened)
-        warn_on_rank_zero([spec])
+            spec = replace(spec, given=open_on_rank_zero(data, spec.options, spec.hooks.split, group))
+        warn_on_rank_zero([spec], partial(splits.training_data, self))
         return HandRankedLoader(spec, epoch)
 
     def plan(self, split: str = "train", *, name: str | None = None, world_size: int = 1) -> Summary:
         """What a run would do with this split. Print it."""
-        return summarize(self.__spec_by_name(split, name, 0, world_size))
+        spec = self.__spec(Split(split, name), splits.set_named(self, split, name), None, 0, world_size)
+        return summarize(spec, partial(splits.training_data, self))
 
     def batch_info(self, batch_idx: int, dataloader_idx: int | None = None) -> BatchInfo:
         """Inside a `*_step`: the batch's `ids`, `is_padding` and `weight`. With several loaders, say which."""
@@ -205,8 +204,8 @@ class ShardedDataModule(LightningDataModule):
         if self.sharding == "files" or (self.sharding == "dispatch" and trainer and not trainer.is_global_zero):
             return
         with self.__guard().listings.in_use() if trainer else listing_once():
-            for split, data in sets_of_stage(self, trainer.state.fn if trainer else None):
-                as_source(data).index(self.__options(split).cache_path)
+            for split, data in splits.sets_of_stage(self, trainer.state.fn if trainer else None):
+                prepare(data, self.__options(split))
 
     def setup(self, stage: str | None = None) -> None:
         """Takes rank and world size from the Trainer, and sets its step limit. Without one, it only checks."""
@@ -216,21 +215,21 @@ class ShardedDataModule(LightningDataModule):
         if run is None and self.sharding == "dispatch":
             return  # The rank is not known yet, and only rank 0 may touch the data.
         with self.__guard().prepared_listings() if run else listing_once():
-            specs = [self.__spec(split, data, run) for split, data in sets_of_stage(self, stage)]
+            specs = [self.__spec(split, data, run) for split, data in splits.sets_of_stage(self, stage)]
             for spec in specs:
                 steps = spec.steps
                 if run is not None and spec.hooks.split == "train" and run.trainer.state.fn == "fit":
                     run.limit.set(spec.options.steps_per_epoch or steps)
             if run is None or run.trainer.is_global_zero:
-                warn_on_rank_zero(specs)
+                warn_on_rank_zero(specs, partial(splits.training_data, self))
         if run is not None:
             run.check_ranks_agree()
 
     # DeepSpeed asks for this loader in every stage, to learn the batch size.
-    @partial(Hideable, is_hidden=lambda self, trainer: trainer.state.fn != "fit" and self.train is None)
+    @partial(Hideable, is_hidden=lambda self, trainer: trainer.state.fn != "fit" and self.__lacks("train"))
     def train_dataloader(self) -> Any:
         run = self.__current_run()
-        spec = self.__spec(Split("train"), required_sets(self, "train")[None], run)
+        spec = self.__spec(Split("train"), splits.required_sets(self, "train")[None], run)
         if run is None:
             return UnrankedLoader(spec)
         if self._shards_tracker is None or run.trainer.state.fn != "fit":
@@ -273,10 +272,7 @@ class ShardedDataModule(LightningDataModule):
 
     def __str__(self) -> str:
         """Lightning's own would build the loaders, and read from them."""
-        given = {split: getattr(self, split) for split in SPLITS if getattr(self, split) is not None}
-        return (
-            f"{type(self).__name__}({', '.join(f'{split}={redact(repr(data)):.200}' for split, data in given.items())})"
-        )
+        return f"{type(self).__name__}({splits.describe_splits(self)})"
 
     def __getstate__(self) -> dict[str, Any]:
         """The hooks carry this object into spawned workers. Without this, the Trainer and the model go too."""
@@ -285,13 +281,19 @@ class ShardedDataModule(LightningDataModule):
     # The names below are mangled, so that they cannot clash with a subclass's.
 
     def __is_running(self) -> bool:
+        splits.check_initialized(self)
         trainer = self.trainer
         return trainer is not None and trainer.state.status == "running" and trainer.datamodule is self  # type: ignore[attr-defined]
 
     def __skips_validation(self, trainer: Any) -> bool:
         """Before `setup`, Lightning warns unless `val_dataloader` and `validation_step` are both there or missing."""
-        is_known = self._shards_run is not None or not has_validation_step(trainer)
-        return trainer.state.fn == "fit" and self.val is None and is_known
+        is_fit = trainer.state.fn == "fit" and self.val is None
+        return is_fit and (not has_validation_step(trainer) or (self._shards_run is not None and self.__lacks("val")))
+
+    def __lacks(self, split: str) -> bool:
+        """Before `setup`, `splits_from` may not have been downloaded yet."""
+        looks = self.splits_from is not None and self._shards_run is not None
+        return getattr(self, split) is None and not (looks and splits.sets_of(self, split))
 
     def __guard(self) -> Guard:
         trainer: Any = self.trainer
@@ -321,24 +323,19 @@ class ShardedDataModule(LightningDataModule):
 
     def __options(self, split: str) -> Options:
         overfits = self.__is_running() and getattr(self.trainer, "overfit_batches", 0) > 0
-        return options_for(self, split, overfits)
+        return splits.options_for(self, split, overfits)
 
-    def __spec(self, split: Split, data: Data, run: Run | None, rank: int = 0, world_size: int = 1) -> Spec:
+    def __spec(self, split: Split, data: Data | Side, run: Run | None, rank: int = 0, world_size: int = 1) -> Spec:
         options, hooks = self.__options(split), Hooks.of(self, ShardedDataModule, split)
         if run is None:
             return Spec(data, options, hooks, rank, world_size, self.__seed())
         return Spec(run.opened(split, data, options), options, hooks, run.rank, run.world_size, run.seed)
 
-    def __spec_by_name(self, split: str, name: str | None, rank: int, world_size: int) -> Spec:
-        sets = required_sets(self, split)
-        if name not in sets:
-            cure = "Leave name out." if None in sets else f"Pass one of {list(sets)} as name."
-            raise OptionError(f"The {split} data has no set named {name!r}. {cure}")
-        return self.__spec(Split(split, name), sets[name], None, rank, world_size)
-
     def __evaluation_loaders(self, split: str) -> Any:
         run = self.__current_run()
-        specs = {key: self.__spec(Split(split, key), data, run) for key, data in required_sets(self, split).items()}
+        specs = {
+            key: self.__spec(Split(split, key), data, run) for key, data in splits.required_sets(self, split).items()
+        }
         loaders = {key: run.adopt(Loader(spec)) if run else UnrankedLoader(spec) for key, spec in specs.items()}
         return loaders.get(None, loaders)
 

@@ -10,6 +10,7 @@ import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
 from .errors import OptionError, ResumeError
+from .loading.doubts import warn_on_rank_zero
 from .loading.hooks import Hooks, Split
 from .loading.options import Options
 from .loading.spec import Spec
@@ -59,6 +60,7 @@ class ShardedDataset(IterableDataset[Any]):
         self.rank, self.world_size = int(rank), int(world_size)
         # In shared memory, because a persistent worker never sees a changed attribute.
         self._epoch = torch.zeros((), dtype=torch.int64).share_memory_()
+        self._has_warned = torch.zeros((), dtype=torch.bool).share_memory_()
         self._restored: PassPosition | None = None
         self._reached: PassPosition | None = None
 
@@ -69,6 +71,10 @@ class ShardedDataset(IterableDataset[Any]):
         return self.__current_spec().length()
 
     def __iter__(self) -> Iterator[Any]:
+        worker = get_worker_info()
+        if (worker is None or worker.id == 0) and not self._has_warned:
+            self._has_warned.fill_(True)
+            warn_on_rank_zero([self.__current_spec()])
         if self.__current_spec().synced:
             raise OptionError(
                 "Data without a length needs the ranks to agree on each step, which a dataset in a DataLoader cannot "

@@ -1,17 +1,32 @@
 """The errors that this package raises. Each message says what happened, where, and what to do."""
 
+import re
+
 START_AFRESH = "To keep the weights and start the data afresh, pass restore_position=False."
+
+# What a terminal obeys and does not show, and the stand-ins for bytes of a file name that are not UTF-8.
+_UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    """As one line that stays text on a terminal, whatever a file is called."""
+    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
 class ShardsError(Exception):
     """The base of every error raised by `lightning_shards`."""
 
 
-class OptionError(ShardsError, ValueError):
+class _OneLineError(ShardsError):
+    def __str__(self) -> str:
+        return printable(super().__str__())
+
+
+class OptionError(_OneLineError, ValueError):
     """An option, or a combination of options, cannot work."""
 
 
-class DataError(ShardsError):
+class DataError(_OneLineError):
     """A file is missing, unreadable, malformed or has changed."""
 
 
@@ -27,7 +42,7 @@ class BadValuesError(ValueError):
         return str(next(iter(self.causes.values())))
 
 
-class ResumeError(ShardsError):
+class ResumeError(_OneLineError):
     """A saved position does not fit the data or the options."""
 
 

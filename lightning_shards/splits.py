@@ -1,42 +1,89 @@
 """The data and the options that a DataModule has for each split. Both are read anew, since users change them."""
 
+import os
+import re
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 from .checks import check_count
 from .errors import OptionError
 from .loading.hooks import Split
 from .loading.options import Options
+from .sources.contract.files import FileSource
+from .sources.contract.source import Source
 from .sources.detect import Data, check_data
+from .sources.found_splits import found_splits
+from .sources.holdout import AbstractHoldout, Holdout, Side, check_holdouts, is_holdout
+from .storage import redact
 
 SPLITS = ("train", "val", "test", "predict")
 _SPLITS_OF_STAGE = {"fit": ("train", "val"), "validate": ("val",), "test": ("test",), "predict": ("predict",)}
 
+Sets = dict[str | None, Data | Side]
 
-def sets_of(module: Any, split: str) -> dict[str | None, Data]:
+# Spelled out in types that LightningCLI's parser understands. As in `Paths`, Path must come last. str comes
+# before float, which would take a folder named "2024".
+OneSet = Source | str | list[str] | list[Path] | Path
+OneEvaluationSet = Source | str | list[str] | list[Path] | float | AbstractHoldout | Path
+ManySets = Source | str | list[str] | list[Path] | dict[str, OneSet] | Path
+EvaluationSets = Source | str | list[str] | list[Path] | float | AbstractHoldout | dict[str, OneEvaluationSet] | Path
+
+
+def check_initialized(module: Any) -> None:
+    if "_shards_tracker" not in vars(module):
+        raise OptionError(
+            f"{type(module).__name__}.__init__ has not called super().__init__(train=..., ...), which sets the "
+            "DataModule up. Call it first."
+        )
+
+
+def check_splits(module: Any) -> None:
+    """Refuses what cannot work, without touching a file."""
+    for split in SPLITS:
+        options_for(module, split, overfits=False)
+        _given(module, split)
+    check_holdouts(_holdout(module, "val"), _holdout(module, "test"))
+    _folder_of_splits(module)
+
+
+def sets_of(module: Any, split: str) -> Sets:
     """By name. A split that was not given as a dict has one set, named None, or none."""
-    if split not in SPLITS:
-        raise OptionError(f"There is no split {split!r}. The splits are {', '.join(SPLITS)}.")
-    given = getattr(module, split)
-    if isinstance(given, Mapping) and split == "train":
-        raise OptionError("train takes no dict. Give a list of paths, a Mix(parts=...) or an Aligned(parts=...).")
-    sets = dict(given) if isinstance(given, Mapping) else {} if given is None else {None: given}
-    for data in sets.values():
-        check_data(data, split)
+    sets = _given_or_found(module, split)
+    val, test = _holdout(module, "val"), _holdout(module, "test")
+    if split == "train" and (val or test):
+        return {name: Side(data, split, val, test) for name, data in sets.items()}
+    for name, data in sets.items():
+        if isinstance(data, Holdout):
+            sets[name] = Side(training_data(module), split, val, test)
     return sets
 
 
-def sets_of_stage(module: Any, stage: str | None) -> Iterator[tuple[Split, Data]]:
+def training_data(module: Any) -> Data | None:
+    """All of it, with what is held out."""
+    return _given_or_found(module, "train").get(None)
+
+
+def sets_of_stage(module: Any, stage: str | None) -> Iterator[tuple[Split, Data | Side]]:
     """Those of all splits, if the stage is not one of Lightning's."""
     for split in _SPLITS_OF_STAGE.get(stage or "", SPLITS):
         for name, data in sets_of(module, split).items():
             yield Split(split, name), data
 
 
-def required_sets(module: Any, split: str) -> dict[str | None, Data]:
+def required_sets(module: Any, split: str) -> Sets:
     if sets := sets_of(module, split):
         return sets
-    raise OptionError(f"{type(module).__name__} has no {split} data. Pass {split}=..., or set self.{split}.")
+    searched = "" if module.splits_from is None else f" splits_from={_shown(module.splits_from)} gives none."
+    raise OptionError(f"{type(module).__name__} has no {split} data.{searched} Pass {split}=..., or set self.{split}.")
+
+
+def set_named(module: Any, split: str, name: str | None) -> Data | Side:
+    sets = required_sets(module, split)
+    if name not in sets:
+        cure = "Leave name out." if None in sets else f"Pass one of {list(sets)} as name."
+        raise OptionError(f"The {split} data has no set named {name!r}. {cure}")
+    return sets[name]
 
 
 def options_for(module: Any, split: str, overfits: bool) -> Options:
@@ -47,3 +94,74 @@ def options_for(module: Any, split: str, overfits: bool) -> Options:
         check_count("eval_batch_size", module.eval_batch_size, 1)
     batch_size = module.eval_batch_size or module.batch_size
     return Options.of(module, batch_size=batch_size, shuffle=False, drop_last=False, steps_per_epoch=None)
+
+
+def describe_splits(module: Any) -> str:
+    given = {name: getattr(module, name) for name in (*SPLITS, "splits_from")}
+    return ", ".join(f"{name}={_shown(data)}" for name, data in given.items() if data is not None)
+
+
+def _shown(data: object) -> str:
+    return f"{redact(repr(data)):.200}"
+
+
+def _given(module: Any, split: str) -> dict[str | None, Any]:
+    check_initialized(module)
+    if split not in SPLITS:
+        raise OptionError(f"There is no split {split!r}. The splits are {', '.join(SPLITS)}.")
+    given = getattr(module, split)
+    if isinstance(given, Mapping) and split == "train":
+        raise OptionError("train takes no dict. Give a list of paths, a Mix(parts=...) or an Aligned(parts=...).")
+    sets = dict(given) if isinstance(given, Mapping) else {} if given is None else {None: given}
+    for name, data in sets.items():
+        if split in ("val", "test") and _is_share_as_text(data):
+            sets[name] = Holdout(float(data))
+        elif not is_holdout(data):
+            check_data(data, split)
+        elif split in ("val", "test"):
+            sets[name] = data if isinstance(data, Holdout) else Holdout(data)
+        else:
+            raise OptionError(
+                f"{split}={data!r} cannot be: only val and test take a share, which they hold out of train."
+            )
+    return sets
+
+
+def _is_share_as_text(data: object) -> bool:
+    """LightningCLI gives `--data.val=0.1` as text. A file or folder of that name stays a path."""
+    return isinstance(data, str) and re.fullmatch(r"0?\.[0-9]+", data) is not None and not os.path.lexists(data)
+
+
+def _holdout(module: Any, split: str) -> Holdout | None:
+    holdouts = [data for data in _given(module, split).values() if isinstance(data, Holdout)]
+    if len(holdouts) > 1:
+        raise OptionError(f"{split} has {len(holdouts)} holdouts. Give val and test one each at most.")
+    return holdouts[0] if holdouts else None
+
+
+def _given_or_found(module: Any, split: str) -> dict[str | None, Any]:
+    sets, folder = _given(module, split), _folder_of_splits(module)
+    if getattr(module, split) is not None or folder is None or split == "predict":
+        return sets
+    # A run looks once, so that all its loaders have the same files.
+    run = module._shards_run  # noqa: SLF001 - the DataModule's, whose part this module is
+    known = run.found_splits if run else {}
+    if folder not in known:
+        known[folder] = found_splits(folder)
+    return {None: known[folder][split]} if split in known[folder] else {}
+
+
+def _folder_of_splits(module: Any) -> Any:
+    folder = module.splits_from
+    if isinstance(folder, FileSource) and len(folder.paths) > 1:
+        raise OptionError(f"splits_from takes one folder, and {folder!r} has several paths.")
+    if not isinstance(folder, str | os.PathLike | FileSource | None):
+        raise OptionError(
+            f'splits_from takes a folder, or a file format such as Csv("folder", ...), not {type(folder).__name__}.'
+        )
+    if folder is not None and module.sharding == "dispatch":
+        raise OptionError(
+            'Every rank looks into splits_from, and with sharding="dispatch" only rank 0 may. Give the paths as '
+            "train=, val= and test=."
+        )
+    return folder

@@ -91,8 +91,8 @@ def test_a_config_resumes_within_an_epoch(run, tmp_path):
 
 
 def test_the_classifier_scores_the_same_on_other_ranks(run):
-    result = "validated on 101 records: accuracy 100.00%"
-    assert f"trained on 1,000 records in the last epoch\n{result}" in run("classify", "fit")
+    result = "validated on 100 records: accuracy 100.00%"
+    assert f"trained on 900 records in the last epoch\n{result}" in run("classify", "fit")
     assert result in run("classify", "validate", "--trainer.devices=3", ranks=3)
 
 

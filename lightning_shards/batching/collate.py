@@ -38,6 +38,8 @@ def collate(samples: Sequence[Any], field: str = "sample") -> Any:
     kind = type(first)
     if kind is str or kind is bytes:
         return samples
+    if first is None and _is_text_with_nulls(samples, field):
+        return samples
     if field == "sample" and type(None) in map(type, samples):
         raise CollateError("A sample is None. Does `transform` lack a return? To leave records out, override `keep`.")
     try:
@@ -62,6 +64,12 @@ def collate(samples: Sequence[Any], field: str = "sample") -> Any:
     except (TypeError, ValueError, RuntimeError, OverflowError) as error:
         kinds = " and ".join(sorted({type(sample).__name__ for sample in samples}))
         raise _failure(f"{field} ({kinds}): {error}") from error
+
+
+def _is_text_with_nulls(samples: Sequence[Any], field: str) -> bool:
+    """Text stays a list whatever else it holds, so a null must not fail for coming first."""
+    first = next((sample for sample in samples if sample is not None), None)
+    return field != "sample" if first is None else isinstance(first, str | bytes)
 
 
 def _stack_arrays(arrays: Sequence[Any]) -> torch.Tensor:

@@ -23,6 +23,7 @@ SOURCE_OPTIONS = {
     "records": ("arrays",),
     "max_record_bytes": tuple(FORMATS),
     "storage_options": tuple(FORMATS),
+    "unpack": tuple(FORMATS),
 }
 
 
@@ -89,6 +90,7 @@ def _add_data(command: ArgumentParser) -> None:
     add("--columns", type=lambda text: text.split(","), metavar="A,B", help="parquet: the columns to read")
     add("--records", choices=["rows", "arrays"], help="arrays: whether a record is a row or a whole array")
     add("--max-record-bytes", metavar="SIZE", help="a larger record is refused (default: 256MB)")
+    add("--unpack", action="store_true", default=None, help="read from uncompressed copies in the cache")
     add("--storage-options", type=_json_object, metavar="JSON", help="for URLs: fsspec's arguments; needs --format")
 
 

@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from ..errors import OptionError
-from ..storage import cache_folder, node_store
+from ..storage import cache_folder, node_store, unpacked
 from ..storage.packs import PACK_NAME
 from ..storage.sizes import format_bytes
 from .data import cache_of
@@ -20,6 +20,9 @@ _KINDS = {
     "indexes": ("index-v[0-9]*/**/*", rf"[0-9a-f]{{32}}\.index|{PACK_NAME.pattern}"),
     "seek_tables": ("index-v[0-9]*/*", r"[0-9a-f]{32}\.seek"),
     "drafts": ("index-v[0-9]*/drafts/*", r"tmp\w{8}\.tmp"),
+    "holdout_fields": ("fields-v[0-9]*/*", r"[0-9a-f]{32}\.npy"),
+    "unpacked_copies": ("unpacked-v[0-9]*/*", unpacked.COPY_NAME),
+    "unpacked_drafts": ("unpacked-v[0-9]*/*", unpacked.DRAFT_NAME),
     "remote_pages": ("remote-v[0-9]*/[0-9a-f][0-9a-f]/*", r"[0-9a-f]{30}"),
     "shared_stores": ("shared-[0-9]*/*@*/*", r"[0-9a-f]+\.(items|draft)"),
 }
@@ -62,10 +65,10 @@ def _usage(folder: Path) -> dict[str, dict[str, int]]:
 
 def _clear(folder: Path) -> Iterator[str]:
     """Yields what went wrong. Locks and folders stay, since a running job counts on them."""
-    for kind in "indexes", "seek_tables", "drafts", "remote_pages":
-        for path, _, age in _files(folder, kind):
+    for kind in _KINDS:
+        for path, _, age in _files(folder, kind) if kind != "shared_stores" else ():
             try:
-                if kind != "drafts" or age > cache_folder.ABANDONED_AFTER:
+                if not kind.endswith("drafts") or age > cache_folder.ABANDONED_AFTER:
                     path.unlink(missing_ok=True)
             except OSError as error:
                 yield f"{path}: {error.strerror}"

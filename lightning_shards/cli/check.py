@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ..errors import DataError
+from ..errors import DataError, printable
 from ..sources.contract.source import Source
 from ..sources.doubts import doubts_about, warn_of
 from ..sources.file_list import FileList
@@ -45,7 +45,7 @@ class _Findings:
             if sys.stdout.isatty():
                 # Wipes the progress bar. tqdm's own way redraws it after every line, even into a log.
                 print("\r\x1b[K", end="")
-            say(message)
+            say(printable(message))
 
 
 def run(args: Namespace) -> Report:
@@ -58,7 +58,7 @@ def run(args: Namespace) -> Report:
                 try:
                     _check_file(indexed, file, start, stop, findings, bar)
                 except (DataError, OSError) as error:
-                    findings.add_file(str(error) if file in str(error) else f"{file}: {error}")
+                    findings.add_file(str(error) if printable(file) in printable(str(error)) else f"{file}: {error}")
     if not findings.records and not findings.bad_files:
         raise DataError(f"{sources[0].label} holds no records.")
     verdict = f"Checked {counted(findings.records, 'record')}: {f'{findings.bad:,}' if findings.bad else 'none'} bad."

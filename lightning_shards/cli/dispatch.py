@@ -8,7 +8,7 @@ from argparse import Namespace
 from collections.abc import Sequence
 from importlib import import_module
 
-from ..errors import OptionError, ShardsError
+from ..errors import OptionError, ShardsError, printable
 from .arguments import flag_hint, parser
 from .output import Report, say
 
@@ -34,7 +34,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 def _run(args: Namespace) -> int:
     try:
         with warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_, **__: say(f"warning: {message}", sys.stderr)
+            warnings.showwarning = lambda message, *_, **__: say(printable(f"warning: {message}"), sys.stderr)
             report: Report = import_module(f".{args.command}", __package__).run(args)
     except Exception as error:
         if args.traceback or isinstance(error, BrokenPipeError):
@@ -50,5 +50,5 @@ def _run(args: Namespace) -> int:
 
 def _explained(error: Exception) -> str:
     if isinstance(error, ShardsError | OSError):
-        return "\n".join(filter(None, [str(error), flag_hint(str(error))]))
-    return f"{type(error).__name__}: {error}\nRun again with --traceback to see where."
+        return "\n".join(filter(None, [printable(str(error)), flag_hint(str(error))]))
+    return f"{type(error).__name__}: {printable(str(error))}\nRun again with --traceback to see where."

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from ..errors import DataError
+from ..errors import DataError, printable
 from ..sources.file_list import FileList
 from .arguments import flag_hint
 from .data import Bad, cache_of, decode, source_of
@@ -24,7 +24,7 @@ def run(args: Namespace) -> Report:
     if not found:
         raise DataError(f"{files.source!r} holds no records.")
     failed = any(type(record) is Bad for _, record in found)
-    text = "\n".join(f"{location}\n  " + "\n  ".join(_lines(record)) for location, record in found)
+    text = "\n".join("\n  ".join(map(printable, [location, *_lines(record)])) for location, record in found)
     listed = [
         {"location": location} | ({"error": record.cause} if type(record) is Bad else {"record": _for_json(record)})
         for location, record in (found if args.json else [])

@@ -1,16 +1,34 @@
 """Warns of what a run may get wrong: the sources' doubts, and those that only the plan or the other splits show."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 
+from ..sources.detect import Data
 from ..sources.doubts import doubts_about, warn_of
+from ..sources.overlap import files_in_both
+from .mixing import mixing_doubts
 from .planned.opening import OnRankZero
 from .spec import Spec
 
-
-def doubts_of(specs: Sequence[Spec]) -> list[str]:
-    opened = [spec.opened for spec in specs if not isinstance(spec.opened, OnRankZero)]
-    return list(dict.fromkeys(text for data in opened for text in doubts_about(data)))
+# Gives the training data, if there is any.
+TrainingData = Callable[[], Data | None]
 
 
-def warn_on_rank_zero(specs: Sequence[Spec]) -> None:
-    warn_of(doubts_of([spec for spec in specs if spec.rank == 0]))
+def warn_on_rank_zero(specs: Sequence[Spec], training: TrainingData | None = None) -> None:
+    warn_of(dict.fromkeys(text for spec in specs if spec.rank == 0 for text in _doubts(spec, training)))
+
+
+def _doubts(spec: Spec, training: TrainingData | None) -> Iterator[str]:
+    opened, split = spec.opened, spec.hooks.split
+    if isinstance(opened, OnRankZero):
+        return
+    yield from doubts_about(opened)
+    yield from mixing_doubts(spec)
+    # `keep` may well divide one file between the splits.
+    if training is None or split not in ("val", "test") or spec.hooks.keep:
+        return
+    if shared := files_in_both(opened, training, spec.options.cache_path):
+        more = f" and {len(shared) - 1:,} more" if len(shared) > 1 else ""
+        yield (
+            f"The train and {split} data share {shared[0]}{more}, so the model is scored on records that it trains on. "
+            f"Give {split} files of its own, or hold a share of train out with {split}=0.1."
+        )

@@ -8,6 +8,8 @@ from typing import Any, Self
 
 import torch
 
+from ..errors import OptionError
+
 
 class Split(str):
     """One of "train", "val", "test" and "predict"."""
@@ -48,6 +50,13 @@ class Hooks:
                 "not call it. For the hook, define transform_batch(self, columns, split). Otherwise, rename it.",
                 stacklevel=1,
             )
+        for name, takes in ("keep", "record"), ("transform", "record"), ("collate", "samples"):
+            if own.get(name) is not None and not _binds_two(own[name], follow_wrapped=False):
+                raise OptionError(
+                    f"{type(holder).__name__}.{name} is called as {name}({takes}, split), and does not take those two "
+                    f"arguments. Define it as `def {name}(self, {takes}, split)`. If it is not meant as the hook, "
+                    "rename it."
+                )
         return cls(split, **own)
 
     @property
@@ -56,11 +65,15 @@ class Hooks:
 
 
 def _takes_two_arguments(function: Any) -> bool:
+    # A module's signature takes anything.
+    return _binds_two(function, follow_wrapped=True) and not isinstance(function, torch.nn.Module)
+
+
+def _binds_two(function: Any, follow_wrapped: bool) -> bool:
     try:
-        inspect.signature(function).bind(None, None)
+        inspect.signature(function, follow_wrapped=follow_wrapped).bind(None, None)
     except TypeError:
         return False
     except ValueError:
         pass  # Some built-in functions have no signature.
-    # A module's signature takes anything.
-    return not isinstance(function, torch.nn.Module)
+    return True

@@ -6,11 +6,12 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from ..errors import printable
 from ..plan.hashing import Ints
 from ..sources.chunk import Chunk
 from ..sources.contract.rows import Records, Rows
 from ..sources.conversion import rows_of
-from ..sources.indexed import IndexedSource
+from ..sources.indexed import IndexedSource, Subset
 from .blocks import BlockReader
 from .stats import decoding_status, status_writer
 from .window import Window, window_of
@@ -49,6 +50,8 @@ class WindowReader:
     def __init__(
         self, source: IndexedSource, windows: Iterator[Ints], part: str | None = None, threads: int = 1
     ) -> None:
+        if isinstance(source, Subset):
+            windows, source = map(source.ids, windows), source.whole
         self._source, self._windows, self._part = source, windows, part
         self._write_status = status_writer()
         self._blocks = BlockReader(source, threads)
@@ -122,7 +125,7 @@ class WindowReader:
         fresh, noted = self._blocks.read([block for block in blocks if block not in kept]), None
         for block, begin, end in zip(blocks, bounds, bounds[1:], strict=False):
             if (file := source.file_of(block)) is not noted:
-                self._write_status(f"reading {(noted := file)}")
+                self._write_status(f"reading {printable(noted := file)}")
             records = kept.pop(block) if block in kept else next(fresh)
             if end - begin == len(records):
                 yield rows_of(records)

@@ -15,6 +15,7 @@ from ..errors import OptionError
 from ..plan.position import PassPosition
 from ..plan.schedule import Schedule, Topology
 from ..sources.detect import Data
+from ..sources.holdout import Side
 from .hooks import Hooks
 from .options import Options
 from .planned.data import PlannedData
@@ -37,7 +38,7 @@ _SEVERAL_CALLS = (
 class Spec:
     """Making one touches no file. The data is opened when it is first needed."""
 
-    given: Data | Opened
+    given: Data | Side | Opened
     options: Options
     hooks: Hooks
     rank: int = 0

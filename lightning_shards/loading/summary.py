@@ -1,9 +1,16 @@
 """What a run will do, worked out before it is launched."""
 
+import os
 from dataclasses import dataclass, field
 from html import escape
 
-from .doubts import warn_on_rank_zero
+from ..errors import printable
+from ..sources.doubts import files_of
+from ..storage.sizes import format_bytes
+from ..storage.unpacked import UnpackedFile
+from .doubts import TrainingData, warn_on_rank_zero
+from .mixing import mixing_in
+from .planned.opening import OnRankZero
 from .spec import Spec
 
 
@@ -25,10 +32,16 @@ class Summary:
     read_cost: float
     """About how many times the job as a whole reads each byte in a pass."""
     _notes: tuple[tuple[str, str], ...] = field(default=(), repr=False)
+    mixing: float | None = None
+    """The variety in a batch of sorted data, as a share of a full shuffle's. None with no shuffle, or no index."""
+    files: tuple[str, ...] = field(default=(), repr=False)
+    unpacked_bytes: int = 0
+    """The room that the copies of `unpack=True` take in the cache."""
 
     def _rows(self) -> list[tuple[str, str]]:
         return [
             ("split", self.split),
+            *([("files", _some_of(self.files))] if self.files else []),
             ("records", _count(self.records)),
             (
                 "steps",
@@ -44,7 +57,7 @@ class Summary:
         ]
 
     def __str__(self) -> str:
-        return "\n".join(f"{name:<18} {value}" for name, value in self._rows())
+        return "\n".join(f"{name:<18} {printable(value)}" for name, value in self._rows())
 
     def _repr_html_(self) -> str:
         cell = ' style="text-align:left"'
@@ -52,14 +65,22 @@ class Summary:
         return f"<table>{''.join(rows)}</table>"
 
 
-def summarize(spec: Spec) -> Summary:
+def summarize(spec: Spec, training: TrainingData | None = None) -> Summary:
     data, split, options = spec.data, spec.hooks.split, spec.options
-    warn_on_rank_zero([spec])
+    warn_on_rank_zero([spec], training)
     schedule = spec.schedule(data.records) if data.records and spec.has_length else None
     reason, cost = data.explain(spec.topology)
     if spec.dispatches:
         reason = f"rank 0 reads, and sends the others their batches. On rank 0, {reason}"
-    notes = []
+    files = [] if isinstance(spec.opened, OnRankZero) else files_of(spec.opened)
+    unpacked = sum({file.path: file.size for file in files if isinstance(file, UnpackedFile)}.values())
+    mixing, notes = mixing_in(spec), []
+    if mixing:
+        notes.append(
+            ("mixing", f"{mixing.share:.0%} of a full shuffle's" + (f". {mixing.cure}" if mixing.cure else ""))
+        )
+    if unpacked:
+        notes.append(("unpacked copies", f"{format_bytes(unpacked)} in {options.cache_path}"))
     if options.batching:
         notes.append(("batching", f"{options.batching!r}, so the batch size is a limit"))
     if options.steps_per_epoch:
@@ -77,7 +98,20 @@ def summarize(spec: Spec) -> Summary:
         reason=reason,
         read_cost=round(cost, 2),
         _notes=tuple(notes),
+        mixing=round(mixing.share, 3) if mixing else None,
+        files=tuple(file.name for file in files),
+        unpacked_bytes=unpacked,
     )
+
+
+def _some_of(names: tuple[str, ...]) -> str:
+    """Below the folder that they share."""
+    if len(names) == 1:
+        return names[0]
+    start = os.path.commonprefix([min(names), max(names)])  # noqa: RUF071 - cut at a slash
+    start = start[: max(start.rfind("/"), start.rfind(os.sep)) + 1]
+    shown = [name.removeprefix(start) for name in (names if len(names) <= 6 else (*names[:3], "...", *names[-2:]))]
+    return f"{len(names):,}{f' in {start}' if start else ''}: {', '.join(shown)}"
 
 
 def _count(count: int | None) -> str:

@@ -27,12 +27,12 @@ class Runs:
     joined: NDArray[np.bool_]
 
     @classmethod
-    def of(cls, counts: Ints, sizes: Ints, joined: NDArray[np.bool_], buffer: int) -> "Runs":
+    def of(cls, counts: Ints, sizes: Ints, joined: NDArray[np.bool_], buffer: int, finer: int = 1) -> "Runs":
         ends = np.cumsum(sizes)
         total = int(ends[-1]) if len(ends) else 0
         # A window mixes well from 256 runs. Small data gets shorter runs, so that each reader still has
         # many, and huge data longer ones, to bound the cost of planning.
-        target = max(min(buffer // 256, total // 1024), min(buffer // 64, total >> 20), 1)
+        target = max(min(buffer // 256, total // 1024) // finer, min(buffer // 64, total >> 20), 1)
         ends -= 1
         ends //= target
         opens = np.ones(len(counts), bool)

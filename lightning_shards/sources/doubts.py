@@ -3,13 +3,18 @@
 import warnings
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from itertools import combinations
 
+import numpy as np
+
+from ..errors import printable
 from ..storage.stored import StoredFile
+from .aligned import Aligned
 from .contract.doubt import Doubt
 from .contract.files import FileSource
 from .contract.indexing import FileLayout
 from .file_list import FileList
-from .indexed import IndexedSource
+from .indexed import IndexedSource, Subset
 from .listing_doubts import listing_doubts
 
 # With sharding="files", a file up to this size is indexed at the start, to stand for the others.
@@ -22,9 +27,12 @@ def doubts_about(data: IndexedSource | FileList) -> list[str]:
         samples = [data.indexed([number]) for number in smallest if data.sizes[number] <= _SAMPLE_FILE]
         in_files = [doubt for sample in samples for doubt in _in_files(sample)]
         return _one_of_each_kind([*listing_doubts(data.source, data.files), *in_files])
+    data = data.whole if isinstance(data, Subset) else data
     texts = [text for part in data.parts() for text in doubts_about(part)]
     if isinstance(data.source, FileSource):
         texts += _one_of_each_kind([*listing_doubts(data.source, files_of(data)), *_in_files(data)])
+    if isinstance(data.source, Aligned):
+        texts += _shifted_pairs(data)[:1]
     return list(dict.fromkeys(texts))
 
 
@@ -38,7 +46,7 @@ def files_of(data: IndexedSource | FileList) -> list[StoredFile]:
 
 def warn_of(doubts: Iterable[str]) -> None:
     for text in doubts:
-        warnings.warn(text, stacklevel=1)
+        warnings.warn(printable(text), stacklevel=1)
 
 
 def _in_files(data: IndexedSource) -> Iterator[Doubt]:
@@ -46,6 +54,24 @@ def _in_files(data: IndexedSource) -> Iterator[Doubt]:
     if isinstance(source, FileSource) and isinstance(layout, FileLayout):
         for file, start, stop in zip(layout.files, layout.first_blocks, layout.first_blocks[1:], strict=False):
             yield from source._doubts(file, layout.blocks(start, min(stop, start + 2)))  # noqa: SLF001 - not for users
+
+
+def _shifted_pairs(aligned: IndexedSource) -> list[str]:
+    """Parts with as many files as each other most likely pair up file by file."""
+    lengths = [
+        (layout.files, np.diff(part.offsets[layout.first_blocks]))
+        for part in aligned.parts()
+        if isinstance(layout := part.index.details, FileLayout)
+    ]
+    return [
+        f"The parts of {aligned.label} have as many files each, but {files[at].name} has {counts[at]:,} records and "
+        f"{others[at].name} has {other_counts[at]:,}. Records are paired by their number through all of a part's "
+        "files, so from there on they are paired across files. If that is not meant, mend the files. If it is, join "
+        "one part's files."
+        for (files, counts), (others, other_counts) in combinations(lengths, 2)
+        if len(files) == len(others)
+        for at in np.flatnonzero(counts != other_counts)[:1].tolist()
+    ]
 
 
 def _one_of_each_kind(doubts: list[Doubt]) -> list[str]:

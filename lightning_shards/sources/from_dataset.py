@@ -1,10 +1,13 @@
 """Any map-style dataset."""
 
-from collections.abc import Callable, Sequence
+import os
+from collections.abc import Callable, Mapping, Sequence
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from ..errors import OptionError
+from ..storage import redact
 from .contract.source import Index, Source, decoder
 
 
@@ -18,6 +21,7 @@ class FromDataset(Source):
 
     def __init__(self, dataset: Callable[[], Any] | Any) -> None:
         self.dataset = dataset
+        _refuse_look_alikes(dataset)
         self._built = dataset if _is_dataset(dataset) else None
         if self._built is None and not callable(dataset):
             raise OptionError(
@@ -47,10 +51,30 @@ class FromDataset(Source):
     def _items(self) -> Any:
         if self._built is None:
             built = self.dataset()
+            _refuse_look_alikes(built)
             if not _is_dataset(built):
                 raise OptionError(f"{self!r} built a {type(built).__name__}, which lacks __len__ or __getitem__.")
             self._built = built
         return self._built
+
+
+def _refuse_look_alikes(value: Any) -> None:
+    """These have `__len__` and `__getitem__`, but their i-th item is no record."""
+    if isinstance(value, str | os.PathLike):
+        raise OptionError(
+            f"FromDataset takes a dataset, and got the text {redact(os.fspath(value))!r:.100}. Give a path to the "
+            "DataModule as it is. For one record of text, use a list: FromDataset([text])."
+        )
+    if hasattr(type(value), "iloc") and hasattr(type(value), "columns"):
+        raise OptionError(
+            'FromDataset cannot take a DataFrame, whose items are columns. Use FromDataset(frame.to_dict("records")), '
+            "or save it with frame.to_parquet(path) and give the path."
+        )
+    if isinstance(value, Mapping) and value and isinstance(key := next(iter(value)), str) and 0 not in value:
+        raise OptionError(
+            f"FromDataset takes one dataset, and got a {type(value).__name__} with the keys {list(islice(value, 8))}. "
+            f"If they are splits, choose one: FromDataset(dataset[{key!r}]). If they are columns, give a list of rows."
+        )
 
 
 def _is_dataset(value: Any) -> bool:

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ..errors import DataError
+from ..errors import DataError, printable
 from ..plan.hashing import Ints
 from ..plan.ranges import find, offsets_of
 from ..plan.schedule import ENDLESS
@@ -59,13 +59,17 @@ class IndexedSource:
         details = self.index.details
         return list(details.parts.values()) if isinstance(details, MadeOf) else []
 
+    def leaves(self) -> list["IndexedSource"]:
+        """The sources in it that are not made of others."""
+        return [leaf for part in self.parts() for leaf in part.leaves()] or [self]
+
     def blocks_of(self, ids: Ints) -> Ints:
         return find(self.offsets, ids)
 
     def locate(self, record_id: int) -> str:
         record = record_id - self.first_id
         block = int(self.blocks_of(np.array([record]))[0])
-        return self.source.locate(self.index, block, record - int(self.offsets[block]))
+        return printable(self.source.locate(self.index, block, record - int(self.offsets[block])))
 
     def file_of(self, block: int) -> str:
         """Names what a block is read from, without reading."""
@@ -102,3 +106,29 @@ class IndexedSource:
             return as_block(raw)
         except ValueError as error:
             raise DataError(f"{self.label} gave a block that is {error}.") from None
+
+
+class Subset(IndexedSource):
+    """Some records of a source, as the plan sees them. A reader reads the `whole`, at the ids that `ids` gives."""
+
+    def __init__(self, whole: IndexedSource, listed: Ints, leaves_out: bool) -> None:
+        """It has the listed ids, which ascend, or with `leaves_out` all the others."""
+        vars(self).update(vars(whole))
+        self.whole, self._leaves_out = whole, leaves_out
+        self._digest = hashlib.blake2b(listed.astype("<i8").data, digest_size=8).hexdigest()
+        counts = np.diff(listed.searchsorted(whole.offsets))
+        # How many records stay before each that is left out.
+        self._listed = listed - np.arange(len(listed)) if leaves_out else listed
+        counts = whole.counts - counts if leaves_out else counts
+        blocks = np.flatnonzero(counts)
+        # A block's size stays, since it is read whole.
+        self.counts, self.sizes = counts[blocks], None if whole.sizes is None else whole.sizes[blocks]
+        self.joined = np.diff(np.cumsum(~whole.joined)[blocks], prepend=0) == 0
+        self.offsets = offsets_of(self.counts)
+        self.records = int(self.offsets[-1])
+
+    def ids(self, numbers: Ints) -> Ints:
+        return numbers + self._listed.searchsorted(numbers, "right") if self._leaves_out else self._listed[numbers]
+
+    def fingerprint(self) -> dict[str, int | str]:
+        return {**self.whole.fingerprint(), "holdout": f"{self.records} records, {self._digest}"}

@@ -48,22 +48,26 @@ class Mix(Source):
         parts: dict[str, IndexedSource] = {}
         for name, part in self.parts.items():
             parts[name] = index_part(as_source(part), cache_dir, "Mix", sum(one.records for one in parts.values()))
-        weights = [
-            (self.weights[name] if self.weights else part.records) * (part.records > 0) for name, part in parts.items()
-        ]
-        if not any(weights):
-            raise DataError(f"{self!r} holds no records: every part with a weight is empty.")
-        sizes = [part.records for part, weight in zip(parts.values(), weights, strict=True) if weight]
-        counts = apportion(weights, int(self.length or sum(sizes)))
-        facts = {f"{name} {fact}": value for name, part in parts.items() for fact, value in part.fingerprint().items()}
-        return Index(
-            counts=[sum(counts)],
-            fingerprint={"records per pass by weight": str(dict(zip(parts, counts, strict=True))), **facts},
-            details=MixLayout(parts, counts),
-        )
+        return index_of_mix(self, parts, self.weights, self.length)
 
     def __repr__(self) -> str:
         return f"Mix({', '.join(self.parts)})"
+
+
+def index_of_mix(
+    mix: Mix, parts: dict[str, IndexedSource], weights: Mapping[str, float] | None, length: int | None
+) -> Index:
+    shares = [(weights[name] if weights else part.records) * (part.records > 0) for name, part in parts.items()]
+    if not any(shares):
+        raise DataError(f"{mix!r} holds no records: every part with a weight is empty.")
+    sizes = [part.records for part, share in zip(parts.values(), shares, strict=True) if share]
+    counts = apportion(shares, int(length or sum(sizes)))
+    facts = {f"{name} {fact}": value for name, part in parts.items() for fact, value in part.fingerprint().items()}
+    return Index(
+        counts=[sum(counts)],
+        fingerprint={"records per pass by weight": str(dict(zip(parts, counts, strict=True))), **facts},
+        details=MixLayout(parts, counts),
+    )
 
 
 def index_part(source: Source, cache_dir: Path, whole: str, first_id: int = 0) -> IndexedSource:

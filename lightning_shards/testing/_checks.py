@@ -12,6 +12,8 @@ import torch
 from ..datamodule import ShardedDataModule
 from ..errors import ShardsError
 from ..sources.contract.source import Source
+from ..sources.holdout import Side
+from ..splits import set_named
 from ._job import Played, Step, play
 
 _Topology = tuple[int, int]
@@ -64,8 +66,8 @@ class _Checker:
 
     def check_records(self, topologies: Sequence[_Topology]) -> None:
         """Reads the source without hooks, in many small windows, to see that each id gives the same record."""
-        given = getattr(self._module, self._split)
-        source = given[self._name] if isinstance(given, Mapping) else given
+        given = set_named(self._module, self._split, self._name)
+        source: Any = given.data if isinstance(given, Side) else given
         bare = _Records(source, cache_dir=self._module.cache_dir, on_error=self._module.on_error, batch_size=7)
         bare.max_bad_share, bare.shuffle = 1, False
         records = dict(_pairs(play(bare, (1, 0))))

@@ -3,6 +3,7 @@
 import copy
 import io
 import threading
+import warnings
 from collections import defaultdict
 from collections.abc import Callable
 from itertools import islice
@@ -42,7 +43,10 @@ def play(
     """An epoch, or its first steps, on (world size, workers)."""
     module = copy.copy(module)
     world_size, module.num_workers = topology
-    loaders = [module.loader(split, name=name, rank=rank, world_size=world_size) for rank in range(world_size)]
+    with warnings.catch_warnings():
+        # Checks use samples and small windows on purpose.
+        warnings.filterwarnings("ignore", ".* is shuffled poorly")
+        loaders = [module.loader(split, name=name, rank=rank, world_size=world_size) for rank in range(world_size)]
     if state is not None:
         for loader in loaders:
             loader.load_state_dict(state)

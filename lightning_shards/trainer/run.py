@@ -13,6 +13,7 @@ from ..loading.options import Options
 from ..loading.planned.opening import Opened, open_data, open_on_rank_zero
 from ..loading.stream import BatchStream
 from ..sources.detect import Data
+from ..sources.holdout import Side
 from .limit import StepLimit
 from .loops import loaders_in_use, strategy_timeout
 from .quirks import has_process_group
@@ -30,12 +31,14 @@ class Run:
         self.world_size: int = sampler_kwargs.get("num_replicas", 1)
         self.seed: int = trainer.strategy.broadcast(seed)
         self.limit = StepLimit(trainer)
+        self.found_splits: dict[Any, dict[str, Data]] = {}
+        """By `splits_from`."""
         self._opened: dict[tuple[str, str | None], tuple[Any, Opened]] = {}
         self._loaders: WeakSet[Loader] = WeakSet()
         self._gloo: GlooGroup | None = None
         self._dispatches = False
 
-    def opened(self, split: Split, data: Data, options: Options) -> Opened:
+    def opened(self, split: Split, data: Data | Side, options: Options) -> Opened:
         """Indexed once in a run, unless the split is given other data."""
         key, given = (str(split), split.name), list(data) if isinstance(data, list) else data
         if key not in self._opened or self._opened[key][0] != given:

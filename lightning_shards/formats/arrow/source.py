@@ -12,6 +12,7 @@ from ...storage.datafile import DataFile
 from ...storage.discovery import find_files
 from ...storage.sizes import format_bytes
 from ...storage.stored import StoredFile
+from ...storage.unpacked import Content
 from .saved_dataset import without_leftovers
 from .table_source import TableSource
 
@@ -40,17 +41,31 @@ class Arrow(TableSource):
     _index_key = IndexKey("lightning_shards.sources.arrow", ("columns",))
     _format_name, _pyarrow_module = "Arrow", "pyarrow.ipc"
     _joined_advice = (
-        "Some batches are large and compressed, and so can only be read from their start. Write the files with "
-        'compression="uncompressed", or with batches of about 4 MB or less: write_feather(..., chunksize=<rows>).'
+        "Some batches are large and compressed, and so can only be read from their start. Pass unpack=True, or write "
+        'the files with compression="uncompressed", or with batches of about 4 MB or less: '
+        "write_feather(..., chunksize=<rows>)."
     )
 
     def scan(self, file: DataFile) -> Iterator[Block]:
         """A block is some neighbouring batches, or a part of one. Its `offset` is that of its first batch."""
+        return self._scan(file)
+
+    def read_blocks(self, file: DataFile, blocks: Sequence[Block]) -> Iterator[Sequence[Any]]:
+        yield from map(_as_one, self._batches(file, blocks))
+
+    def _unpacked_content(self, file: DataFile) -> Content | None:
+        selection = self._selection(file)
+        from .file import ArrowFile
+
+        batches = ArrowFile(file.stored, selection, {}, self.max_record_bytes).batches()
+        return self._copy_of(file, list(self._scan(file))) if any(batch.codec for batch, _ in batches) else None
+
+    def _scan(self, file: DataFile) -> Iterator[Block]:
         selection = self._selection(file)
         from .file import ArrowFile
 
         arrow, target = ArrowFile(file.stored, selection, file.notes, self.max_record_bytes), self._block_bytes(file)
-        width = min(max(arrow.width(), 1), _WIDEST)
+        width = 1 if self._unpack else min(max(arrow.width(), 1), _WIDEST)
         block, first, reached = Block(0, 0, 0), 0, 0
         for batch, size in arrow.batches():
             rows, offset = batch.rows, batch.offset
@@ -71,7 +86,7 @@ class Arrow(TableSource):
             first += rows
         yield block
 
-    def read_blocks(self, file: DataFile, blocks: Sequence[Block]) -> Iterator[Sequence[Any]]:
+    def _batches(self, file: DataFile, blocks: Sequence[Block]) -> Iterator[list[Any]]:
         selection = self._selection(file)
         from .faults import explained
         from .file import ArrowFile
@@ -92,7 +107,7 @@ class Arrow(TableSource):
                     except OversizeError as error:
                         raise self._refusal(file, first + error.row, error.count) from None
                 offset, first, row = batch.header.end, stop, stop
-            yield _as_one(parts)
+            yield parts
 
     def _after_listing(self, files: list[StoredFile]) -> list[StoredFile]:
         def find(path: str) -> list[StoredFile]:

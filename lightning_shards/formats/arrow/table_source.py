@@ -1,7 +1,7 @@
 """What `Parquet` and `Arrow` share: their options, and their need of pyarrow."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from importlib import import_module
 from pathlib import Path
@@ -14,6 +14,7 @@ from ...sources.contract.indexing import Block
 from ...sources.contract.source import Index
 from ...storage.datafile import DataFile
 from ...storage.stored import StoredFile
+from ...storage.unpacked import Content, UnpackedFile
 from .selection import ColumnSelection
 
 if TYPE_CHECKING:
@@ -73,9 +74,25 @@ class TableSource(FileSource):
             self._hive_partitions = HivePartitions(self.paths, [file.name for file in files])
         return files
 
+    def _batches(self, file: DataFile, blocks: Sequence[Block]) -> Iterator[list[Any]]:
+        """Those of pyarrow that make up each of these consecutive blocks."""
+        raise NotImplementedError
+
+    def _copy_of(self, file: DataFile, blocks: list[Block]) -> Content | None:
+        """It has the columns that were asked for, with those from folder names."""
+        from .unpacking import as_stream
+
+        blocks = [block for block in blocks if block.records]
+        return as_stream(self._batches(file, blocks)) if blocks else None
+
+    def _unpacked_by(self, file: StoredFile) -> str:
+        return repr([self.columns, self._hive_partitions and self._hive_partitions.values(file.name)])
+
     def _selection(self, file: DataFile) -> ColumnSelection:
         """Raises if the file cannot be read at all."""
         self._need_pyarrow()
+        if is_copy(file):
+            return ColumnSelection(None, {})
         if file.codec:
             raise DataError(
                 f"{file.name} is wrapped in {file.codec}, but {self._format_name} is not read front to back. "
@@ -90,3 +107,7 @@ class TableSource(FileSource):
             raise ShardsError(
                 f"{self._format_name} needs pyarrow ({error}). Install it with `pip install pyarrow`."
             ) from error
+
+
+def is_copy(file: DataFile) -> bool:
+    return isinstance(file.stored, UnpackedFile)

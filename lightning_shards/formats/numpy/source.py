@@ -23,13 +23,15 @@ from ...sources.contract.source import Index
 from ...storage.datafile import DataFile
 from ...storage.discovery import format_suffix
 from ...storage.stored import StoredFile
+from ...storage.unpacked import Content
 from . import fortran, npy
+from .unpacking import without_deflate
 
 _DEFLATED_BLOCK = 256 << 10
 _TO_THE_END = 1 << 62
 _ADVICE = (
-    "A compressed array in a .npz file can only be read from its start. Save it with numpy.savez "
-    "in place of savez_compressed, or as many smaller files."
+    "A compressed array in a .npz file can only be read from its start. Pass unpack=True, or save it with "
+    "numpy.savez in place of savez_compressed, or as many smaller files."
 )
 _FORTRAN_ADVICE = (
     "Any row of a compressed array in Fortran order needs all of the array to be decompressed. Save "
@@ -128,6 +130,17 @@ class Arrays(FileSource):
                         else:
                             npy.read_header(stream.read)
                             yield _WholeArrays([header.array(stream.read(header.size))])
+
+    def _unpacked_content(self, file: DataFile) -> Content | None:
+        with _explained(file), file.open(0, 4096) as stream:
+            is_zip = not file.codec and stream.read(2) == b"PK"
+            members = npy.list_members(file.stored, self._array_names) if is_zip else []
+        if any(member.compress_type for member in members):
+            return without_deflate(file.stored, members)
+        return super()._unpacked_content(file)
+
+    def _unpacked_by(self, file: StoredFile) -> str:
+        return repr(self._array_names) if self._array_names else ""
 
     def locate_in(self, file: DataFile, block: Block, row: int) -> str:
         if self.records == "rows":

@@ -10,7 +10,9 @@ from ...sources.contract.index_key import IndexKey
 from ...sources.contract.indexing import Block
 from ...sources.contract.rows import concat
 from ...storage.datafile import DataFile
-from ..arrow.table_source import TableSource
+from ...storage.unpacked import Content
+from ..arrow.source import Arrow
+from ..arrow.table_source import TableSource, is_copy
 
 if TYPE_CHECKING:
     from .file import ParquetFile
@@ -37,12 +39,30 @@ class Parquet(TableSource):
     _index_key = IndexKey("lightning_shards.sources.parquet", ("columns",))
     _format_name, _pyarrow_module = "Parquet", "pyarrow.parquet"
     _joined_advice = (
-        "Some row groups are large, and a row group can only be read from its start. Write the files with "
-        "row groups of about 4 MB or less: pyarrow.parquet.write_table(..., row_group_size=<rows>)."
+        "Some row groups are large, and a row group can only be read from its start. Pass unpack=True, or write the "
+        "files with row groups of about 4 MB or less: pyarrow.parquet.write_table(..., row_group_size=<rows>)."
     )
 
     def scan(self, file: DataFile) -> Iterator[Block]:
         """A block's `offset` is the number of its row group, and its `line` that of its first row, from 0."""
+        return self._reader_of_copies().scan(file) if is_copy(file) else self._scan(file)
+
+    def read_blocks(self, file: DataFile, blocks: Sequence[Block]) -> Iterator[Sequence[Any]]:
+        if is_copy(file):
+            yield from self._reader_of_copies().read_blocks(file, blocks)
+            return
+        for batches in self._batches(file, blocks):
+            from ..arrow.rows import ArrowTable
+
+            yield concat(list(map(ArrowTable, batches)))
+
+    def _reader_of_copies(self) -> Arrow:
+        return Arrow(self.paths[0], max_record_bytes=self.max_record_bytes, unpack=True)
+
+    def _unpacked_content(self, file: DataFile) -> Content | None:
+        return self._copy_of(file, list(self._scan(file)))
+
+    def _scan(self, file: DataFile) -> Iterator[Block]:
         selection = self._selection(file)
         from .file import ParquetFile
 
@@ -64,7 +84,7 @@ class Parquet(TableSource):
                 rows = min(step, end - row)
                 yield Block(rows, group, size * rows // (end - first), row, joined=row > first)
 
-    def read_blocks(self, file: DataFile, blocks: Sequence[Block]) -> Iterator[Sequence[Any]]:
+    def _batches(self, file: DataFile, blocks: Sequence[Block]) -> Iterator[list[Any]]:
         with self._refusing_oversize(file):
             yield from self._read_blocks(file, blocks)
 
@@ -78,9 +98,8 @@ class Parquet(TableSource):
         except OversizeError as error:
             raise self._too_large(file, f"row {error.row}") from None
 
-    def _read_blocks(self, file: DataFile, blocks: Sequence[Block]) -> Iterator[Sequence[Any]]:
+    def _read_blocks(self, file: DataFile, blocks: Sequence[Block]) -> Iterator[list[Any]]:
         selection = self._selection(file)
-        from ..arrow.rows import ArrowTable
         from ..arrow.sizes import first_row_above
         from .file import ParquetFile
 
@@ -99,7 +118,7 @@ class Parquet(TableSource):
                     before += batch.num_rows
                 if selection.from_folders:
                     batches = list(map(selection.completed, batches))
-                yield concat(list(map(ArrowTable, batches)))
+                yield batches
 
 
 def _batches_of(parquet: "ParquetFile", group: int, blocks: list[Block]) -> Iterator[tuple[Block, list[Any]]]:

@@ -6,6 +6,7 @@ from typing import Any
 from ...plan.position import PassPosition
 from ...plan.schedule import Schedule, Topology
 from ...plan.source import Plan
+from ...sources.indexed import IndexedSource
 from ..reader import Reader
 
 
@@ -25,6 +26,10 @@ class PlannedData(ABC):
 
     def schedule(self, position: PassPosition) -> Schedule:
         return self.plan.schedule(position)
+
+    def plans(self) -> list[tuple[IndexedSource, Plan]]:
+        """Of each source whose numbered records are shuffled on their own."""
+        return []
 
     def order_options(self) -> dict[str, Any]:
         """The options that define the order, in the form that a checkpoint holds."""

@@ -41,6 +41,10 @@ class PlannedMix(PlannedData):
     def fingerprint(self) -> dict[str, Any]:
         return self._mix.fingerprint()
 
+    def plans(self) -> list[tuple[IndexedSource, Plan]]:
+        parts = zip(self._parts.values(), self._mix_plan.parts, self._mix_plan.counts, strict=True)
+        return [(part, plan) for part, plan, count in parts if count]
+
     def position_details(self, position: PassPosition) -> dict[str, Any]:
         """Not read back yet. It is what a resume with other weights would have to start from."""
         return {"drawn": dict(zip(self._parts, self._phase(position).drawn(position.as_past()), strict=True))}

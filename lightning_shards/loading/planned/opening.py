@@ -10,6 +10,7 @@ from ...plan.schedule import Topology
 from ...plan.source import Plan
 from ...sources.detect import Data, as_source
 from ...sources.file_list import FileList
+from ...sources.holdout import Side
 from ...sources.indexed import IndexedSource
 from ...sources.mix import Mix
 from ...storage.listings import listing_once
@@ -55,12 +56,24 @@ class OnRankZero(PlannedData):
 Opened = IndexedSource | FileList | OnRankZero
 
 
-def open_data(data: Data, options: Options) -> Opened:
+def open_data(data: Data | Side, options: Options) -> Opened:
     with listing_once():
+        if isinstance(data, Side):
+            if options.sharding == "files":
+                raise OptionError('A holdout needs numbered records, and sharding="files" has none. Use "auto".')
+            return data.open(options.cache_path)
         return (FileList if options.sharding == "files" else IndexedSource)(as_source(data), options.cache_path)
 
 
-def open_on_rank_zero(data: Data, options: Options, split: Split, group: RankGroup) -> Opened:
+def prepare(data: Data | Side, options: Options) -> None:
+    """Fills the cache."""
+    if not isinstance(data, Side):
+        as_source(data).index(options.cache_path)
+    elif data.data is not None:
+        data.open(options.cache_path)
+
+
+def open_on_rank_zero(data: Data | Side, options: Options, split: Split, group: RankGroup) -> Opened:
     """A collective, for `sharding="dispatch"`."""
     if group.rank:
         told = group.exchange(None)[0]

@@ -11,6 +11,7 @@ from ...plan.ranges import offsets_of
 from ...plan.runs import Runs
 from ...plan.schedule import Topology
 from ...plan.source import Plan
+from ...sources.contract.files import unpacks
 from ...sources.contract.source import decoding_of
 from ...sources.indexed import IndexedSource
 from ..options import Options
@@ -18,6 +19,8 @@ from ..reader import Reader, WindowReader
 from .data import PlannedData
 
 _MOST_THREADS = 4
+# `unpack=True` asks for good mixing, and its copies are on a local disk, where short reads cost little.
+_FINER_RUNS = 8
 
 
 class PlannedSource(PlannedData):
@@ -29,6 +32,9 @@ class PlannedSource(PlannedData):
 
     def fingerprint(self) -> dict[str, Any]:
         return self._source.fingerprint()
+
+    def plans(self) -> list[tuple[IndexedSource, Plan]]:
+        return [(self._source, self.plan)]
 
     def reader(self, position: PassPosition, rank: int) -> Reader:
         windows = self.plan.phase(position).windows(rank, position.step)
@@ -49,7 +55,8 @@ def plan_of(source: IndexedSource, options: Options, buffer: int, seed: int) -> 
     if source.sizes is None or index.random_access:
         runs, window = None, None if index.random_access else index.buffer_records
     else:
-        runs, window = Runs.of(source.counts, source.sizes, source.joined, buffer), buffer
+        finer = _FINER_RUNS if any(unpacks(leaf.source) for leaf in source.leaves()) else 1
+        runs, window = Runs.of(source.counts, source.sizes, source.joined, buffer, finer), buffer
     stride = runs is None or options.sharding == "stride"
     return Plan(source.records, runs, window, stride, options.shuffle, options.drop_last, seed)
 
@@ -76,5 +83,6 @@ def explain_reading(source: IndexedSource, plan: Plan, topology: Topology) -> tu
 
 _CANNOT_SEEK = (
     "Some of the data cannot be entered in the middle, so readers skip through it. "
-    "More files would split cheaply, and for compressed ones gzip, or zstd in several frames (see docs/indexes.md)"
+    "unpack=True on the source cures that. More files would split cheaply too, and for compressed ones gzip, or "
+    "zstd in several frames (see docs/indexes.md)"
 )

@@ -17,10 +17,12 @@ from ...storage.remote.cache import RemoteCache
 from ...storage.remote.urls import redact
 from ...storage.sizes import format_bytes, parse_bytes
 from ...storage.stored import StoredFile
+from ...storage.unpacked import Content
 from .doubt import Doubt
 from .index_key import IndexKey, declared_beside, index_name, keyed_options
 from .indexing import Block, FileLayout, index_of
 from .source import Index, RawBlock, Source
+from .unpacking import decompressed, unpack_files
 
 # LightningCLI reads anything as an os.PathLike and prints anything as a Path, even a list. So Path comes last.
 Paths = str | Sequence[str | Path] | Path
@@ -40,6 +42,7 @@ class FileSource(Source):
             All sources and processes that use that folder share the space, so give them the same limit.
         retry_for: For URLs: for how many seconds a request is tried again while the store is down or throttles.
             By default 600, or 30 if the store has never answered.
+        unpack: Read compressed files and Parquet from uncompressed copies in the cache folder, which mix well.
     """
 
     suffixes: ClassVar[tuple[str, ...]] = ()
@@ -47,6 +50,7 @@ class FileSource(Source):
     releases_gil: ClassVar[bool] = False
     """True if this class's own `read_blocks` spends its time in native code, and can run in several threads at once."""
     _index_key = IndexKey("lightning_shards.sources.files", ("max_record_bytes",))
+    _unpack = False
     _is_detected = False
     """True if the user gave only paths, and the extensions chose the format."""
 
@@ -58,6 +62,7 @@ class FileSource(Source):
         storage_options: dict[str, Any] | None = None,
         remote_cache: int | str | None = None,
         retry_for: float | None = None,
+        unpack: bool = False,
     ) -> None:
         listed = [paths] if isinstance(paths, str | os.PathLike) else paths
         if not isinstance(listed, Sequence) or not all(isinstance(path, str | os.PathLike) for path in listed):
@@ -75,6 +80,9 @@ class FileSource(Source):
         if retry_for is not None and not (is_number and retry_for >= 0):
             raise OptionError(f"retry_for takes a number of seconds, 0 or more, not {retry_for!r}.")
         self._retry_for = None if retry_for is None else float(retry_for)
+        if not isinstance(unpack, bool):
+            raise OptionError(f"unpack is True or False, not {unpack!r:.100}. cache_dir says where the copies go.")
+        self._unpack = unpack
 
     @abstractmethod
     def scan(self, file: DataFile) -> Iterable[Block]:
@@ -131,7 +139,16 @@ class FileSource(Source):
 
     def _block_bytes(self, file: DataFile) -> int:
         """The block size to aim at. A small file gets small blocks, so that it too is spread over readers."""
-        return min(max(file.stored.size // 64, 4 << 10), 128 << 10)
+        parts, largest = (4096, 32 << 10) if self._unpack else (64, 128 << 10)
+        return min(max(file.stored.size // parts, 4 << 10), largest)
+
+    def _unpacked_content(self, file: DataFile) -> Content | None:
+        """With `unpack=True`, what `scan` and `read_blocks` are to get in place of this file. None means the file."""
+        return decompressed(file) if file.codec else None
+
+    def _unpacked_by(self, file: StoredFile) -> str:
+        """What that content depends on besides the file. Sources that give the same text share their copies."""
+        return ""
 
     def _too_large(self, file: DataFile, place: str) -> DataError:
         return DataError(
@@ -166,8 +183,18 @@ def _whole_zips(source: FileSource) -> WholeZips:
 
 
 def index_files(source: FileSource, files: list[StoredFile], cache_dir: Path, quiet: bool = False) -> Index:
-    index = index_of(files, source.scan, IndexCache(cache_dir, index_name(source)), quiet)
-    return replace(index, releases_gil=declared_beside(type(source), "read_blocks", "releases_gil") is True)
+    name, facts = index_name(source), {}
+    if unpacks(source):
+        content_of, way_of = source._unpacked_content, source._unpacked_by  # noqa: SLF001
+        files = unpack_files(files, content_of, way_of, cache_dir, IndexCache(cache_dir, name), quiet)
+        name, facts = f"{name} unpacked", {"unpack": "True"}
+    index = index_of(files, source.scan, IndexCache(cache_dir, name), quiet)
+    releases_gil = declared_beside(type(source), "read_blocks", "releases_gil") is True
+    return replace(index, fingerprint={**index.fingerprint, **facts}, releases_gil=releases_gil)
+
+
+def unpacks(source: Source) -> bool:
+    return isinstance(source, FileSource) and source._unpack  # noqa: SLF001
 
 
 def _if_unchanged(file: StoredFile, blocks: list[Block], read: Iterable[RawBlock]) -> Iterator[RawBlock]:

@@ -53,6 +53,7 @@ class FileLayout:
     files: list[DataFile]
     first_blocks: list[int]
     table: Ints
+    digests: list[str]
 
     def file_of(self, block: int) -> int:
         return bisect_right(self.first_blocks, block) - 1
@@ -83,23 +84,21 @@ def index_of(stored: list[StoredFile], scan: Scan, cache: IndexCache, quiet: boo
             "content": _digest("".join(entry.digest for entry in entries).encode()),
         },
         concurrency=max((file.concurrency for file in stored), default=1),
-        details=FileLayout(files, first_blocks.tolist(), table),
+        details=FileLayout(files, first_blocks.tolist(), table, [entry.digest for entry in entries]),
+    )
+
+
+def progress_bar(label: str, total: int | None, quiet: bool) -> tqdm:
+    """Of bytes. A log file gets a line now and then, and quick work none at all."""
+    interval = 0.1 if sys.stderr.isatty() else 30
+    return tqdm(
+        total=total, desc=label, unit="B", unit_scale=True, delay=1, leave=False, disable=quiet, mininterval=interval
     )
 
 
 def _build(files: list[StoredFile], scan: Scan, cache: IndexCache, quiet: bool) -> list[FileIndex]:
-    total = sum(file.size for file in files)
     with (
-        tqdm(
-            total=total,
-            desc="Indexing",
-            unit="B",
-            unit_scale=True,
-            delay=1,
-            leave=False,
-            disable=quiet,
-            mininterval=0.1 if sys.stderr.isatty() else 30,
-        ) as bar,
+        progress_bar("Indexing", sum(file.size for file in files), quiet) as bar,
         cache.building(lambda file: _scan(file, scan, cache, bar)) as build,
     ):
         return map_files(build, files)

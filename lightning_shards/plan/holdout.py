@@ -1,0 +1,170 @@
+"""Which records are held out of training. Checkpoints and trained models refer to this, so it never changes.
+
+The items of a set (a file's records, say) are put in an order in which every stretch is spread evenly over the set.
+Validation takes the front of that order, and test the back. So neither depends on the other's share.
+"""
+
+from dataclasses import dataclass
+from functools import lru_cache
+from math import gcd
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .hashing import Ints, Keys, key_of, scramble
+from .ranges import Ranges, offsets_of
+
+SMALL_FILE = 4 << 20
+"""Up to this size, a file gives records from all over it. A larger one gives them from some of its units only."""
+_READ_PER_SHARE = 2.5
+# A large share is asked of little data, where a sample from many places matters more than the cost of reading it.
+_FEWEST_UNITS, _UNITS_PER_SQUARED_SHARE = 4, 12_800
+# Below this, files may well have the same size and count, and would all give the same rows.
+_FEW_RECORDS = 100
+_GOLDEN_RATIO = (5**0.5 - 1) / 2
+
+Floats = NDArray[Any]
+
+
+class Draw(NamedTuple):
+    """One side's wish."""
+
+    share: float
+    seed: int
+
+
+class Held(NamedTuple):
+    """Ascending ids."""
+
+    val: Ints
+    test: Ints
+
+
+@dataclass(frozen=True)
+class FileShapes:
+    """All that a draw without a field knows of the data."""
+
+    units: Ints
+    """The records in each unit, through all files."""
+    units_per_file: Ints
+    sizes: Ints
+    contents: Keys
+    """A hash of each file. It may change with the source's options, so it decides as little as it can."""
+
+
+def by_position(files: FileShapes, val: Draw, test: Draw) -> Held:
+    """Each file gives its share, whatever the other files are."""
+    file_of = np.repeat(np.arange(len(files.sizes)), files.units_per_file)
+    numbers = np.arange(len(file_of)) - offsets_of(files.units_per_file)[file_of]
+    records = np.diff(offsets_of(files.units)[offsets_of(files.units_per_file)])
+    keys = np.where(records < _FEW_RECORDS, files.contents, _combined(scramble(records, 0), files.sizes))
+    # From here on, a small file is one unit.
+    is_small = files.sizes <= SMALL_FILE
+    opens = np.flatnonzero(~is_small[file_of] | (numbers == 0))
+    starts, file_of, numbers = offsets_of(files.units)[opens], file_of[opens], numbers[opens]
+    lengths = np.diff(starts, append=records.sum())
+    units = np.bincount(file_of, minlength=len(records))
+    densities = []
+    for draw, from_back in (val, False), (test, True):
+        fewest = max(_FEWEST_UNITS, _UNITS_PER_SQUARED_SHARE * draw.share**2)
+        counts = np.minimum(np.maximum(_READ_PER_SHARE * draw.share * units, fewest).astype(np.int64), units)
+        chosen = _spread(units, _seeded(keys, draw.seed, "units"), (units - counts) * from_back, counts)
+        reached = np.bincount(file_of[chosen], lengths[chosen], len(records))
+        density = np.zeros(len(starts))
+        density[chosen] = np.minimum(draw.share * records / np.maximum(reached, 1), 1)[file_of[chosen]]
+        densities.append(density)
+    contents = _combined(files.contents[file_of], numbers)
+    return _from_each(lengths, _combined(keys[file_of], numbers), contents, val, test, *densities)
+
+
+def by_value(groups: Keys | None, strata: Keys | None, val: Draw, test: Draw) -> Held:
+    """From a hash of each record's group, or of its stratum, or both. A group's stratum is its first record's."""
+    if groups is None:
+        assert strata is not None
+        return _by_stratum(strata, val, test)
+    if strata is None:
+        places = _fractions(_seeded(groups, _common_seed(val, test), "groups"))
+        first = _gap_before(val, test) * (1 - val.share - test.share)
+        in_val = (places >= first) & (places < first + val.share)
+        return Held(np.flatnonzero(in_val), np.flatnonzero(places >= 1 - test.share))
+    _, firsts, group_of = np.unique(groups, return_index=True, return_inverse=True)
+    return Held(*(np.flatnonzero(np.isin(group_of, held)) for held in _by_stratum(strata[firsts], val, test)))
+
+
+def _by_stratum(strata: Keys, val: Draw, test: Draw) -> Held:
+    keys, lengths = np.unique(strata, return_counts=True)
+    order = np.argsort(strata, kind="stable")
+    return Held(*(np.sort(order[held]) for held in _from_each(lengths, keys, keys, val, test, val.share, test.share)))
+
+
+def _from_each(lengths: Ints, keys: Keys, contents: Keys, val: Draw, test: Draw, *shares: Floats | float) -> Held:
+    """Of sets that lie end to end. Counts are rounded at random, so that many tiny sets still give the share."""
+    seed = _common_seed(val, test)
+    chance = _fractions(_seeded(contents, seed, "rounding"))
+    in_test = np.minimum((shares[1] * lengths + (1 - chance) * (1 - 1e-9)).astype(np.int64), lengths)
+    in_val = np.minimum((shares[0] * lengths + chance).astype(np.int64), lengths - in_test)
+    first = (_gap_before(val, test) * (lengths - in_val - in_test)).astype(np.int64)
+    keys = _seeded(keys, seed, "records")
+    return Held(_spread(lengths, keys, first, in_val), _spread(lengths, keys, lengths - in_test, in_test))
+
+
+def _common_seed(val: Draw, test: Draw) -> int:
+    """Both sides take from one order, so that they cannot meet."""
+    return test.seed if test.share else val.seed
+
+
+def _gap_before(val: Draw, test: Draw) -> float:
+    """Where the order is not of its own seed, that seed says where validation starts in it."""
+    return 0.0 if val.seed == _common_seed(val, test) else key_of(val.seed, "gap") / 2**64
+
+
+def _spread(lengths: Ints, keys: Keys, firsts: Ints, counts: Ints) -> Ints:
+    """So many items of each set, from a place in its order on. Items are numbered through all sets.
+
+    The order goes round the set in equal strides, from a random item.
+    """
+    some = np.flatnonzero(counts)
+    kinds = zip(lengths[some].tolist(), (keys[some] >> np.uint64(62)).tolist(), strict=True)
+    strides = np.array([_stride(length, choice) for length, choice in kinds], np.int64)
+    begins = (keys[some] % lengths[some].astype(np.uint64)).astype(np.int64)
+    owner = np.repeat(np.arange(len(some)), counts[some])
+    items = _times(Ranges(firsts[some], counts[some]).positions(), strides[owner], lengths[some][owner])
+    items = (items + begins[owner]) % lengths[some][owner] + offsets_of(lengths)[some][owner]
+    items.sort()
+    return items
+
+
+@lru_cache(1 << 16)
+def _stride(length: int, choice: int) -> int:
+    """One of four that reach every item, and leave the most even gaps: those whose ratios are most like the golden."""
+    middle = round(length * _GOLDEN_RATIO)
+    strides = [stride for stride in range(max(middle - 24, 1), min(middle + 25, length)) if gcd(stride, length) == 1]
+    strides.sort(key=lambda stride: (_largest_quotient(length, stride), stride))
+    best = [stride for stride in strides[:4] if _largest_quotient(length, stride) <= 4] or strides[:1] or [0]
+    return best[choice % len(best)]
+
+
+def _largest_quotient(larger: int, smaller: int) -> int:
+    """In Euclid's algorithm. The gaps that a stride leaves differ by about this factor."""
+    largest = 0
+    while smaller:
+        largest, larger, smaller = max(largest, larger // smaller), smaller, larger % smaller
+    return largest
+
+
+def _times(one: Ints, other: Ints, modulus: Ints) -> Ints:
+    """With no overflow, for a modulus below 2**41."""
+    return ((one * (other >> 20) % modulus << 20) + one * (other & 0xFFFFF)) % modulus
+
+
+def _seeded(keys: Keys, seed: int, purpose: str) -> Keys:
+    return scramble(keys, key_of(seed, purpose))
+
+
+def _combined(keys: Keys, numbers: Ints) -> Keys:
+    return scramble(keys + scramble(numbers, 1), 2)
+
+
+def _fractions(keys: Keys) -> Floats:
+    return (keys >> np.uint64(11)) / 2**53

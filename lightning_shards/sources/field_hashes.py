@@ -1,0 +1,130 @@
+"""Reads data once, for a hash of some fields of each record. Those of files are cached."""
+
+import hashlib
+import io
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from numbers import Number
+from pathlib import Path
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from ..errors import DataError, ShardsError, cause_of
+from ..generators import borrowed_generators
+from ..plan.hashing import Keys
+from ..storage.index_cache import write_atomically
+from .contract.files import FileSource
+from .contract.index_key import index_name
+from .contract.indexing import FileLayout
+from .contract.rows import Records, Rows
+from .contract.source import Source
+from .conversion import decode_rows, rows_of
+from .indexed import IndexedSource
+
+FOLDER = "fields-v1"
+_AT_ONCE = 256
+_BAD = object()
+
+Field = str | int
+# For data that has no files to tell a change by. Each side of a holdout asks.
+_IN_MEMORY: WeakKeyDictionary[Source, dict[Any, Keys]] = WeakKeyDictionary()
+
+
+def field_hashes(data: IndexedSource, fields: Sequence[Field | None], cache_dir: Path) -> list[Keys | None]:
+    """None for a field that is None."""
+    wanted = [field for field in fields if field is not None]
+    identity = _identity(data)
+    if identity is None:
+        known, key = _IN_MEMORY.setdefault(data.source, {}), (*wanted, data.records)
+        table = known[key] = known[key] if key in known else _read(data, wanted)
+    else:
+        name = hashlib.blake2b(ascii([identity, wanted]).encode(), digest_size=16).hexdigest()
+        table = _cached(data, wanted, cache_dir / FOLDER / f"{name}.npy")
+    return [None if field is None else table[wanted.index(field)] for field in fields]
+
+
+def _identity(data: IndexedSource) -> Any:
+    if isinstance(data.source, FileSource) and isinstance(layout := data.index.details, FileLayout):
+        files = [(file.name, file.stored.size, file.stored.version) for file in layout.files]
+        return index_name(data.source), files, data.fingerprint()
+    parts = [_identity(part) for part in data.parts()]
+    return (data.label, parts) if parts and None not in parts else None
+
+
+def _cached(data: IndexedSource, fields: list[Field], path: Path) -> Keys:
+    with suppress(OSError, ValueError, EOFError):
+        table: Keys = np.load(path, allow_pickle=False)
+        if table.shape == (len(fields), data.records):
+            return table
+    table = _read(data, fields)
+    np.save(stream := io.BytesIO(), table)
+    with suppress(OSError):  # A read-only cache costs the reading again.
+        write_atomically(os.fspath(path), stream.getvalue())
+    return table
+
+
+def _read(data: IndexedSource, fields: list[Field]) -> Keys:
+    table, at = np.zeros((len(fields), data.records), np.uint64), 0
+    with borrowed_generators():
+        for raws in _raw_rows(data):
+            try:
+                rows = decode_rows(data.source, raws)
+                columns: list[Any] = [rows.field(field).records() for field in fields]
+            except Exception:
+                columns = list(zip(*(_values(data, raws, row, at, fields) for row in range(len(raws))), strict=True))
+            for hashes, values in zip(table, columns, strict=True):
+                hashes[at : at + len(raws)] = [_hash(value) for value in values]
+            at += len(raws)
+    return table
+
+
+def _raw_rows(data: IndexedSource) -> Iterator[Rows]:
+    if data.index.random_access:
+        for start in range(0, data.records, _AT_ONCE):
+            yield Records(list(range(start, min(start + _AT_ONCE, data.records))))
+    else:
+        yield from map(rows_of, data.read(0, len(data.counts)))
+
+
+def _values(data: IndexedSource, raws: Rows, row: int, first: int, fields: list[Field]) -> list[Any]:
+    """A record that cannot be decoded gets a side like any other. There, `on_error` deals with it."""
+    try:
+        record = decode_rows(data.source, raws.slice(row, row + 1))[0]
+    except ShardsError:
+        raise
+    except Exception:
+        return [_BAD] * len(fields)
+    try:
+        return [record[field] for field in fields]
+    except (LookupError, TypeError) as error:
+        has = f"has the fields {list(record)!r:.300}" if isinstance(record, dict) else f"is a {type(record).__name__}"
+        raise DataError(
+            f"{data.locate(data.first_id + first + row)}: Holdout goes by {' and '.join(map(repr, fields))}, and the "
+            f"record {has} ({cause_of(error)[:-1]}). Name a field that every record has before the hooks run."
+        ) from None
+
+
+def _hash(value: Any) -> int:
+    return int.from_bytes(hashlib.blake2b(ascii(_plain(value)).encode(), digest_size=8).digest(), "little")
+
+
+def _plain(value: Any) -> Any:
+    """Equal values give the same text in every process: 1 as 1.0 does, and as a tensor of it does."""
+    if type(value) in (str, int, bytes) or value is None:
+        return value
+    if hasattr(value, "tolist"):
+        return _plain(value.tolist())
+    if isinstance(value, Number):
+        return int(value) if value % 1 == 0 else value  # type: ignore[operator, call-overload]
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    if isinstance(value, dict):
+        return sorted(ascii([key, _plain(item)]) for key, item in value.items())
+    if value is not _BAD and str(value) == object.__repr__(value):
+        raise DataError(
+            f"Holdout cannot compare values of type {type(value).__name__}. Use a field of text or numbers."
+        )
+    return None if value is _BAD else str(value)

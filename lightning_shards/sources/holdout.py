@@ -1,0 +1,155 @@
+"""A share of the training data that is held out for validation or test."""
+
+import copy
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from numbers import Real
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ..arguments import KeepsArguments
+from ..checks import check_count
+from ..errors import DataError, OptionError
+from ..plan.holdout import SMALL_FILE, Draw, FileShapes, Held, by_position, by_value
+from ..plan.ranges import offsets_of
+from .contract.files import unpacks
+from .contract.indexing import FileLayout
+from .detect import Data, as_source
+from .field_hashes import field_hashes
+from .indexed import IndexedSource, Subset
+from .mix import Mix, index_of_mix
+
+
+class AbstractHoldout(KeepsArguments, ABC):
+    """For annotations. LightningCLI's parser would take any dict of sets for the arguments of a concrete class."""
+
+    @abstractmethod
+    def __init__(self) -> None: ...
+
+
+class Holdout(AbstractHoldout):
+    """As `val` or `test`: holds a share of `train` out. `val=0.1` is short for `val=Holdout(0.1)`.
+
+    Args:
+        share: Of the records, above 0 and below 1. With `group`, of the groups.
+        group: A field of the source's records. Those with equal values stay on one side.
+        stratify: A field. Each of its values gives the share.
+        seed: With the data, it decides which records are held out. The DataModule's seed does not.
+    """
+
+    def __init__(
+        self, share: float, *, group: str | int | None = None, stratify: str | int | None = None, seed: int = 0
+    ) -> None:
+        if not isinstance(share, Real) or not 0 < share < 1:
+            raise OptionError(f"A holdout is a share of train, above 0 and below 1, such as 0.1. It is not {share!r}.")
+        for name, field in ("group", group), ("stratify", stratify):
+            if not isinstance(field, str | int | None):
+                raise OptionError(f"Holdout's {name} is the name of one field, or a place in a tuple, not {field!r}.")
+        if group is not None and group == stratify:
+            raise OptionError(
+                f"The values of {group!r} cannot both stay on one side and give a share each. Choose one."
+            )
+        check_count("Holdout's seed", seed, 0)
+        self.share: float = float(share)
+        self.group: str | int | None = group
+        self.stratify: str | int | None = stratify
+        self.seed: int = int(seed)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Holdout) and repr(self) == repr(other)
+
+    def __hash__(self) -> int:
+        return hash(self.share)
+
+    def __repr__(self) -> str:
+        given = {"group": self.group, "stratify": self.stratify, "seed": self.seed or None}
+        return (
+            f"Holdout({self.share}{''.join(f', {key}={value!r}' for key, value in given.items() if value is not None)})"
+        )
+
+
+def is_holdout(given: object) -> bool:
+    """Whether a split was given as a holdout, or as the number that is short for one."""
+    return isinstance(given, Holdout | Real) and not isinstance(given, bool)
+
+
+def check_holdouts(val: Holdout | None, test: Holdout | None) -> None:
+    if val and test and (val.group, val.stratify) != (test.group, test.stratify):
+        raise OptionError(f"val={val!r} and test={test!r} divide one set, so give both the same group and stratify.")
+    if val and test and val.share + test.share >= 1:
+        raise OptionError(f"val={val!r} and test={test!r} leave nothing to train on. Lower a share.")
+
+
+@dataclass(frozen=True)
+class Side:
+    """One split of data that has holdouts."""
+
+    data: Data | None
+    """None until a subclass sets `train`, which it may do as late as in `setup`."""
+    name: str
+    val: Holdout | None
+    test: Holdout | None
+
+    def __post_init__(self) -> None:
+        check_holdouts(self.val, self.test)
+
+    def open(self, cache_dir: Path) -> IndexedSource:
+        if self.data is None:
+            raise OptionError(f"{self.name} is a share of train, and there is no train data. Pass train=...")
+        whole = IndexedSource(as_source(self.data), cache_dir)
+        if whole.index.open_ended:
+            raise OptionError(f"A holdout needs the length of {whole.label}, which has none. Give it length=.")
+        if not isinstance(mix := whole.source, Mix):
+            side: IndexedSource = self._of(whole, cache_dir)
+            self._check_has_records(side.records, whole)
+            return side
+        parts = {name: self._of(part, cache_dir) for name, part in whole.index.details.parts.items()}
+        self._check_has_records(sum(part.records for part in parts.values()), whole)
+        weights, length = (mix.weights, mix.length) if self.name == "train" else (None, None)
+        return IndexedSource(mix, cache_dir, index_of_mix(mix, dict(parts), weights, length))
+
+    def _of(self, whole: IndexedSource, cache_dir: Path) -> Subset:
+        held = self._held(whole, cache_dir) if whole.records else Held(*np.zeros((2, 0), np.int64))
+        if self.name == "train":
+            return Subset(whole, np.union1d(*held), leaves_out=True)
+        return Subset(whole, held.val if self.name == "val" else held.test, leaves_out=False)
+
+    def _held(self, whole: IndexedSource, cache_dir: Path) -> Held:
+        any_one: Any = self.val or self.test
+        val, test = (Draw(side.share, side.seed) if side else Draw(0.0, 0) for side in (self.val, self.test))
+        if any_one.group is None and any_one.stratify is None:
+            return by_position(_shapes_of(whole, cache_dir), val, test)
+        groups, strata = field_hashes(whole, [any_one.group, any_one.stratify], cache_dir)
+        return by_value(groups, strata, val, test)
+
+    def _check_has_records(self, records: int, whole: IndexedSource) -> None:
+        if whole.records and not records:
+            holdouts = " and ".join(
+                f"{name}={side!r}" for name, side in [("val", self.val), ("test", self.test)] if side
+            )
+            raise DataError(
+                f"With {holdouts}, none of the {whole.records:,} records of {whole.label} is in {self.name}. "
+                "There are too few records or groups for that share. Change it, or try another seed."
+            )
+
+
+def _shapes_of(whole: IndexedSource, cache_dir: Path) -> FileShapes:
+    """`Aligned` goes by the files of its first part that has some. Other data counts as one file."""
+    source = next((one for one in (whole, *whole.parts()) if isinstance(one.index.details, FileLayout)), whole)
+    if unpacks(source.source):
+        # Were it to go by the copies, `unpack=True` would move validation records into training.
+        packed: Any = copy.copy(source.source)
+        packed._unpack = False  # noqa: SLF001 - not for users
+        source = IndexedSource(packed, cache_dir)
+    layout, opens = source.index.details, ~source.joined
+    if isinstance(layout, FileLayout):
+        firsts = np.array(layout.first_blocks)
+        sizes = np.array([file.stored.size for file in layout.files], np.int64)
+        contents = np.array([int(digest, 16) for digest in layout.digests], np.uint64)
+    else:
+        firsts, contents = np.array([0, len(opens)]), np.zeros(1, np.uint64)
+        sizes = np.array([SMALL_FILE if source.sizes is None else source.sizes.sum()])
+    units = np.diff(source.offsets[np.append(np.flatnonzero(opens), len(opens))])
+    return FileShapes(units, np.diff(offsets_of(opens)[firsts]), sizes, contents)

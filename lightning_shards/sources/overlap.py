@@ -1,0 +1,60 @@
+"""Finds the files that an evaluation split has in common with the training data."""
+
+import re
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from ..errors import ShardsError
+from ..formats.text.source import TextLines
+from ..storage.local_listing import absolute
+from ..storage.remote.urls import public_name, scheme_of
+from .aligned import Aligned
+from .contract.files import FileSource, list_files
+from .contract.index_key import index_name
+from .contract.source import Source
+from .detect import Data, as_source
+from .doubts import files_of
+from .file_list import FileList
+from .indexed import IndexedSource, Subset
+from .mix import Mix
+
+
+def files_in_both(
+    evaluation: IndexedSource | FileList, training: Callable[[], Data | None], cache_dir: Path
+) -> list[str]:
+    """Only those that both read in the same way, since other columns or another field are other data."""
+    leaves = [evaluation] if isinstance(evaluation, FileList) else evaluation.leaves()
+    if any(isinstance(one, Subset) for one in (evaluation, *leaves)):
+        return []
+    read = {
+        (index_name(leaf.source), file.name)
+        for leaf in leaves
+        if isinstance(leaf.source, FileSource)
+        for file in files_of(leaf)
+    }
+    shared = []
+    # The training data need not be there for a test.
+    with suppress(ShardsError):
+        for source in _sources_near(training(), [name for _, name in read]) if read else ():
+            way = index_name(source)
+            shared += [file.name for file in list_files(source, cache_dir) if (way, file.name) in read]
+    return shared
+
+
+def _sources_near(data: Data | None, names: list[str]) -> Iterator[FileSource]:
+    """Those whose paths might lead to one of these files. No other folder or store is listed."""
+    if isinstance(data, Mix | Aligned):
+        for part in data.parts.values():
+            yield from _sources_near(part, names)
+    elif isinstance(data, FileSource) or not isinstance(data, Source | None):
+        starts = tuple(map(_literal_start, (data if isinstance(data, FileSource) else TextLines(data)).paths))
+        if any(name.startswith(starts) for name in names):
+            source = as_source(data, text_by_default=True)
+            assert isinstance(source, FileSource)
+            yield source
+
+
+def _literal_start(path: str) -> str:
+    name = absolute(path) if scheme_of(path) in (None, "file", "local") else public_name(path)
+    return re.split(r"[*?\[{]", name)[0]

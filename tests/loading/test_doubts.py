@@ -1,0 +1,131 @@
+"""The warnings that only the plan or several sources show, and that all ways of running give the same ones."""
+
+import json
+import warnings
+from itertools import islice
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from torch.utils.data import DataLoader
+
+from lightning_shards import Aligned, FromDataset, JsonLines, Mix, Parquet, ShardedDataModule, ShardedDataset
+from lightning_shards.cli import main
+from lightning_shards.storage.compression.zstd_frames import zstd
+from tests.ranks import Evaluates, make_trainer, on_ranks, without_warnings, write_records
+
+RECORDS = 40_000
+
+
+def warnings_of(function):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        function()
+    return [str(one.message) for one in caught if "lightning_shards" in one.filename]
+
+
+@pytest.fixture(scope="module")
+def sorted_files(tmp_path_factory):
+    folder, rows = tmp_path_factory.mktemp("sorted"), [{"id": i, "text": f"{i:1000}"} for i in range(RECORDS)]
+    text = "".join(json.dumps(row) + "\n" for row in rows).encode()
+    (folder / "a.jsonl").write_bytes(text)
+    (folder / "a.jsonl.zst").write_bytes(zstd.compress(text))
+    pq.write_table(pa.Table.from_pylist(rows), folder / "a.parquet")
+    return folder
+
+
+def measured_mixing(data, world_size):
+    counts = []
+    for rank in range(0, world_size, 3):
+        batches = islice(data.loader("train", rank=rank, world_size=world_size), RECORDS // 64 // world_size)
+        counts += [len(set((batch["id"] // (RECORDS // 100)).tolist())) for batch in batches]
+    return np.mean(counts) / (100 * (1 - 0.99**64))
+
+
+@pytest.mark.parametrize("world_size", [1, 8])
+@pytest.mark.parametrize(("kind", "name"), [(Parquet, "a.parquet"), (JsonLines, "a.jsonl.zst")])
+def test_one_row_group_or_frame_warns_and_unpacking_cures_it(sorted_files, kind, name, world_size):
+    data = ShardedDataModule(kind(sorted_files / name), batch_size=64, shuffle_buffer="4MB")
+    with pytest.warns(UserWarning, match=rf"{name}.* is shuffled poorly.*{kind.__name__}\(..., unpack=True\)"):
+        plan = data.plan(world_size=world_size)
+        assert plan.mixing == pytest.approx(measured_mixing(data, world_size), abs=0.04)
+    assert plan.mixing < 0.3
+    assert "mixing" in str(plan)
+    data.train, data.shuffle_buffer = kind(sorted_files / name, unpack=True), "64MB"
+    plan = without_warnings(lambda: data.plan(world_size=world_size))()
+    assert plan.mixing == pytest.approx(measured_mixing(data, world_size), abs=0.04)
+    assert plan.mixing > 0.93
+
+
+def test_a_tiny_buffer_warns_also_in_a_mix(sorted_files):
+    path = sorted_files / "a.jsonl"
+    for train in path, Mix({"a": path, "b": FromDataset(range(50))}):
+        (text,) = warnings_of(ShardedDataModule(train, shuffle_buffer="256KB").plan)
+        assert "a.jsonl" in text and "Raise shuffle_buffer" in text and "unpack" not in text
+
+
+def test_nothing_is_said_where_nothing_is_shuffled_or_could_be_done(sorted_files, tmp_path):
+    data = ShardedDataModule(sorted_files / "a.parquet", shuffle=False, shuffle_buffer="1MB")
+    assert without_warnings(data.plan)().mixing is None
+    assert ShardedDataModule(FromDataset(range(5000))).plan().mixing == 1
+    few_blocks = ShardedDataModule(write_records(tmp_path / "a.jsonl", 2000), num_workers=4)
+    assert without_warnings(lambda: few_blocks.plan(world_size=4))().mixing < 0.5
+
+
+def test_training_and_evaluation_that_share_a_file(tmp_path):
+    first, second = (write_records(tmp_path / name, 10) for name in ("a.jsonl", "b.jsonl"))
+    for train in tmp_path, f"{tmp_path}/*.jsonl", [first, second], Mix({"a": first, "b": JsonLines(second)}):
+        (text,) = warnings_of(lambda train=train: ShardedDataModule(train, test=second).plan("test"))
+        assert text.startswith(f"The train and test data share {second},")
+
+    class Divides(ShardedDataModule):
+        def keep(self, record, split):
+            return record["id"] % 2 == (split == "val")
+
+    (both := tmp_path / "both.json").write_text('{"train": [{"a": 1}], "val": [{"a": 2}]}')
+    for data in [
+        ShardedDataModule(first, second),
+        ShardedDataModule(first, 0.5),
+        ShardedDataModule(tmp_path / "missing", second),
+        ShardedDataModule(JsonLines(both, field="train"), JsonLines(both, field="val")),
+        Divides(first, first),
+    ]:
+        assert not warnings_of(lambda data=data: data.plan("val"))
+
+
+def test_aligned_files_of_other_lengths(tmp_path):
+    for name, text in {"1.en": "a\nb\n", "2.en": "c\n", "1.de": "A\n", "2.de": "B\nC\n", "all": "A\nB\nC\n"}.items():
+        (tmp_path / name).write_text(text)
+    (text,) = warnings_of(ShardedDataModule(Aligned({"en": f"{tmp_path}/*.en", "de": f"{tmp_path}/*.de"})).plan)
+    assert f"{tmp_path}/1.en has 2 records and {tmp_path}/1.de has 1" in text
+    for other in f"{tmp_path}/*.en", tmp_path / "all":
+        assert not warnings_of(ShardedDataModule(Aligned({"en": f"{tmp_path}/*.en", "de": other})).plan)
+
+
+def test_plan_shows_the_files(tmp_path):
+    names = [str(write_records(tmp_path / f"{number}.jsonl", 2)) for number in range(12)]
+    plan = ShardedDataModule(tmp_path).plan()
+    assert plan.files == tuple(names)
+    assert f"12 in {tmp_path}/: 0.jsonl, 1.jsonl, 2.jsonl, ..., 10.jsonl, 11.jsonl" in str(plan)
+
+
+def test_every_way_of_running_gives_the_same_warnings_once_on_one_rank(tmp_path, sorted_files, capsys):
+    for split, start in ("test", 0), ("train", 20):
+        write_records(tmp_path / f"{split}.jsonl", 20, start)
+    expected = warnings_of(ShardedDataModule(tmp_path).plan)
+    assert len(expected) == 1
+
+    def fit():
+        make_trainer(max_epochs=2).fit(Evaluates(), ShardedDataModule(tmp_path, val=0.2, num_workers=1))
+
+    assert on_ranks(2, lambda: warnings_of(fit)) == [expected, []]
+    loader = DataLoader(ShardedDataset(tmp_path, batch_size=4), batch_size=None)
+    assert warnings_of(lambda: [list(loader), list(loader)]) == expected
+    for command in "plan", "check":
+        with warnings.catch_warnings():
+            warnings.simplefilter("always")
+            assert main([command, str(tmp_path)]) == 0
+        assert [line for line in capsys.readouterr().err.splitlines() if "warning" in line] == [
+            f"warning: {expected[0]}"
+        ]
