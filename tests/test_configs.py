@@ -38,6 +38,7 @@ OPTIONS = {
     "val": ["a.jsonl", "b.jsonl"],
     "test": {"near": "a.jsonl", "far": ["b.jsonl", "c.jsonl"]},
     "predict": "memory://b/prompts",
+    "splits_from": "folder",
 }
 FILES = {
     "paths": ["a", "memory://b/c"],
@@ -45,15 +46,20 @@ FILES = {
     "storage_options": {"anon": True},
     "remote_cache": 5000,
     "retry_for": 90.5,
+    "unpack": True,
 }
+TABLE = {**FILES, "columns": ["text"], "partitioning": "hive"}
+DIALECT = {"delimiter": ";", "skip_lines": 2, "quoting": False, "quotechar": "'", "escapechar": "^", "header": True}
+CELLS = {"names": ["a", "b"], "columns": ["b"], "fill": "nan", "types": {"b": "float32"}}
 TEXT = {**FILES, "encoding": "cp1252"}
 FACTORY = "sysconfig.get_path_names"
 CLASSES = {
-    "JsonLines": ("data.train", TEXT),
-    "TextLines": ("data.val", TEXT),
-    "Csv": ("data.test", {**TEXT, "delimiter": ";", "skip_lines": 2, "quoting": False}),
-    "Parquet": ("data.predict", {**FILES, "columns": ["text"]}),
-    "Arrays": ("data.train", {**FILES, "records": "arrays"}),
+    "JsonLines": ("data.train", {**TEXT, "field": "a.b"}),
+    "TextLines": ("data.val", {**TEXT, "records": "paragraphs"}),
+    "Csv": ("data.test", {**TEXT, **DIALECT, **CELLS}),
+    "Parquet": ("data.predict", TABLE),
+    "Arrow": ("data.train", TABLE),
+    "Arrays": ("data.train", {**FILES, "records": "arrays", "columns": ["x"]}),
     "Tar": ("data.train", FILES),
     "Aligned": ("data.train", {"parts": {"source": "a.en", "target": ["a.de"]}}),
     "Mix": ("data.train", {"parts": {"a": "a.txt"}, "weights": {"a": 0.5}, "length": 10}),
@@ -148,8 +154,11 @@ def test_every_class_goes_from_flags_through_yaml_to_an_object(printed, name):
     functions = {key: sysconfig.get_path_names for key, value in arguments.items() if value == FACTORY}
     wanted = getattr(shards, name)(**arguments | functions)
     assert type(made) is type(wanted)
-    kept = [key for key in vars(wanted) if key.lstrip("_") in arguments]
-    assert len(kept) == len(arguments) and [vars(made)[key] for key in kept] == [vars(wanted)[key] for key in kept]
+    if isinstance(made, shards.FileSource):
+        assert vars(made) == vars(wanted)
+    else:
+        kept = [key for key in vars(wanted) if key.lstrip("_") in arguments]
+        assert len(kept) == len(arguments) and [vars(made)[key] for key in kept] == [vars(wanted)[key] for key in kept]
     assert_has_help(printed(f"--{place}.help=lightning_shards.{name}"), place, arguments)
 
 

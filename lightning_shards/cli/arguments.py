@@ -10,6 +10,7 @@ FORMATS = {
     "text": "TextLines",
     "csv": "Csv",
     "parquet": "Parquet",
+    "arrow": "Arrow",
     "arrays": "Arrays",
     "tar": "Tar",
 }
@@ -19,12 +20,22 @@ SOURCE_OPTIONS = {
     "delimiter": ("csv",),
     "skip_lines": ("csv",),
     "quoting": ("csv",),
-    "columns": ("parquet",),
-    "records": ("arrays",),
+    "quotechar": ("csv",),
+    "escapechar": ("csv",),
+    "header": ("csv",),
+    "names": ("csv",),
+    "fill": ("csv",),
+    "types": ("csv",),
+    "field": ("jsonl",),
+    "columns": ("csv", "parquet", "arrow", "arrays"),
+    "partitioning": ("parquet", "arrow"),
+    "records": ("text", "arrays"),
     "max_record_bytes": tuple(FORMATS),
     "storage_options": tuple(FORMATS),
     "unpack": tuple(FORMATS),
 }
+# Each value of --records, with the format that it is for.
+RECORDS = {"lines": "text", "paragraphs": "text", "rows": "arrays", "arrays": "arrays"}
 
 
 def flag_of(option: str) -> str:
@@ -34,8 +45,8 @@ def flag_of(option: str) -> str:
 def flag_hint(message: str) -> str:
     """The package's messages give their cures in Python. This names the flags that do the same."""
     flags = [flag_of(option) for option in SOURCE_OPTIONS if f"{option}=" in message]
-    flags = ["--quoting or --no-quoting" if flag == "--quoting" else flag for flag in flags]
-    if "TextLines(path)" in message or "naming the source" in message:
+    flags = [f"{flag} or --no-{flag[2:]}" if flag in ("--quoting", "--header") else flag for flag in flags]
+    if "does not follow from its extension" in message or "name the source" in message:
         flags.append(f"--format {{{','.join(FORMATS)}}}")
     return f"On the command line: {', '.join(flags)}." if flags else ""
 
@@ -84,11 +95,19 @@ def _add_data(command: ArgumentParser) -> None:
     add = command.add_argument_group("the source", "Give these as the job does: an index depends on them.").add_argument
     add("--format", choices=list(FORMATS), help="(default: by the files' extensions)")
     add("--encoding", metavar="NAME", help="of text files without a byte order mark (default: utf-8)")
-    add("--delimiter", type=lambda text: text.replace("\\t", "\t"), metavar="CHAR", help="csv: such as ';' or '\\t'")
+    add("--delimiter", type=lambda text: text.replace("\\t", "\t"), metavar="TEXT", help="csv: such as ';' or '\\t'")
     add("--skip-lines", type=_at_least(0), metavar="N", help="csv: the number of lines above the header")
     add("--quoting", action=BooleanOptionalAction, help="csv: whether quotes are honoured, or are plain text")
-    add("--columns", type=lambda text: text.split(","), metavar="A,B", help="parquet: the columns to read")
-    add("--records", choices=["rows", "arrays"], help="arrays: whether a record is a row or a whole array")
+    add("--quotechar", metavar="CHAR", help="csv: the character that encloses a cell")
+    add("--escapechar", metavar="CHAR", help="csv: a character that makes the next one plain text")
+    add("--header", action=BooleanOptionalAction, help="csv: whether each file's first row is a header")
+    add("--names", type=_names, metavar="A,B", help="csv: a name for each column")
+    add("--fill", metavar="TEXT", help="csv: the text of each cell that a short row lacks")
+    add("--types", type=_types, metavar="TYPES", help="csv: such as float32, or label=int64,x=float32")
+    add("--field", metavar="KEY", help="jsonl: where the records are in a file that is one document")
+    add("--columns", type=_names, metavar="A,B", help="csv, parquet, arrow, arrays: the columns to read")
+    add("--partitioning", choices=["hive"], help="parquet, arrow: folders such as lang=en give columns")
+    add("--records", choices=list(RECORDS), help="text, arrays: what a record is")
     add("--max-record-bytes", metavar="SIZE", help="a larger record is refused (default: 256MB)")
     add("--unpack", action="store_true", default=None, help="read from uncompressed copies in the cache")
     add("--storage-options", type=_json_object, metavar="JSON", help="for URLs: fsspec's arguments; needs --format")
@@ -105,6 +124,14 @@ def _at_least(least: int) -> Callable[[str], int]:
         return int(text)
 
     return parse
+
+
+def _names(text: str) -> list[str]:
+    return text.split(",")
+
+
+def _types(text: str) -> str | dict[str, str]:
+    return dict(pair.rpartition("=")[::2] for pair in _names(text)) if "=" in text else text
 
 
 def _json_object(text: str) -> dict[str, Any]:

@@ -18,7 +18,8 @@ from ..sources.detect import FORMATS as SOURCES
 from ..sources.detect import as_source
 from ..sources.indexed import IndexedSource
 from ..storage.index_cache import default_cache_dir
-from .arguments import FORMATS, SOURCE_OPTIONS, flag_of
+from ..storage.names import format_suffix
+from .arguments import FORMATS, RECORDS, SOURCE_OPTIONS, flag_of
 
 
 class Bad(NamedTuple):
@@ -33,11 +34,13 @@ def cache_of(args: Namespace) -> Path:
 
 def source_of(args: Namespace) -> Source:
     options = {name: getattr(args, name) for name in SOURCE_OPTIONS if getattr(args, name) is not None}
-    chosen = args.format or ("arrays" if args.records else None)
+    chosen = args.format or RECORDS.get(args.records)
     if chosen is None:
         if args.storage_options is not None:
             raise OptionError(f"--storage-options needs --format, which is one of {', '.join(FORMATS)}.")
-        detected = type(as_source(args.data)).__name__
+        # A bare .npz file is refused, with the advice to choose its columns.
+        is_npz = args.columns and all(format_suffix(path) == ".npz" for path in args.data)
+        detected = "Arrays" if is_npz else type(as_source(args.data)).__name__
         chosen = next(name for name, source in FORMATS.items() if source == detected)
     for name in options:
         if chosen not in SOURCE_OPTIONS[name]:

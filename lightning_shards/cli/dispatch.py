@@ -34,7 +34,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 def _run(args: Namespace) -> int:
     try:
         with warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_, **__: say(printable(f"warning: {message}"), sys.stderr)
+            warnings.showwarning = lambda message, *_, **__: say(f"warning: {_with_flags(message)}", sys.stderr)
             report: Report = import_module(f".{args.command}", __package__).run(args)
     except Exception as error:
         if args.traceback or isinstance(error, BrokenPipeError):
@@ -50,5 +50,9 @@ def _run(args: Namespace) -> int:
 
 def _explained(error: Exception) -> str:
     if isinstance(error, ShardsError | OSError):
-        return "\n".join(filter(None, [printable(str(error)), flag_hint(str(error))]))
+        return _with_flags(error)
     return f"{type(error).__name__}: {printable(str(error))}\nRun again with --traceback to see where."
+
+
+def _with_flags(message: object) -> str:
+    return "\n".join(filter(None, [printable(str(message)), flag_hint(str(message))]))

@@ -6,7 +6,9 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
 import pytest
+from pyarrow import feather
 
 from lightning_shards import Csv, JsonLines
 from lightning_shards.cli import arguments
@@ -174,3 +176,35 @@ def test_an_unforeseen_error_has_no_traceback_unless_asked(cli, numbers, monkeyp
     assert status == 1 and err.startswith("error: ZeroDivisionError")
     with pytest.raises(ZeroDivisionError):
         cli("index", numbers, "--traceback")
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "flags", "record"),
+    [
+        ("a.csv", "5,a\n", ["--names", "x,y", "--types", "x=int8"], {"x": 5, "y": "a"}),
+        ("a.csv", "5,6\n", ["--no-header", "--types", "float32"], {"0": 5.0, "1": 6.0}),
+        ("a.csv", "a,b,c\n'1,2'\n", ["--quotechar", "'", "--fill", "", "--columns", "a,c"], {"a": "1,2", "c": ""}),
+        ("a.csv", 'a::b\n"^"x"::y\n', ["--escapechar", "^", "--delimiter", "::"], {"a": '"x', "b": "y"}),
+        ("a.json", '{"data": [{"a": 1}]}', ["--field", "data"], {"a": 1}),
+        ("a.conll", "a\nb\n\nc\n", ["--records", "paragraphs"], "a\nb"),
+    ],
+)
+def test_flags_give_the_source_its_options(cli, tmp_path, name, content, flags, record):
+    (tmp_path / name).write_text(content)
+    result = cli("peek", tmp_path / name, "--json", *flags)
+    assert result.err == "" and result.json["records"][0]["record"] == record
+
+
+def test_flags_for_tables_and_arrays(cli, tmp_path):
+    (tmp_path / "table/lang=en").mkdir(parents=True)
+    feather.write_feather(pa.table({"a": [1], "b": [2]}), tmp_path / "table/lang=en/0.arrow")
+    np.savez(tmp_path / "a.npz", x=[1, 2], y=[3])
+    table = cli("peek", tmp_path / "table", "--json", "--partitioning", "hive", "--columns", "b,lang")
+    assert table.json["records"][0]["record"] == {"b": 2, "lang": "en"}
+    assert cli("peek", tmp_path / "a.npz", "--json", "--columns", "y").json["records"][0]["record"] == {"y": 3}
+
+
+def test_a_warning_names_the_flags_that_settle_it(cli, tmp_path):
+    (tmp_path / "a.csv").write_text("5.1,a\n4.9,b\n")
+    assert "On the command line: --header or --no-header, --names." in cli("check", tmp_path / "a.csv").err
+    assert cli("check", tmp_path / "a.csv", "--header").err == ""
