@@ -40,9 +40,9 @@ def check_data(data: object, option: str) -> None:
 def _deciding_files(paths: list[str]) -> list[StoredFile]:
     """A folder's Arrow files count only if it has no other data, or if `save_to_disk` wrote them."""
     files = find_files(paths, list(_BY_SUFFIX))
-    arrow = [file for file in files if format_suffix(file.name) in Arrow.suffixes]
-    if not arrow:
+    if not any(format_suffix(file.name) in Arrow.suffixes for file in _of_each_suffix(files)):
         return files
+    arrow = [file for file in files if format_suffix(file.name) in Arrow.suffixes]
     files = [file for file in files if not is_saved_metadata(file.name)]
     if len(arrow) == len(files) or any(is_saved_shard(file.name) for file in arrow):
         return files

@@ -9,6 +9,7 @@ from functools import cache
 from urllib.parse import unquote
 
 from ..errors import DataError
+from .gc_pause import gc_paused
 from .globbing import Children, Place, find_matches
 from .names import in_natural_order, is_clutter
 from .remote.client import Missing
@@ -17,6 +18,7 @@ from .selection import DELTA_LOG, Selection
 from .stored import Origin, StoredFile
 
 
+@gc_paused()
 def find_local(written: str, suffixes: Sequence[str]) -> list[StoredFile]:
     path = absolute(written)
     if os.path.lexists(path) and not os.path.isdir(path):

@@ -17,6 +17,7 @@ from ...plan.ranges import offsets_of
 from ...storage.compression.codecs import detect_codec
 from ...storage.datafile import DataFile, LoadedFile
 from ...storage.file_threads import TINY, map_files
+from ...storage.gc_pause import gc_paused
 from ...storage.index_cache import FileIndex, IndexCache
 from ...storage.stored import StoredFile
 from .source import Index
@@ -63,17 +64,19 @@ class FileLayout:
 
 
 def index_of(stored: list[StoredFile], scan: Scan, cache: IndexCache, quiet: bool) -> Index:
-    cached = cache.load(stored)
+    with gc_paused():
+        cached = cache.load(stored)
     missing = [file for file, entry in zip(stored, cached, strict=True) if entry is None]
     built = iter(_build(missing, scan, cache, quiet) if missing else [])
     entries = [entry or next(built) for entry in cached]
     table = np.frombuffer(b"".join(entry.blocks for entry in entries), "<i8").reshape(-1, len(Block._fields))
     row_bytes = 8 * len(Block._fields)
     first_blocks = offsets_of(np.array([len(entry.blocks) // row_bytes for entry in entries], np.int64))
-    files = [
-        DataFile(file, entry.codec, cache, entry.notes, entry.findings)
-        for file, entry in zip(stored, entries, strict=True)
-    ]
+    with gc_paused():
+        files = [
+            DataFile(file, entry.codec, cache, entry.notes, entry.findings)
+            for file, entry in zip(stored, entries, strict=True)
+        ]
     return Index(
         counts=table[:, 0],
         sizes=table[:, 2],
