@@ -189,7 +189,8 @@ def index_files(source: FileSource, files: list[StoredFile], cache_dir: Path, qu
         files = unpack_files(files, content_of, way_of, cache_dir, IndexCache(cache_dir, name), quiet)
         name, facts = f"{name} unpacked", {"unpack": "True"}
     index = index_of(files, source.scan, IndexCache(cache_dir, name), quiet)
-    releases_gil = declared_beside(type(source), "read_blocks", "releases_gil") is True
+    # A copy has nothing left to decompress, and threads would only wait for each other.
+    releases_gil = declared_beside(type(source), "read_blocks", "releases_gil") is True and not unpacks(source)
     return replace(index, fingerprint={**index.fingerprint, **facts}, releases_gil=releases_gil)
 
 
