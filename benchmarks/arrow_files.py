@@ -6,6 +6,7 @@ Parquet has row groups of 4 MB. The Arrow files are laid out as the tools that w
 import argparse
 import tempfile
 import time
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -80,9 +81,10 @@ def measure(table, kind, folder, rounds, workers):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--megabytes", type=int, default=256, help="of each table, in memory")
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--workers", type=int, default=0)
     args = parser.parse_args()
+    warnings.filterwarnings("ignore", ".* is shuffled poorly")
     print(f"{'':12}{'':32}{'rows/s':>12}{'/ Parquet':>12}{'indexing, s':>14}")
     for label, (make, kind) in TABLES.items():
         table = make(args.megabytes * MB, np.random.default_rng(0))

@@ -13,6 +13,7 @@ _WARN_BELOW = 0.5
 _ADVISE_BELOW = 0.8
 # A window of so many runs mixes well.
 _ENOUGH_RUNS = 128
+_LARGE_BLOCK = 512 << 10
 
 
 class Mixing(NamedTuple):
@@ -58,4 +59,6 @@ def _cure(source: IndexedSource, plan: Plan) -> str | None:
     needed = min(_ENOUGH_RUNS * total // len(plan.runs.joined), total)
     if plan.buffer < needed and not (cures and plan.buffer >= 32 << 20):
         cures.append(f"A reader mixes only {format_bytes(plan.buffer)} of it at a time. Raise shuffle_buffer=.")
+        if packed and not source.joined.any() and source.sizes.mean() > _LARGE_BLOCK:
+            cures.append(f"Or use {type(packed[0]).__name__}(..., unpack=True), which reads it in smaller pieces.")
     return " ".join(cures) or None

@@ -129,3 +129,10 @@ def test_every_way_of_running_gives_the_same_warnings_once_on_one_rank(tmp_path,
         assert [line for line in capsys.readouterr().err.splitlines() if "warning" in line] == [
             f"warning: {expected[0]}"
         ]
+
+
+def test_row_groups_that_nearly_fill_the_buffer_have_both_cures(tmp_path):
+    table = pa.table({"id": range(20_000), "text": [f"{number:400}" for number in range(20_000)]})
+    pq.write_table(table, tmp_path / "a.parquet", row_group_size=2000)
+    (text,) = warnings_of(ShardedDataModule(tmp_path / "a.parquet", shuffle_buffer="2MB").plan)
+    assert "Raise shuffle_buffer=. Or use Parquet(..., unpack=True)" in text
