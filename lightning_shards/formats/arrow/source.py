@@ -66,6 +66,8 @@ class Arrow(TableSource):
 
         arrow, target = ArrowFile(file.stored, selection, file.notes, self.max_record_bytes), self._block_bytes(file)
         width = 1 if self._unpack else min(max(arrow.width(), 1), _WIDEST)
+        # So that the batches of 1,000 texts that `save_to_disk` writes are read whole, which is quicker.
+        uncut = target * (2 if self._unpack else max(2 * width, 8))
         block, first, reached = Block(0, 0, 0), 0, 0
         for batch, size in arrow.batches():
             rows, offset = batch.rows, batch.offset
@@ -74,7 +76,7 @@ class Arrow(TableSource):
             if offset != reached or block.size + size > target * max(width // 4, 1):
                 yield block
                 block = Block(0, offset, 0, first)
-            whole, piece = (_WHOLE_BATCH, _JOINED_BLOCK) if batch.codec else (2 * target * width, target * width)
+            whole, piece = (_WHOLE_BATCH, _JOINED_BLOCK) if batch.codec else (uncut, target * width)
             if size <= whole:
                 block, reached = block._replace(records=block.records + rows, size=block.size + size), batch.end
             else:
