@@ -26,10 +26,10 @@ def main() -> None:
     def sentence(topic):
         return f"{draw.choice(OPENINGS)} {draw.choice(TOPICS[topic])}"
 
+    with open(folder / "topics-train.csv", "w", newline="") as file:
+        rows = [(sentence(topic), topic) for topic in draw.choices(list(TOPICS), k=1000)]
+        csv.writer(file).writerows([("text", "category"), *rows])
     for split, count in {"train": 1000, "val": 101}.items():
-        with open(folder / f"topics-{split}.csv", "w", newline="") as file:
-            rows = [(sentence(topic), topic) for topic in draw.choices(list(TOPICS), k=count)]
-            csv.writer(file).writerows([("text", "category"), *rows])
         digits = [draw.choices(range(10), k=draw.randint(1, 12)) for _ in range(count)]
         for language, words in {"en": ENGLISH, "de": GERMAN}.items():
             write(f"numbers-{split}.{language}", (" ".join(words[digit] for digit in line) for line in digits))
