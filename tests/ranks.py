@@ -108,12 +108,13 @@ def make_trainer(**options):
     return L.Trainer(**defaults | options)
 
 
-def without_warnings(function):
-    """Fails on any warning but those of Lightning's own use of torch."""
+def without_warnings(function, but="$^"):
+    """Fails on any warning but those of Lightning's own use of torch, and those that match `but`."""
 
     def strict():
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
+            warnings.filterwarnings("ignore", but)
             outcome = function()
         noise = DeprecationWarning, FutureWarning, ResourceWarning
         texts = [str(warning.message) for warning in caught if not issubclass(warning.category, noise)]

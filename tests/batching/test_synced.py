@@ -151,7 +151,7 @@ def test_without_a_process_group_a_rank_gets_its_own_share(folder):
 def test_files_start_without_an_index(folder, tmp_path):
     data = ShardedDataModule(folder / "files", sharding="files", cache_dir=tmp_path, shuffle=False)
     data.prepare_data()
-    assert data.plan("train").steps is None and not list(tmp_path.iterdir())
+    assert not list(tmp_path.iterdir()) and data.plan("train").steps is None
     loader = data.loader("train")
     assert next(iter(loader))["id"].tolist() == list(range(32)) and loader.batch_info(0).ids is None
 

@@ -1,6 +1,7 @@
 """Programs that `import pytorch_lightning`."""
 
 import json
+import shutil
 import sys
 
 import pytest
@@ -59,7 +60,11 @@ def test_fit_resume_and_predict_on_two_ranks(train, tmp_path):
 def test_its_lightning_cli(train, monkeypatch):
     monkeypatch.setattr(sys, "argv", ["train.py"])
     trainer = {**QUIET, "max_epochs": 2, "enable_checkpointing": False}
-    config = {"model": {"records": RECORDS}, "data": {"train": str(train), "val": str(train)}, "trainer": trainer}
+    config = {
+        "model": {"records": RECORDS},
+        "data": {"train": str(train), "val": str(shutil.copy(train, train.with_name("val.jsonl")))},
+        "trainer": trainer,
+    }
 
     def rank():
         return LightningCLI(OldName, ShardedDataModule, args={"fit": config}).model.outcome()["counts other than 1"]

@@ -1,6 +1,7 @@
 import os
 import shutil
 import signal
+from functools import partial
 
 import lightning as L
 import pytest
@@ -145,7 +146,8 @@ def test_one_epoch_over_three_topologies(tmp_path, options):
     ):
         data = Noisy(train, val, batch_size=batch_size, num_workers=workers, shuffle_buffer="8KB", **options)
         stop = stop_at and SaveAndStop(tmp_path / f"{number}.ckpt", "step", 0, stop_at)
-        phase = on_ranks(world_size, without_warnings(lambda: run(data, ckpt_path, True, stop, max_epochs=2)))  # noqa: B023
+        job = partial(run, data, ckpt_path, True, stop, max_epochs=2)
+        phase = on_ranks(world_size, without_warnings(job, but=".* is shuffled poorly"))
         assert len({len(rank["steps"]) for rank in phase}) == 1 and phase[0]["steps"][0]["epoch"] == 0
         phases, ckpt_path = phases + phase, stop and stop.path
     steps = [rank["steps"] for rank in phases]

@@ -21,13 +21,13 @@ _SAVED = re.compile(r"(data-\d+-of-\d+|dataset)\.arrow")
 _CACHED = re.compile(r"cache-[0-9a-f]{16}.*\.arrow")
 
 
-class _Listed(msgspec.Struct):
+class _SavedFile(msgspec.Struct):
     filename: str
 
 
 class _SavedState(msgspec.Struct):
-    data: list[_Listed] = msgspec.field(name="_data_files")
-    indices: list[_Listed] | None = msgspec.field(name="_indices_data_files", default=None)
+    data: list[_SavedFile] = msgspec.field(name="_data_files")
+    indices: list[_SavedFile] | None = msgspec.field(name="_indices_data_files", default=None)
 
 
 def is_saved_shard(name: str) -> bool:
