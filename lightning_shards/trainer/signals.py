@@ -99,6 +99,10 @@ class Signals:
     def _run(self, run: Callable[[], Any]) -> Any:
         try:
             result = run()
+            if self._several:
+                # For a signal in the last step. A job that has finished is not requeued.
+                self._requeue_signal = 0
+                self._act(self._terminated_at is not None)
         finally:
             self.close()
         if self._second_interrupt is not None:

@@ -115,3 +115,12 @@ def test_slurm_requeues_once_and_the_next_job_goes_on_from_there(data, tmp_path,
     assert (tmp_path / "calls").read_text() == "requeue 77\n"
     assert [path.name for path in tmp_path.glob("*.ckpt")] == ["hpc_ckpt_1.ckpt"]
     assert on_ranks(2, job) == [(RIGHT, "hpc_ckpt_1.ckpt")] * 2
+
+
+def test_sigterm_in_the_last_step_saves_and_ends(data, tmp_path):
+    def job():
+        fit(data, tmp_path, At([1], sends(signal.SIGTERM), step=RIGHT["global_step"] - 1))
+
+    for outcome in on_ranks(2, job, may_fail=True):
+        assert outcome.text.endswith("SIGTERMException\n")
+    assert on_ranks(2, lambda: fit(data, tmp_path, resumes=True)) == [RIGHT] * 2
