@@ -30,11 +30,15 @@ class KeepsArguments:
                 if kind in (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.POSITIONAL_ONLY):
                     return self
                 named |= value if kind == inspect.Parameter.VAR_KEYWORD else {name: value}
-            arguments = storable(named, only_plain=True)
+            arguments = storable(cls._in_plain_values(named), only_plain=True)
             if named.get("storage_options"):
                 arguments[_WITHHELD] = True
             object.__setattr__(self, _KEPT, arguments)
         return self
+
+    @classmethod
+    def _in_plain_values(cls, arguments: dict[str, Any]) -> dict[str, Any]:
+        return arguments
 
 
 def storable(value: Any, *, as_text: bool = False, only_plain: bool = False) -> Any:

@@ -112,6 +112,11 @@ def _given(module: Any, split: str) -> dict[str | None, Any]:
     given = getattr(module, split)
     if isinstance(given, Mapping) and split == "train":
         raise OptionError("train takes no dict. Give a list of paths, a Mix(parts=...) or an Aligned(parts=...).")
+    if isinstance(given, Mapping) and is_holdout(given.get("share")) and {"group", "stratify", "seed"} & set(given):
+        raise OptionError(
+            f"{split} is a dict of sets, but has the arguments of a Holdout. Write Holdout(share, ...), or in YAML "
+            "{class_path: lightning_shards.Holdout, init_args: {share: ...}}."
+        )
     sets = dict(given) if isinstance(given, Mapping) else {} if given is None else {None: given}
     for name, data in sets.items():
         if split in ("val", "test") and _is_share_as_text(data):
@@ -129,7 +134,11 @@ def _given(module: Any, split: str) -> dict[str | None, Any]:
 
 def _is_share_as_text(data: object) -> bool:
     """LightningCLI gives `--data.val=0.1` as text. A file or folder of that name stays a path."""
-    return isinstance(data, str) and re.fullmatch(r"0?\.[0-9]+", data) is not None and not os.path.lexists(data)
+    return (
+        isinstance(data, str)
+        and re.fullmatch(r"0?\.[0-9]+|[0-9](\.[0-9]+)?e-[0-9]+", data) is not None
+        and not os.path.lexists(data)
+    )
 
 
 def _holdout(module: Any, split: str) -> Holdout | None:
@@ -146,9 +155,10 @@ def _given_or_found(module: Any, split: str) -> dict[str | None, Any]:
     # A run looks once, so that all its loaders have the same files.
     run = module._shards_run  # noqa: SLF001 - the DataModule's, whose part this module is
     known = run.found_splits if run else {}
-    if folder not in known:
-        known[folder] = found_splits(folder)
-    return {None: known[folder][split]} if split in known[folder] else {}
+    wanted = tuple(name for name in ("train", "val", "test") if getattr(module, name) is None)
+    if (folder, wanted) not in known:
+        known[folder, wanted] = found_splits(folder, wanted)
+    return {None: known[folder, wanted][split]} if split in known[folder, wanted] else {}
 
 
 def _folder_of_splits(module: Any) -> Any:

@@ -20,6 +20,8 @@ SMALL_FILE = 4 << 20
 _READ_PER_SHARE = 2.5
 # A large share is asked of little data, where a sample from many places matters more than the cost of reading it.
 _FEWEST_UNITS, _UNITS_PER_SQUARED_SHARE = 4, 12_800
+_FEWEST_BYTES = 2 << 20
+_EQUAL_UNIT = 1 << 20
 # Below this, files may well have the same size and count, and would all give the same rows.
 _FEW_RECORDS = 100
 _GOLDEN_RATIO = (5**0.5 - 1) / 2
@@ -50,7 +52,15 @@ class FileShapes:
     units_per_file: Ints
     sizes: Ints
     contents: Keys
-    """A hash of each file. It may change with the source's options, so it decides as little as it can."""
+    """A hash of some bytes of each file."""
+
+    @classmethod
+    def in_equal_units(cls, records: Ints, sizes: Ints, contents: Keys) -> "FileShapes":
+        counts = np.minimum(-(-sizes // _EQUAL_UNIT), records)
+        file_of = np.repeat(np.arange(len(sizes)), counts)
+        numbers = np.arange(len(file_of)) - offsets_of(counts)[file_of]
+        length, rest = np.divmod(records[file_of], counts[file_of])
+        return cls(length + (numbers < rest), counts, sizes, contents)
 
 
 def by_position(files: FileShapes, val: Draw, test: Draw) -> Held:
@@ -65,9 +75,9 @@ def by_position(files: FileShapes, val: Draw, test: Draw) -> Held:
     starts, file_of, numbers = offsets_of(files.units)[opens], file_of[opens], numbers[opens]
     lengths = np.diff(starts, append=records.sum())
     units = np.bincount(file_of, minlength=len(records))
-    densities = []
+    densities, in_fewest_bytes = [], units * _FEWEST_BYTES // np.maximum(files.sizes, 1)
     for draw, from_back in (val, False), (test, True):
-        fewest = max(_FEWEST_UNITS, _UNITS_PER_SQUARED_SHARE * draw.share**2)
+        fewest = np.maximum(in_fewest_bytes, max(_FEWEST_UNITS, _UNITS_PER_SQUARED_SHARE * draw.share**2))
         counts = np.minimum(np.maximum(_READ_PER_SHARE * draw.share * units, fewest).astype(np.int64), units)
         chosen = _spread(units, _seeded(keys, draw.seed, "units"), (units - counts) * from_back, counts)
         reached = np.bincount(file_of[chosen], lengths[chosen], len(records))

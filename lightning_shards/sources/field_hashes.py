@@ -5,6 +5,7 @@ import io
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from itertools import islice
 from numbers import Number
 from pathlib import Path
 from typing import Any
@@ -22,10 +23,12 @@ from .contract.indexing import FileLayout
 from .contract.rows import Records, Rows
 from .contract.source import Source
 from .conversion import decode_rows, rows_of
+from .detect import FORMATS
 from .indexed import IndexedSource
 
 FOLDER = "fields-v1"
 _AT_ONCE = 256
+_CHECKED_BLOCKS = 4
 _BAD = object()
 
 Field = str | int
@@ -57,7 +60,7 @@ def _identity(data: IndexedSource) -> Any:
 def _cached(data: IndexedSource, fields: list[Field], path: Path) -> Keys:
     with suppress(OSError, ValueError, EOFError):
         table: Keys = np.load(path, allow_pickle=False)
-        if table.shape == (len(fields), data.records):
+        if table.shape == (len(fields), data.records) and _still_holds(table, data, fields):
             return table
     table = _read(data, fields)
     np.save(stream := io.BytesIO(), table)
@@ -66,10 +69,18 @@ def _cached(data: IndexedSource, fields: list[Field], path: Path) -> Keys:
     return table
 
 
-def _read(data: IndexedSource, fields: list[Field]) -> Keys:
+def _still_holds(table: Keys, data: IndexedSource, fields: list[Field]) -> bool:
+    """The user may have edited a `decode` of their own, which no name in the cache tells."""
+    if all(type(leaf.source) in FORMATS for leaf in data.leaves()):
+        return True
+    start = _read(data, fields, most_blocks=_CHECKED_BLOCKS)
+    return np.array_equal(start, table[:, : start.shape[1]])
+
+
+def _read(data: IndexedSource, fields: list[Field], most_blocks: int | None = None) -> Keys:
     table, at = np.zeros((len(fields), data.records), np.uint64), 0
     with borrowed_generators():
-        for raws in _raw_rows(data):
+        for raws in islice(_raw_rows(data), most_blocks):
             try:
                 rows = decode_rows(data.source, raws)
                 columns: list[Any] = [rows.field(field).records() for field in fields]
@@ -78,7 +89,7 @@ def _read(data: IndexedSource, fields: list[Field]) -> Keys:
             for hashes, values in zip(table, columns, strict=True):
                 hashes[at : at + len(raws)] = [_hash(value) for value in values]
             at += len(raws)
-    return table
+    return table[:, :at]
 
 
 def _raw_rows(data: IndexedSource) -> Iterator[Rows]:
@@ -112,13 +123,15 @@ def _hash(value: Any) -> int:
 
 
 def _plain(value: Any) -> Any:
-    """Equal values give the same text in every process: 1 as 1.0 does, and as a tensor of it does."""
-    if type(value) in (str, int, bytes) or value is None:
+    """Equal values give the same text in every process: 1 as 1.0 does, a tensor of it, and a CSV file's "1"."""
+    if type(value) in (str, bytes) or value is None:
         return value
+    if type(value) is int:
+        return str(value)
     if hasattr(value, "tolist"):
         return _plain(value.tolist())
     if isinstance(value, Number):
-        return int(value) if value % 1 == 0 else value  # type: ignore[operator, call-overload]
+        return str(int(value)) if value % 1 == 0 else value  # type: ignore[operator, call-overload]
     if isinstance(value, list | tuple):
         return [_plain(item) for item in value]
     if isinstance(value, dict):

@@ -12,6 +12,9 @@ import numpy as np
 from ..arguments import KeepsArguments
 from ..checks import check_count
 from ..errors import DataError, OptionError
+from ..formats.arrow.source import Arrow
+from ..formats.numpy.source import Arrays
+from ..plan.hashing import Ints
 from ..plan.holdout import SMALL_FILE, Draw, FileShapes, Held, by_position, by_value
 from ..plan.ranges import offsets_of
 from .contract.files import unpacks
@@ -136,20 +139,34 @@ class Side:
 
 
 def _shapes_of(whole: IndexedSource, cache_dir: Path) -> FileShapes:
-    """`Aligned` goes by the files of its first part that has some. Other data counts as one file."""
-    source = next((one for one in (whole, *whole.parts()) if isinstance(one.index.details, FileLayout)), whole)
-    if unpacks(source.source):
-        # Were it to go by the copies, `unpack=True` would move validation records into training.
-        packed: Any = copy.copy(source.source)
-        packed._unpack = False  # noqa: SLF001 - not for users
-        source = IndexedSource(packed, cache_dir)
-    layout, opens = source.index.details, ~source.joined
-    if isinstance(layout, FileLayout):
-        firsts = np.array(layout.first_blocks)
-        sizes = np.array([file.stored.size for file in layout.files], np.int64)
-        contents = np.array([int(digest, 16) for digest in layout.digests], np.uint64)
-    else:
-        firsts, contents = np.array([0, len(opens)]), np.zeros(1, np.uint64)
-        sizes = np.array([SMALL_FILE if source.sizes is None else source.sizes.sum()])
-    units = np.diff(source.offsets[np.append(np.flatnonzero(opens), len(opens))])
-    return FileShapes(units, np.diff(offsets_of(opens)[firsts]), sizes, contents)
+    """`Aligned` goes by the files of its largest part. Data without files counts as one file."""
+    with_files = [
+        _packed(one, cache_dir) for one in (whole, *whole.parts()) if isinstance(one.index.details, FileLayout)
+    ]
+    if not with_files:
+        size = SMALL_FILE if whole.sizes is None else whole.sizes.sum()
+        return FileShapes(_units_of(whole), np.array([(~whole.joined).sum()]), np.array([size]), np.zeros(1, np.uint64))
+    return max(map(_shapes_of_files, with_files), key=lambda shapes: (shapes.sizes.sum(), shapes.contents.tolist()))
+
+
+def _packed(data: IndexedSource, cache_dir: Path) -> IndexedSource:
+    """Were a holdout to go by the copies, `unpack=True` would move validation records into training."""
+    if not unpacks(data.source):
+        return data
+    source: Any = copy.copy(data.source)
+    source._unpack = False  # noqa: SLF001 - not for users
+    return IndexedSource(source, cache_dir)
+
+
+def _shapes_of_files(data: IndexedSource) -> FileShapes:
+    layout: FileLayout = data.index.details
+    sizes = np.array([file.stored.size for file in layout.files], np.int64)
+    contents = np.array(layout.contents(), np.uint64)
+    if isinstance(data.source, Arrow | Arrays):
+        # Their blocks depend on `columns`, which must not move records either.
+        return FileShapes.in_equal_units(np.diff(data.offsets[layout.first_blocks]), sizes, contents)
+    return FileShapes(_units_of(data), np.diff(offsets_of(~data.joined)[layout.first_blocks]), sizes, contents)
+
+
+def _units_of(data: IndexedSource) -> Ints:
+    return np.diff(data.offsets[np.append(np.flatnonzero(~data.joined), len(data.joined))])

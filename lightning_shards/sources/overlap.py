@@ -13,7 +13,7 @@ from .aligned import Aligned
 from .contract.files import FileSource, list_files
 from .contract.index_key import index_name
 from .contract.source import Source
-from .detect import Data, as_source
+from .detect import FORMATS, Data, as_source
 from .doubts import files_of
 from .file_list import FileList
 from .indexed import IndexedSource, Subset
@@ -28,7 +28,7 @@ def files_in_both(
     if any(isinstance(one, Subset) for one in (evaluation, *leaves)):
         return []
     read = {
-        (index_name(leaf.source), file.name)
+        (_part_read_by(leaf.source), file.name)
         for leaf in leaves
         if isinstance(leaf.source, FileSource)
         for file in files_of(leaf)
@@ -37,9 +37,14 @@ def files_in_both(
     # The training data need not be there for a test.
     with suppress(ShardsError):
         for source in _sources_near(training(), [name for _, name in read]) if read else ():
-            way = index_name(source)
+            way = _part_read_by(source)
             shared += [file.name for file in list_files(source, cache_dir) if (way, file.name) in read]
     return shared
+
+
+def _part_read_by(source: FileSource) -> str:
+    """Any option of a user's own format may choose a part of the file."""
+    return repr(source._chosen_part()) if type(source) in FORMATS else index_name(source)  # noqa: SLF001
 
 
 def _sources_near(data: Data | None, names: list[str]) -> Iterator[FileSource]:

@@ -44,6 +44,8 @@ class FileIndex(msgspec.Struct, gc=False, omit_defaults=True):
     blocks: bytes
     """Little-endian int64 rows, with the fields of `Block`."""
     findings: dict[str, Any] = {}
+    sample: str = ""
+    """As `digest`, but of the bytes alone, whatever the source's options. Entries of the first release have none."""
 
 
 _decode = msgspec.msgpack.Decoder(FileIndex).decode

@@ -169,6 +169,11 @@ def _nothing_at(written: str, path: str) -> str:
         )
     is_like_text = not os.path.isabs(written) and re.search(r"\s|^[^./\\*]*[.]?$", written)
     cure = " A string is always a path. To pass records, wrap their list: FromDataset([...])." if is_like_text else ""
+    if re.fullmatch(r"[A-Z]\w+\(.*\)", written):
+        return (
+            f"{redact(written)!r} was taken as a path, and there is no such file. If it is the text that a checkpoint "
+            "keeps of a source, pass the source again: load_from_checkpoint(path, train=...)."
+        )
     if "://" in written and not scheme_of(written):
         shown = redact(written)
         return f"{shown!r} was taken as a path, since it does not start with a protocol, and does not exist.{cure}"

@@ -1,6 +1,7 @@
 """Finds the splits in a data set's folder or zip."""
 
 import os
+import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -9,9 +10,17 @@ from urllib.parse import unquote
 from ..errors import DataError
 from .discovery import find_files
 from .listings import listing_once
-from .names import DATA_SUFFIXES, compressed_twins, format_suffix, is_zip, unzipped_name, without_compression
+from .names import (
+    COMPRESSION_SUFFIXES,
+    DATA_SUFFIXES,
+    compressed_twins,
+    format_suffix,
+    is_zip,
+    unzipped_name,
+    without_compression,
+)
 from .remote.urls import is_web, public_name, redact, scheme_of, split_query
-from .split_names import depth_of, split_of
+from .split_names import LOOSE_WORDS, depth_of, split_of
 from .stored import Origin, StoredFile
 
 _BY_HAND = "give the paths as train=, val= and test="
@@ -37,8 +46,9 @@ def find_splits(
     suffixes: Sequence[str] = DATA_SUFFIXES,
     storage_options: Mapping[str, Any] | None = None,
     retry_for: float | None = None,
+    wanted: Sequence[str] = ("train", "val", "test"),
 ) -> dict[str, list[str]]:
-    """For each of "train", "val" and "test" that a folder, zip or URL has, the paths to hand to a source.
+    """For each `wanted` split that a folder, zip or URL has, the paths to hand to a source.
 
     They are folders where a whole folder belongs to the split, and else files. Files of no split are left out. A URL's
     login and query are in each path, so show them only through `redact`.
@@ -65,10 +75,12 @@ def find_splits(
         return one.name if len(splits_in.get((one.root, *parts), ())) > 1 else one.root + "/".join(parts)
 
     paths = {}
-    for split in ("train", "val", "test"):
+    for split in wanted:
         if ones := [one for one in found if one.split == split]:
             _refuse_configurations(written, split, ones)
+            _refuse_kinds(written, split, ones)
             paths[split] = list(dict.fromkeys(map(path_of, ones)))
+    _refuse_other_words(written, files, [split for split in wanted if split not in paths])
     _refuse_doubtful(written, paths, {file.origin for file in files if file.origin})
     return {split: [_with_secrets(name, written) for name in names] for split, names in paths.items()}
 
@@ -105,6 +117,35 @@ def _refuse_configurations(written: str, split: str, files: list[_SplitFile]) ->
             f"{redact(written)} holds {len(folders):,} configurations that each have a {split} split: {names}. Give "
             f"the folder of one, such as {example!r}, or {_BY_HAND}."
         )
+
+
+def _refuse_kinds(written: str, split: str, files: list[_SplitFile]) -> None:
+    """Such as "x_train.npy" and "y_train.npy". The names of shards differ only in numbers and hashes."""
+    kinds = {_kind_of(one.parts[one.depth]): one.parts[one.depth] for one in files}
+    if len(kinds) > 1:
+        raise DataError(
+            f"{redact(written)} has {' and '.join(list(kinds.values())[:2])} for the {split} split, and their names do "
+            f"not say that they are parts of one thing. Give {split}= the paths that you mean, or to pair their "
+            "records, Aligned(parts=...)."
+        )
+
+
+def _kind_of(name: str) -> tuple[str, ...]:
+    words = re.split(r"[^a-z]+", re.sub(r"\b[0-9a-f-]{8,}\b", "", name.lower().replace("_", "-")))
+    return tuple(word for word in words if word and f".{word}" not in (*DATA_SUFFIXES, *COMPRESSION_SUFFIXES, ".zip"))
+
+
+def _refuse_other_words(written: str, files: list[StoredFile], lacking: list[str]) -> None:
+    """Such as "eval.jsonl", which would be left out while a split has no data."""
+    for file in files if lacking else ():
+        path = split_query(file.name)[0].removeprefix(file.origin.root if file.origin else "")
+        if not split_of(path) and (split := split_of(path, LOOSE_WORDS)):
+            meant = ["val", "test"] if split_of(path, {"eval": "test", "evaluation": "test"}) else [split]
+            if all(one in lacking for one in meant):
+                raise DataError(
+                    f"{redact(written)} has no {' or '.join(meant)} split by name, and {file.name} may be meant as "
+                    f"one. Give it as {' or '.join(f'{one}=' for one in meant)}, or rename it."
+                )
 
 
 def _refuse_doubtful(written: str, paths: dict[str, list[str]], origins: set[Origin]) -> None:

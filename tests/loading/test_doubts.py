@@ -79,6 +79,9 @@ def test_training_and_evaluation_that_share_a_file(tmp_path):
         (text,) = warnings_of(lambda train=train: ShardedDataModule(train, test=second).plan("test"))
         assert text.startswith(f"The train and test data share {second},")
 
+    limited = ShardedDataModule(JsonLines(second, max_record_bytes="1GB"), second)
+    assert len(warnings_of(lambda: limited.plan("val"))) == 1
+
     class Divides(ShardedDataModule):
         def keep(self, record, split):
             return record["id"] % 2 == (split == "val")

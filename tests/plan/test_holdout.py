@@ -63,7 +63,7 @@ def test_adding_val_moves_no_test_record(files, test, share):
 def test_on_a_large_file_few_units_are_read_and_they_are_spread(units, share, seed):
     val = by_position(shapes([([200] * units, 650)]), Draw(share, seed), NONE).val
     read = np.unique(val // 200)
-    assert len(read) <= 3 * share * units
+    assert len(read) <= max(3 * share * units, 16)  # 16 are 2 MB.
     assert np.diff(read, prepend=0, append=units).max() <= 6 * units / len(read)
 
 

@@ -10,6 +10,9 @@ import pytest
 
 from lightning_shards import (
     Aligned,
+    Arrays,
+    Arrow,
+    Csv,
     FromDataset,
     FromIterable,
     Holdout,
@@ -20,8 +23,10 @@ from lightning_shards import (
     testing,
 )
 from lightning_shards.errors import DataError, OptionError, ResumeError
-from lightning_shards.storage.index_cache import default_cache_dir
+from lightning_shards.sources.contract import indexing
+from lightning_shards.storage.index_cache import FileIndex, default_cache_dir
 from lightning_shards.storage.stored import StoredFile
+from tests.ranks import write_records
 
 ROWS = [{"id": i, "label": i // 50, "user": f"user {i * 7 % 90}", "text": "x" * (i % 40)} for i in range(1000)]
 
@@ -115,11 +120,11 @@ def test_only_the_held_out_records_are_decoded(tmp_path):
 
 
 def test_validation_reads_little_of_a_large_file(tmp_path, monkeypatch):
-    path = write(tmp_path / "a.jsonl", [{"id": i, "text": "x" * 2000} for i in range(30_000)])
+    path = write(tmp_path / "a.jsonl", [{"id": i, "text": "x" * 2000} for i in range(40_000)])
     data, sizes, open_file = ShardedDataModule(path, val=0.01), [], StoredFile.open
     data.prepare_data()
     monkeypatch.setattr(StoredFile, "open", lambda *args: sizes.append(args[2]) or open_file(*args))
-    assert abs(len(ids(data, "val")) - 300) < 10
+    assert abs(len(ids(data, "val")) - 400) < 10
     assert 0 < sum(sizes) <= 0.03 * path.stat().st_size
 
 
@@ -221,3 +226,59 @@ def test_data_that_cannot_be_divided_is_refused(tmp_path):
     ]:
         with pytest.raises((OptionError, DataError), match=message):
             data.loader("val")
+
+
+def held_ids(train, val=0.1, **options):
+    loader = ShardedDataModule(train, val, batch_size=1000, **options).loader("val")
+    return [int(one) for number, _ in enumerate(loader) for one in loader.batch_info(number).ids]
+
+
+def test_columns_and_types_move_no_record(tmp_path):
+    count = 30_000
+    np.savez(tmp_path / "a.npz", x=np.zeros((count, 50), "f4"), id=np.arange(count))
+    table = pa.table({"id": range(count), "text": ["x" * 200] * count})
+    with pa.ipc.new_file(tmp_path / "a.arrow", table.schema) as writer:
+        writer.write_table(table)
+    for number in range(20):
+        (tmp_path / f"{number}.csv").write_text("id,x\n" + "".join(f"{number},{row}\n" for row in range(55)))
+    for kind, options in (Arrays, {"columns": ["id"]}), (Arrow, {"columns": ["id"]}), (Csv, {"types": "int64"}):
+        assert held_ids(kind(tmp_path)) == held_ids(kind(tmp_path, **options)) != []
+
+
+def test_the_order_of_aligned_parts_moves_no_record(tmp_path):
+    for name in "en", "de":
+        (tmp_path / f"{name}.txt").write_text("".join(f"{name} {row}\n" for row in range(50)))
+    en, de = tmp_path / "en.txt", tmp_path / "de.txt"
+    assert held_ids(Aligned({"en": en, "de": de})) == held_ids(Aligned({"de": de, "en": en}))
+
+
+def test_an_index_of_the_first_release_gives_the_same_draw(tmp_path, monkeypatch):
+    for number in range(10):
+        write_records(tmp_path / f"{number}.jsonl", 15, 15 * number)
+    with monkeypatch.context() as patch:
+        patch.setattr(indexing, "FileIndex", lambda *fields: FileIndex(*fields[:7]))
+        before = held_ids(JsonLines(tmp_path), cache_dir=tmp_path / ".old")
+    assert before == held_ids(JsonLines(tmp_path), cache_dir=tmp_path / ".new")
+
+
+def test_a_number_and_its_text_are_one_group(tmp_path):
+    (tmp_path / "a.csv").write_text("user\n" + "".join(f"{row % 97}\n" for row in range(300)))
+    holdout = Holdout(0.2, group="user")
+    assert held_ids(Csv(tmp_path), holdout) == held_ids(Csv(tmp_path, types="int64"), holdout)
+
+
+def test_groups_are_read_again_after_decode_was_edited(tmp_path):
+    write_records(tmp_path / "a.jsonl", 600)
+    for groups in 50, 7:
+
+        class Grouped(JsonLines):
+            def decode(self, raw, groups=groups):
+                return {"group": super().decode(raw)["id"] % groups}
+
+        held = held_ids(Grouped(tmp_path / "a.jsonl"), Holdout(0.4, group="group"))
+        assert held == [one for one in range(600) if one % groups in held] != []
+
+
+def test_a_small_share_of_a_sorted_file_has_each_of_ten_labels(tmp_path):
+    (tmp_path / "a.txt").write_text(("x" * 139 + "\n") * 100_000)
+    assert {one // 10_000 for one in held_ids(tmp_path / "a.txt", 0.01)} == set(range(10))

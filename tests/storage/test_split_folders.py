@@ -57,7 +57,7 @@ def test_a_save_to_disk_folder_gives_a_folder_for_each_split(store):
 @pytest.mark.parametrize(
     ("names", "expected"),
     [
-        ("train_x/train.csv train_x/more.csv train_y/0.csv", {"train": ["train_x", "train_y"]}),
+        ("train_1/train.csv train_1/more.csv train_2/0.csv", {"train": ["train_1", "train_2"]}),
         ("dev_set/train.csv dev_set/a.csv", {"train": ["dev_set/train.csv"], "val": ["dev_set/a.csv"]}),
         ("train/a.csv train/val/b.csv", {"train": ["train/a.csv"], "val": ["train/val"]}),
         ("train.zip test.csv.zip sample.csv", {"train": ["train.zip"], "test": ["test.csv.zip"]}),

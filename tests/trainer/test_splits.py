@@ -2,6 +2,7 @@
 
 import json
 
+import numpy as np
 import pytest
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.cli import LightningCLI
@@ -86,6 +87,15 @@ def test_a_holdout_loads_from_a_checkpoint(tmp_path):
     trainer.fit(Evaluates(), Saving(write_records(tmp_path / "a.jsonl", 100), holdout))
     trainer.save_checkpoint(tmp_path / "a.ckpt")
     assert Saving.load_from_checkpoint(tmp_path / "a.ckpt", weights_only=True).val == holdout
+
+
+def test_a_source_with_numpy_types_loads_from_a_checkpoint(tmp_path):
+    (tmp_path / "a.csv").write_text("id\n1\n2\n3\n")
+    trainer = make_trainer()
+    trainer.fit(Trains(), Saving(Csv(tmp_path / "a.csv", types={"id": np.int32}), None))
+    trainer.save_checkpoint(tmp_path / "a.ckpt")
+    (batch,) = Saving.load_from_checkpoint(tmp_path / "a.ckpt", weights_only=True).loader("train")
+    assert sorted(batch["id"].tolist()) == [1, 2, 3]
 
 
 def from_yaml(tmp_path, text):
@@ -176,3 +186,31 @@ def test_splits_from_says_what_is_wrong(tmp_path):
         ShardedDataModule(splits_from=["a", "b"])
     with pytest.raises(OptionError, match="only rank 0"):
         ShardedDataModule(splits_from=tmp_path, sharding="dispatch")
+
+
+@pytest.mark.parametrize(
+    ("names", "message", "cure"),
+    [
+        (["x_train.jsonl", "y_train.jsonl", "dev.jsonl"], "x_train.jsonl and y_train.jsonl for the train", "train"),
+        (["dev-0.jsonl", "validation-0.jsonl", "train.jsonl"], "dev-0.jsonl and validation-0.jsonl for the val", "val"),
+        (["eval.jsonl", "train.jsonl"], "eval.jsonl may be meant as one. Give it as val= or test=", "val"),
+        (["training.jsonl", "dev.jsonl"], "training.jsonl may be meant as one. Give it as train=", "train"),
+    ],
+)
+def test_splits_from_does_not_guess(tmp_path, names, message, cure):
+    first, *_ = [write_records(tmp_path / name, 5) for name in names]
+    with pytest.raises(DataError, match=message):
+        ShardedDataModule(splits_from=tmp_path).plan("train")
+    data = ShardedDataModule(splits_from=tmp_path, **{cure: first})
+    assert data.plan("train").records == data.plan("val").records == 5
+
+
+def test_shards_may_differ_in_a_hash(tmp_path):
+    for name in "train-00000-of-00002-a09b74b3ef9c3b56.jsonl", "train-00001-of-00002-6e587552aa3c8ac8.jsonl":
+        write_records(tmp_path / name, 5)
+    assert ShardedDataModule(splits_from=tmp_path).plan().records == 10
+
+
+def test_the_arguments_of_a_holdout_are_not_taken_for_sets():
+    with pytest.raises(OptionError, match=r"class_path: lightning_shards\.Holdout"):
+        ShardedDataModule("a.csv", {"share": 0.1, "group": "user"})

@@ -65,6 +65,9 @@ class TableSource(FileSource):
     def locate_in(self, file: DataFile, block: Block, row: int) -> str:
         return f"row {block.line + row}"
 
+    def _chosen_part(self) -> object:
+        return self.columns
+
     def _after_listing(self, files: list[StoredFile]) -> list[StoredFile]:
         if self._partitioning:
             self._need_pyarrow()

@@ -56,7 +56,7 @@ def checked_options(delimiter: str | None, given: TableOptions) -> TableOptions:
     return given._replace(
         names=_checked_names("names", given.names),
         columns=_checked_names("columns", given.columns),
-        types=_checked_types(given.types),
+        types=checked_types(given.types),
     )
 
 
@@ -78,7 +78,7 @@ def _checked_names(option: str, names: object) -> list[str] | None:
     return listed
 
 
-def _checked_types(types: object) -> str | dict[str, str] | None:
+def checked_types(types: object) -> str | dict[str, str] | None:
     if not isinstance(types, Mapping):
         return None if types is None else _type_name(types)
     if not types or not all(isinstance(name, str) for name in types):

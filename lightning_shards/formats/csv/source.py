@@ -1,6 +1,7 @@
 """Tables of text: CSV and TSV."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from functools import partial
 from itertools import repeat
 from pathlib import Path
@@ -21,7 +22,7 @@ from ..text import lines
 from ..text.lines import LineSource, newline_of
 from .doubts import header_doubts, note_quotes, quoting_doubts
 from .header import CsvHeader, HeaderFinder, newline_in
-from .options import TableOptions, checked_options
+from .options import TableOptions, checked_options, checked_types
 from .schema import Schema, cells_of, check_columns, may_lack_quoting, schema_of
 from .splitter import LARGE, RowSplitter
 
@@ -81,6 +82,13 @@ class Csv(LineSource):
             raise OptionError(f"quoting={quoting!r} must be True, False or None. For csv.QUOTE_NONE, give False.")
         self.delimiter, self.skip_lines, self.quoting = delimiter, skip_lines, quoting
 
+    @classmethod
+    def _in_plain_values(cls, arguments: dict[str, Any]) -> dict[str, Any]:
+        """`np.float32` is saved by its name."""
+        with suppress(KeyError, OptionError):
+            return arguments | {"types": checked_types(arguments["types"])}
+        return arguments
+
     def scan_options(self) -> dict[str, Any]:
         stated = self._table_options.stated()
         return super().scan_options() | ({"table options": stated} if stated else {})
@@ -135,6 +143,9 @@ class Csv(LineSource):
             return raw  # It was parsed with its block.
         schema, row = raw
         return dict(zip(schema.keys, cells_of(schema, row)))  # noqa: B905 - a keyword slows the call
+
+    def _chosen_part(self) -> object:
+        return self._table_options.columns
 
     def _doubts(self, file: DataFile, blocks: Sequence[Block]) -> Iterator[Doubt]:
         if self._table_options.header is None and self._table_options.names is None:

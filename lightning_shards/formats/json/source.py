@@ -107,6 +107,9 @@ class JsonLines(LineSource):
             text = self._text(raw)
         return parse_or_explain(text)
 
+    def _chosen_part(self) -> object:
+        return self._json_field
+
     def _doubts(self, file: DataFile, blocks: Sequence[Block]) -> Iterator[Doubt]:
         if self._json_field is not None or [block.records for block in blocks] != [1] or "array" in file.notes:
             return

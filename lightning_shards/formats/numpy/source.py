@@ -131,6 +131,9 @@ class Arrays(FileSource):
                             npy.read_header(stream.read)
                             yield _WholeArrays([header.array(stream.read(header.size))])
 
+    def _chosen_part(self) -> object:
+        return self._array_names
+
     def _unpacked_content(self, file: DataFile) -> Content | None:
         with _explained(file), file.open(0, 4096) as stream:
             is_zip = not file.codec and stream.read(2) == b"PK"

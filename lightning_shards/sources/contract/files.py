@@ -133,6 +133,10 @@ class FileSource(Source):
         """What may be misread in an indexed file, given its first two blocks. One process asks this of every file."""
         return ()
 
+    def _chosen_part(self) -> object:
+        """The columns or the field that are read, or None for all of each file."""
+        return None
+
     def _after_listing(self, files: list[StoredFile]) -> list[StoredFile]:
         """The files to read, given all that the paths name. Every process calls it before it indexes or reads any."""
         return files

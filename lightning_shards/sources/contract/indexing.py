@@ -54,7 +54,13 @@ class FileLayout:
     files: list[DataFile]
     first_blocks: list[int]
     table: Ints
-    digests: list[str]
+    samples: list[str]
+
+    def contents(self) -> list[int]:
+        """A hash of some bytes of each file."""
+        lacking = [file.stored for file, sample in zip(self.files, self.samples, strict=True) if not sample]
+        read = iter(map_files(lambda file: _digest(sample_of(file)), lacking) if lacking else [])
+        return [int(sample or next(read), 16) for sample in self.samples]
 
     def file_of(self, block: int) -> int:
         return bisect_right(self.first_blocks, block) - 1
@@ -87,7 +93,7 @@ def index_of(stored: list[StoredFile], scan: Scan, cache: IndexCache, quiet: boo
             "content": _digest("".join(entry.digest for entry in entries).encode()),
         },
         concurrency=max((file.concurrency for file in stored), default=1),
-        details=FileLayout(files, first_blocks.tolist(), table, [entry.digest for entry in entries]),
+        details=FileLayout(files, first_blocks.tolist(), table, [entry.sample for entry in entries]),
     )
 
 
@@ -138,6 +144,7 @@ def _scan(stored: StoredFile, scan: Scan, cache: IndexCache, bar: tqdm) -> FileI
         _digest(content),
         table.tobytes(),
         file.findings,
+        _digest(sample),
     )
 
 
