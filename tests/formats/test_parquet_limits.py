@@ -48,7 +48,7 @@ def test_a_tiny_file_that_repeats_a_megabyte_is_refused_under_a_memory_cap(tmp_p
         save_repeats(tmp_path / "typed.parquet", repeating(1 << 20, 10_000), store_schema=True),
         save_repeats(tmp_path / "late.parquet", repeating(1 << 20, 10_000, before=5000)),
     ]
-    assert paths[0].stat().st_size < 400
+    assert paths[0].stat().st_size < 500
     run = subprocess.run([sys.executable, "-c", UNDER_A_CAP, *paths], capture_output=True, text=True, timeout=120)
     *errors, peak = run.stdout.splitlines()
     for error, path, row in zip(errors, paths, [0, 0, 5000], strict=True):

@@ -13,6 +13,7 @@ from tests.ranks import make_trainer, on_ranks, write_records
 from tests.trainer.test_failure import At, fail
 
 RECORDS = 77
+pytestmark = pytest.mark.skipif(not hasattr(torch.cpu.Stream, "record_event"), reason="this torch has no FSDP on CPU")
 
 
 class Sharded(Counting):

@@ -36,6 +36,10 @@ class Tar(FileSource):
 
     The key is a member's path up to the first dot of its base name. Folders, hidden files and files with no
     extension are ignored.
+
+    Args:
+        paths: A path, glob, folder or URL, or a list of those.
+        **options: Those of `FileSource`.
     """
 
     suffixes = (".tar",)
