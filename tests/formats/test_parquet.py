@@ -55,7 +55,7 @@ def varied(count):
         "price": [decimal.Decimal(i) / 4 for i in ids],
         "nothing": pa.nulls(count),
     }
-    if hasattr(pa, "json_"):
+    if int(pa.__version__.partition(".")[0]) >= 21:  # Older ones cannot write all of these.
         columns["view"] = pa.array(words, pa.string_view())
         columns["json"] = pa.array([f"[{i}]" for i in ids], pa.json_())
         columns["uuid"] = pa.array([b"%016d" % i for i in ids], pa.uuid())

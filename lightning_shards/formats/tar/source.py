@@ -12,7 +12,7 @@ import numpy as np
 from isal import isal_zlib
 
 from ...errors import DataError
-from ...sources.contract.files import FileSource
+from ...sources.contract.files import FileSource, Paths
 from ...sources.contract.index_key import IndexKey
 from ...sources.contract.indexing import Block
 from ...sources.contract.source import Index, decoder
@@ -44,6 +44,10 @@ class Tar(FileSource):
 
     suffixes = (".tar",)
     _index_key = IndexKey("lightning_shards.sources.tar")
+
+    def __init__(self, paths: Paths, **options: Any) -> None:
+        # For an inherited constructor, older versions of LightningCLI's parser show no help.
+        super().__init__(paths, **options)
 
     def index(self, cache_dir: Path) -> Index:
         index = super().index(cache_dir)
