@@ -12,7 +12,7 @@ import numpy as np
 from isal import isal_zlib
 
 from ...errors import DataError
-from ...sources.contract.files import FileSource, Paths
+from ...sources.contract.files import FileSource
 from ...sources.contract.index_key import IndexKey
 from ...sources.contract.indexing import Block
 from ...sources.contract.source import Index, decoder
@@ -39,15 +39,15 @@ class Tar(FileSource):
 
     Args:
         paths: A path, glob, folder or URL, or a list of those.
-        **options: Those of `FileSource`.
+        max_record_bytes: A larger record is refused.
+        storage_options: For URLs: fsspec's arguments.
+        remote_cache: For URLs: so many bytes are kept on disk.
+        retry_for: For URLs: the seconds to wait out an outage.
+        unpack: Read compressed archives from uncompressed copies in the cache.
     """
 
     suffixes = (".tar",)
     _index_key = IndexKey("lightning_shards.sources.tar")
-
-    def __init__(self, paths: Paths, **options: Any) -> None:
-        # For an inherited constructor, older versions of LightningCLI's parser show no help.
-        super().__init__(paths, **options)
 
     def index(self, cache_dir: Path) -> Index:
         index = super().index(cache_dir)
