@@ -7,6 +7,9 @@ from typing import Any, NamedTuple
 from ..errors import START_AFRESH, ResumeError
 from ..plan.position import BufferState, PassPosition, PastPhase
 from ..plan.schedule import Topology
+from ..sources.doubts import files_of
+from ..sources.listing_doubts import why_fewer_files
+from .planned.opening import OnRankZero
 from .spec import Spec
 
 FORMAT_KEY = "lightning_shards_format"
@@ -61,7 +64,7 @@ def check_format(state: Mapping[str, Any]) -> None:
 def load_state(spec: Spec, state: Mapping[str, Any]) -> tuple[Spec, EpochPosition]:
     """The spec with the saved seed, and the saved position on the saved topology."""
     check_format(state)
-    _compare("The data", state["data"], spec.data.fingerprint())
+    _compare_data(state["data"], spec)
     _compare("An option that defines the order", state["options"], order_options(spec))
     if spec.options.seed is not None:
         _compare("The seed", {"seed": state["seed"]}, {"seed": spec.options.seed})
@@ -87,6 +90,17 @@ def _batching(spec: Spec) -> list[Any]:
         policy.batch_size,
         *([type(batching).__name__, int(policy.longest or 0), batching.too_long] if batching else []),
     ]
+
+
+def _compare_data(saved: Any, spec: Spec) -> None:
+    now = spec.data.fingerprint()
+    try:
+        _compare("The data", saved, now)
+    except ResumeError as error:
+        files = [] if isinstance(spec.opened, OnRankZero) else files_of(spec.opened)
+        if reason := why_fewer_files(files, saved, now):
+            raise ResumeError(f"{error} {reason}") from None
+        raise
 
 
 def _compare(what: str, saved: Mapping[str, Any], now: Mapping[str, Any]) -> None:

@@ -55,10 +55,12 @@ def resumed(data, state):
 
 
 def reason_for_refusing(data, state):
-    with pytest.raises(ResumeError, match="files was"):
+    with pytest.raises(ResumeError, match="files was") as refusal:
         resumed(data, state)
     indexed = indexed_of(data)
-    return why_fewer_files(files_of(indexed), state["data"], indexed.fingerprint())
+    reason = why_fewer_files(files_of(indexed), state["data"], indexed.fingerprint())
+    assert str(refusal.value).endswith(reason)
+    return reason
 
 
 @pytest.mark.parametrize("wrap", [lambda paths: paths, lambda paths: Mix({"one": paths})], ids=["alone", "mix"])
