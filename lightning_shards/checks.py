@@ -17,7 +17,7 @@ def check_names(name: str, value: Any, example: str) -> list[str] | None:
         return None
     is_list = isinstance(value, Sequence) and not isinstance(value, str)
     if not (is_list and all(isinstance(item, str) for item in value) and 0 < len(value) == len(set(value))):
-        raise OptionError(f"{name}={value!r} must be a list of different names, such as {example}.")
+        raise OptionError(f"{name}={value!r:.200} must be a list of different names, such as {example}.")
     return list(value)
 
 

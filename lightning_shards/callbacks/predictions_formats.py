@@ -8,8 +8,8 @@ from typing import Any, BinaryIO, Protocol
 import msgspec
 
 from ..errors import OptionError, ShardsError
+from ..storage.sizes import gathered
 from .predictions_rows import RECORD_ID, Column, records_of
-from .predictions_spill import gathered
 
 _VERSION = 1
 _VERSION_KEY = "lightning_shards.predictions.version"

@@ -3,17 +3,16 @@
 import heapq
 import os
 import tempfile
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import TypeVar
 
 import msgspec
 
 from ..errors import ShardsError
+from ..storage.sizes import gathered
 
 # The number of the predict set, the record's id, and the encoded row.
 Row = tuple[int, int, bytes]
-T = TypeVar("T")
 
 _RUN_BYTES = 16 << 20
 _CHUNK_BYTES = 128 << 10
@@ -26,19 +25,6 @@ rows_of = msgspec.msgpack.Decoder(list[Row]).decode
 
 def chunks_of(rows: Iterable[Row]) -> Iterator[bytes]:
     return map(msgspec.msgpack.encode, gathered(rows, _size, _CHUNK_BYTES))
-
-
-def gathered(items: Iterable[T], size_of: Callable[[T], int], limit: int) -> Iterator[list[T]]:
-    """Lists that end as soon as they reach the limit."""
-    held, size = [], 0
-    for item in items:
-        held.append(item)
-        size += size_of(item)
-        if size >= limit:
-            yield held
-            held, size = [], 0
-    if held:
-        yield held
 
 
 def _size(row: Row) -> int:

@@ -8,7 +8,7 @@ from pathlib import Path
 from ..errors import ShardsError
 from ..formats.text.source import TextLines
 from ..storage.local_listing import absolute
-from ..storage.remote.urls import public_name, scheme_of
+from ..storage.remote.urls import is_remote, public_name
 from .aligned import Aligned
 from .contract.files import FileSource, list_files
 from .contract.index_key import index_name
@@ -61,5 +61,5 @@ def _sources_near(data: Data | None, names: list[str]) -> Iterator[FileSource]:
 
 
 def _literal_start(path: str) -> str:
-    name = absolute(path) if scheme_of(path) in (None, "file", "local") else public_name(path)
+    name = public_name(path) if is_remote(path) else absolute(path)
     return re.split(r"[*?\[{]", name)[0]

@@ -7,7 +7,7 @@ from itertools import product
 from typing import NamedTuple
 
 from ..errors import DataError
-from .remote.urls import has_login, redact, scheme_of, split_query
+from .remote.urls import has_login, is_remote, redact, split_query
 
 _MOST = 1_000_000
 _DEEPEST = 32
@@ -43,7 +43,7 @@ def expand_braces(path: str) -> list[str]:
 
 def _split(path: str) -> tuple[str, str, str]:
     """The middle part is the one to expand: a URL's login, host and query stay as they are."""
-    if scheme_of(path) in (None, "file", "local"):
+    if not is_remote(path):
         return "", path, ""
     address, query = split_query(path)
     host = address.index("@") if has_login(address) else address.index("://") + 3

@@ -16,7 +16,7 @@ from .names import BINARY_SUFFIXES, format_suffix, is_zip, without_compression
 from .remote.cache import RemoteCache
 from .remote.client import Missing
 from .remote.file import RemoteFile
-from .remote.urls import public_name, scheme_of, split_query
+from .remote.urls import is_remote, public_name, split_query
 from .remote.waiting import RequestPool
 from .stored import StoredFile
 from .zips.member import Archive
@@ -114,11 +114,11 @@ class _Finder:
 
         for start in range(0, len(paths), _ASKED_AT_ONCE):
             some = paths[start : start + _ASKED_AT_ONCE]
-            asked = {path: self.pool.submit(look_at, path) for path in dict.fromkeys(some) if _is_remote(path)}
+            asked = {path: self.pool.submit(look_at, path) for path in dict.fromkeys(some) if is_remote(path)}
             yield from ((path, asked[path].result() if path in asked else look_at(path)) for path in some)
 
     def _list(self, path: str, suffixes: Sequence[str], missing_ok: bool) -> list[StoredFile]:
-        if _is_remote(path):
+        if is_remote(path):
             found = self.listings.remote(path, suffixes, self.options, self.retry_for, missing_ok)
             return [replace(file, cache=self.remote_cache) if self.remote_cache else file for file in found]
         try:
@@ -164,7 +164,7 @@ class _Finder:
         raise next((search.nothing_found() for search in searches), Missing(f"{_shown(path)} does not exist."))
 
     def _searches(self, path: str, zips: list[StoredFile], inner: str) -> dict[str, ZipSearch]:
-        directories = (self.pool.map if len(zips) > 1 and _is_remote(path) else map)(self.listings.directory, zips)
+        directories = (self.pool.map if len(zips) > 1 and is_remote(path) else map)(self.listings.directory, zips)
         return {
             file.name: ZipSearch(Archive(file, self.seek_tables), directory, _shown(path), inner, self.suffixes)
             for file, directory in zip(zips, directories, strict=True)
@@ -176,9 +176,5 @@ def _is_asked_for(file: StoredFile) -> bool:
     return file.origin is None or not file.origin.only_zips
 
 
-def _is_remote(path: str) -> bool:
-    return scheme_of(path) not in (None, "file", "local")
-
-
 def _shown(path: str) -> str:
-    return public_name(path) if _is_remote(path) else path
+    return public_name(path) if is_remote(path) else path

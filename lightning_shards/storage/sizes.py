@@ -1,10 +1,13 @@
-"""Byte counts as people write them."""
+"""Byte counts: as people write them, and as limits on lists."""
 
 import re
+from collections.abc import Callable, Iterable, Iterator
+from typing import TypeVar
 
 from ..errors import OptionError
 
 _UNITS = ["B", "KB", "MB", "GB", "TB"]
+T = TypeVar("T")
 
 
 def parse_bytes(value: int | str, option: str) -> int:
@@ -23,3 +26,16 @@ def parse_bytes(value: int | str, option: str) -> int:
 def format_bytes(size: float) -> str:
     power = min(max(int(size).bit_length() - 1, 0) // 10, len(_UNITS) - 1)
     return f"{round(size / 1024**power, 1):g} {_UNITS[power]}"
+
+
+def gathered(items: Iterable[T], size_of: Callable[[T], int], limit: int) -> Iterator[list[T]]:
+    """Lists that end as soon as they reach the limit."""
+    held, size = [], 0
+    for item in items:
+        held.append(item)
+        size += size_of(item)
+        if size >= limit:
+            yield held
+            held, size = [], 0
+    if held:
+        yield held

@@ -1,11 +1,12 @@
 """The options of `Csv` that say how cells are written, what columns are called, and which of them a record has."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from ...checks import check_names
 from ...errors import OptionError
 from .dialect import ALIGNED
 
@@ -54,8 +55,8 @@ def checked_options(delimiter: str | None, given: TableOptions) -> TableOptions:
     if given.fill is not None and not isinstance(given.fill, str):
         raise OptionError(f'fill={given.fill!r} must be the text of a missing cell, such as "", "0" or "nan".')
     return given._replace(
-        names=_checked_names("names", given.names),
-        columns=_checked_names("columns", given.columns),
+        names=check_names("names", given.names, '["text", "label"]'),
+        columns=check_names("columns", given.columns, '["text", "label"]'),
         types=checked_types(given.types),
     )
 
@@ -67,15 +68,6 @@ def _is_delimiter(text: object, marks: str) -> bool:
         return False
     # "tab", "\\t" and "\\s+" are meant as something else, and would give one column.
     return len(text) == 1 or not (text.isalpha() or "\\" in text)
-
-
-def _checked_names(option: str, names: object) -> list[str] | None:
-    if names is None:
-        return None
-    listed = list(names) if isinstance(names, Sequence) and not isinstance(names, str) else []
-    if not all(isinstance(name, str) for name in listed) or not 0 < len(listed) == len(set(listed)):
-        raise OptionError(f'{option}={names!r:.200} must be a list of different names, such as ["text", "label"].')
-    return listed
 
 
 def checked_types(types: object) -> str | dict[str, str] | None:

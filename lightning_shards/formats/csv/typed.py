@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from ...sources.contract.indexing import Block
 from ...sources.contract.rows import Rows
+from ...storage.sizes import gathered
 from ..arrow.rows import ArrowTable
 from .bad_rows import with_causes
 from .bulk import read_columns
@@ -27,7 +28,7 @@ def typed_blocks(
 ) -> Iterator[Rows]:
     """`rows_in` cuts a block into its rows."""
     types = _types_of(schema)
-    for group in _groups(blocks):
+    for group in gathered(blocks, lambda pair: len(pair[1]), _AT_ONCE):
         data, count = b"".join(data for _, data in group), sum(block.records for block, _ in group)
         causes: NDArray[np.object_] | None = None
         if (batch := read_columns(schema, data, count, types)) is None:
@@ -47,18 +48,6 @@ def _types_of(schema: Schema) -> tuple[str, ...]:
     if isinstance(types, dict):
         return tuple(types.get(key, "string") for key in schema.keys)
     return (types or "string",) * len(schema.keys)
-
-
-def _groups(blocks: Iterable[tuple[Block, bytes]]) -> Iterator[list[tuple[Block, bytes]]]:
-    group, size = [], 0
-    for block, data in blocks:
-        group.append((block, data))
-        size += len(data)
-        if size >= _AT_ONCE:
-            yield group
-            group, size = [], 0
-    if group:
-        yield group
 
 
 def _split(schema: Schema, rows: list[bytes], causes: NDArray[np.object_]) -> Any:

@@ -83,3 +83,7 @@ def _strings(value: object) -> Iterator[str]:
     elif isinstance(value, Mapping | list | tuple):
         for item in value.values() if isinstance(value, Mapping) else value:
             yield from _strings(item)
+
+
+def is_remote(path: str) -> bool:
+    return scheme_of(path) not in (None, "file", "local")
