@@ -58,7 +58,7 @@ class ShardedDataModule(LightningDataModule):
         drop_last: Training only: full batches only.
         sharding: What is dealt to readers. "auto" is "blocks" for files, and "stride" for the rest.
         steps_per_epoch: An epoch is this many steps, and the stream carries on across epochs.
-        batching: TokenBudget(...) or Packing(...), to batch by length.
+        batching: TokenBudget(...) or Packing(...), to batch by length; or a dict with one for each split.
         on_error: "skip" leaves out records that cannot be decoded, and reports them.
         max_bad_share: With "skip", a larger share of bad records than this is an error after all.
         restore_position: False ignores a checkpoint's place in the data, and starts a fresh pass.
@@ -94,7 +94,7 @@ class ShardedDataModule(LightningDataModule):
         drop_last: bool = False,
         sharding: Literal["auto", "blocks", "stride", "files", "dispatch"] = "auto",
         steps_per_epoch: int | None = None,
-        batching: Batching | None = None,
+        batching: Batching | dict[str, Batching | None] | None = None,
         on_error: Literal["raise", "skip"] = "raise",
         max_bad_share: float = 0.1,
         restore_position: bool = True,
@@ -151,7 +151,7 @@ class ShardedDataModule(LightningDataModule):
         With `Packing`, `samples` is a list of packs, each a list of samples. Where the number of batches depends
         on the data, this runs in the training process, since samples may move between ranks until then.
         """
-        return policy_of(self.batching, self.batch_size).collate(samples)
+        return policy_of(splits.batching_for(self, split), self.batch_size).collate(samples)
 
     # Methods to call.
 

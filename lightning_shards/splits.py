@@ -88,12 +88,22 @@ def set_named(module: Any, split: str, name: str | None) -> Data | Side:
 
 def options_for(module: Any, split: str, overfits: bool) -> Options:
     """With `overfits`, as under `overfit_batches`, every epoch has the same batches."""
-    if split == "train":
-        return Options.of(module, shuffle=False, steps_per_epoch=None) if overfits else Options.of(module)
-    if module.eval_batch_size is not None:
-        check_count("eval_batch_size", module.eval_batch_size, 1)
-    batch_size = module.eval_batch_size or module.batch_size
-    return Options.of(module, batch_size=batch_size, shuffle=False, drop_last=False, steps_per_epoch=None)
+    own: dict[str, Any] = {"batching": batching_for(module, split)}
+    if overfits or split != "train":
+        own |= {"shuffle": False, "steps_per_epoch": None}
+    if split != "train":
+        if module.eval_batch_size is not None:
+            check_count("eval_batch_size", module.eval_batch_size, 1)
+        own |= {"batch_size": module.eval_batch_size or module.batch_size, "drop_last": False}
+    return Options.of(module, **own)
+
+
+def batching_for(module: Any, split: str) -> Any:
+    if not isinstance(module.batching, Mapping):
+        return module.batching
+    for name in module.batching.keys() - set(SPLITS):
+        raise OptionError(f"batching has the key {name!r}. A dict gives a policy for any of {', '.join(SPLITS)}.")
+    return module.batching.get(split)
 
 
 def describe_splits(module: Any) -> str:

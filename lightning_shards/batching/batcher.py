@@ -28,6 +28,8 @@ class Batch(NamedTuple):
     value: Any
     ids: Ints
     is_padding: bool = False
+    lengths: Ints | None = None
+    """Where samples are split: how many tokens of each record the batch has."""
 
 
 @dataclass(frozen=True)

@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 
 from ..plan.hashing import key_of
+from ..plan.pieces import Item, Piece
 from ..plan.position import BufferState, Group, PassPosition
 from ..sources.chunk import Chunk, concat_chunks
-from .batcher import StepChunks
+from .batcher import Batch, StepChunks
 from .policy import Policy
 
 _GOLDEN = 0x9E3779B97F4A7C15
@@ -23,34 +24,43 @@ def pick(length: int, turn: int | None) -> int:
     return 0 if turn is None else (turn * _GOLDEN % 2**64) * length >> 64
 
 
-def indexes_in(groups: Iterable[Group]) -> list[int]:
+def items_in(groups: Iterable[Group]) -> list[Item]:
     return list(chain.from_iterable(chain.from_iterable(groups)))
+
+
+class _Lengths(dict[Item, int]):
+    def __missing__(self, piece: Piece) -> int:
+        return piece[2] - piece[1]
 
 
 class SampleBuffer:
     """Batches are formed from plan indexes alone. The samples stay in their chunks until a batch is taken."""
 
-    def __init__(self, policy: Policy, key: int, state: BufferState, chunks: list[Chunk]) -> None:
+    def __init__(self, policy: Policy, key: int, shuffles: bool, state: BufferState, chunks: list[Chunk]) -> None:
         """The chunks hold at least the samples that the state names."""
-        self._policy, self._key = policy, key
+        self._policy, self._key, self._shuffles = policy, key, shuffles
         self.queue, self.unbatched = list(state.queue), list(state.unbatched)
         self._steps_read, self._exhausted = state.steps_read, state.exhausted
         self.changed = True
         self._chunks: list[Chunk] = []
-        self._lengths: dict[int, int] = {}
-        self._rows: dict[int, int] | None = None
+        self._lengths = _Lengths()
+        self._rows: dict[Item, int] | None = None
         for chunk in chunks:
             self._store(chunk)
 
     def state(self) -> BufferState:
         return BufferState(self._steps_read, tuple(self.queue), tuple(self.unbatched), self._exhausted)
 
-    def samples(self, indexes: list[int]) -> Chunk:
+    def samples(self, items: list[Item]) -> Chunk:
         """Ask for them before anything more is read or received, which frees those that have left the buffer."""
         if self._rows is None:
             self._chunks = [concat_chunks(self._chunks)]
             self._rows = dict(zip(self._chunks[0].plan_index.tolist(), count()))
-        return self._chunks[0].take(np.fromiter(map(self._rows.__getitem__, indexes), np.int64, len(indexes)))
+        return self._chunks[0].take(np.fromiter(map(self._rows.__getitem__, items), np.int64, len(items)))
+
+    @staticmethod
+    def batch_of(value: Any, chunk: Chunk, is_padding: bool) -> Batch:
+        return Batch(value, chunk.ids, is_padding)
 
     def fill(
         self, batches: int, position: PassPosition, steps: int, read: Callable[[PassPosition], StepChunks]
@@ -74,11 +84,11 @@ class SampleBuffer:
                     break
             self._form()
 
-    def export(self, groups: list[Group], unbatched: list[int]) -> Any:
+    def export(self, groups: list[Group], unbatched: list[Item]) -> Any:
         """Samples that have just left the buffer, for another rank's `receive`."""
         self.changed = True
-        indexes = indexes_in(groups) + unbatched
-        return groups, unbatched, self.samples(indexes) if indexes else None
+        items = items_in(groups) + unbatched
+        return groups, unbatched, self._whole(items) if items else None
 
     def receive(self, exported: Any) -> None:
         groups, unbatched, chunk = exported
@@ -90,8 +100,8 @@ class SampleBuffer:
 
     def export_all(self) -> Any:
         self._unbatch()
-        indexes, self.unbatched = self.unbatched, []
-        return self.export([], indexes)
+        items, self.unbatched = self.unbatched, []
+        return self.export([], items)
 
     def form_for(self, ranks: int) -> list[list[Group]]:
         """Forms the batches of so many ranks anew. It keeps the first one's, and returns those of the others."""
@@ -118,8 +128,15 @@ class SampleBuffer:
         self.unbatched = []
         self._add(batches)
 
-    def _store(self, chunk: Chunk) -> list[int]:
-        indexes: list[int] = chunk.plan_index.tolist()
+    def _whole(self, items: list[Item]) -> Chunk:
+        """The samples as they were stored."""
+        return self.samples(items)
+
+    def _in_order(self, items: list[Item]) -> list[Item]:
+        return sorted(items)
+
+    def _store(self, chunk: Chunk) -> list[Item]:
+        indexes: list[Item] = chunk.plan_index.tolist()
         self._lengths.update(zip(indexes, [1] * len(chunk) if chunk.lengths is None else chunk.lengths.tolist()))  # noqa: B905
         self._chunks.append(chunk)
         self._rows = None
@@ -127,9 +144,9 @@ class SampleBuffer:
 
     def _free(self) -> None:
         """Lets go of the samples that have left the buffer."""
-        held = indexes_in(self.queue) + self.unbatched
-        kept = self.samples(held) if held else None
-        self._chunks, self._lengths, self._rows = [], {}, None
+        held = items_in(self.queue) + self.unbatched
+        kept = self._whole(held) if held else None
+        self._chunks, self._lengths, self._rows = [], _Lengths(), None
         if kept is not None:
             self._store(kept)
 
@@ -141,15 +158,18 @@ class SampleBuffer:
         self.changed = True
 
     def _unbatch(self) -> None:
-        self.queue, self.unbatched = [], sorted(indexes_in(self.queue) + self.unbatched)
+        self.queue, self.unbatched = [], self._in_order(items_in(self.queue) + self.unbatched)
 
     def _form(self) -> None:
         full, rest = self._group(self._policy)
-        self.unbatched = sorted(indexes_in(rest))
+        self.unbatched = self._in_order(items_in(rest))
         self._add(full)
 
     def _group(self, policy: Policy) -> tuple[list[Group], list[Group]]:
-        return policy.group(self.unbatched, self._lengths, key_of(self._key, self._steps_read))
+        return policy.group(self.unbatched, self._lengths, self._pool_key())
+
+    def _pool_key(self) -> int:
+        return key_of(self._key, self._steps_read)
 
 
 def is_exhausted(steps_read: int, exhausted: int, position: PassPosition, steps: int) -> bool:

@@ -1,36 +1,53 @@
-"""Rows of a fixed length, each filled with whole samples."""
+"""Rows of a fixed length, each filled with several samples."""
 
+import warnings
 from bisect import bisect_left, insort
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from itertools import islice
 from typing import Any, Literal
 
 from ..checks import check_choice, check_count
 from ..plan.hashing import shuffled
+from ..plan.pieces import Item
 from ..plan.position import Group
+from .hf_packs import for_transformers
 from .policy import Batching, Lengths, Policy, in_batches, longest_first, policy_of
 from .sequences import collate_packs
+from .split_packing import cut_into_rows
 
 _POOL_PACKS = 64
 
 
 @dataclass(frozen=True)
 class Packing(Batching):
-    """Fills packs with whole samples, `batch_size` packs to a batch.
+    """Fills rows of a fixed length with samples, `batch_size` rows to a batch.
 
     Args:
-        length: The tokens in a pack.
-        too_long: What to do with a sample that is longer than that.
+        length: The tokens in a row, which is also called a pack.
+        too_long: What to do with a sample that is longer than that. "split" lays all samples end to end and cuts them
+            wherever a row ends, so that rows are full and no token is lost. The others keep samples whole.
         pad_id: What the default collate fills the rest of a pack's `input_ids` with.
+        separator: A token that is put after each sample, such as the tokenizer's `eos_token_id`.
+        style: "hf" makes a batch the arguments of a Hugging Face causal model. With the default, your model must
+            keep samples apart itself, by `segment_ids`.
+
+    Example:
+        Packing(1024, too_long="split", separator=tokenizer.eos_token_id, style="hf")
     """
 
     length: int
-    too_long: Literal["raise", "truncate", "skip"] = "raise"
+    too_long: Literal["raise", "truncate", "skip", "split"] = "raise"
     pad_id: int = 0
+    _: KW_ONLY
+    separator: int | None = None
+    style: Literal["segments", "hf"] = "segments"
 
     def __post_init__(self) -> None:
         check_count("length", self.length, 1)
-        check_choice("too_long", self.too_long, "raise", "truncate", "skip")
+        check_choice("too_long", self.too_long, "raise", "truncate", "skip", "split")
+        check_choice("style", self.style, "segments", "hf")
+        if self.separator is not None:
+            check_count("separator, the id of a token,", self.separator, 0)
 
 
 class _PackingPolicy(Policy):
@@ -38,15 +55,16 @@ class _PackingPolicy(Policy):
 
     def __init__(self, options: Packing, batch_size: int) -> None:
         super().__init__(batch_size)
-        self.longest, self._pad_id = options.length, options.pad_id
+        self.longest, self.too_long, self._options = int(options.length), options.too_long, options
+        self.separator = None if options.separator is None else int(options.separator)
 
     def is_pool(self, samples: int, tokens: int) -> bool:
         # Empty samples count too, or a run of them would never make a pool.
         return max(tokens, samples) >= max(_POOL_PACKS, 4 * self.batch_size) * self.longest
 
-    def group(self, pool: list[int], lengths: Lengths, key: int) -> tuple[list[Group], list[Group]]:
+    def group(self, pool: list[Item], lengths: Lengths, key: int) -> tuple[list[Group], list[Group]]:
         # Best fit, longest first.
-        packs: list[list[int]] = []
+        packs: list[list[Item]] = []
         room: list[tuple[int, int]] = []
         for sample in longest_first(pool, lengths):
             need = lengths[sample] or 1
@@ -69,7 +87,27 @@ class _PackingPolicy(Policy):
         return [list(islice(rest, len(pack))) for pack in group]
 
     def collate(self, samples: list[Any]) -> Any:
-        return collate_packs(samples, self.longest, self._pad_id)
+        batch = collate_packs(samples, self.longest, self._options.pad_id)
+        if self._options.style == "hf":
+            return for_transformers(batch)
+        if "attention_mask" in batch:
+            warnings.warn(
+                "The samples have an attention_mask, and a packed one is 1 for all samples of a row. A Hugging Face "
+                'model would let them attend to each other. Pass Packing(..., style="hf"), or for a model that goes by '
+                "segment_ids, leave attention_mask out of the samples.",
+                stacklevel=1,
+            )
+        return batch
 
 
-policy_of.register(Packing, _PackingPolicy)
+class _SplittingPolicy(_PackingPolicy):
+    def is_pool(self, samples: int, tokens: int) -> bool:
+        return tokens >= self.capacity
+
+    def group(self, pool: list[Item], lengths: Lengths, key: int) -> tuple[list[Group], list[Group]]:
+        return cut_into_rows(pool, lengths, self.longest, self.batch_size)
+
+
+@policy_of.register
+def _packing_policy(options: Packing, batch_size: int) -> Policy:
+    return (_SplittingPolicy if options.too_long == "split" else _PackingPolicy)(options, batch_size)

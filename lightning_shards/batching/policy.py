@@ -7,12 +7,12 @@ from typing import Any
 
 from ..arguments import KeepsArguments
 from ..errors import OptionError
+from ..plan.pieces import Item
 from ..plan.position import Group
 from ..sources.contract.rows import Rows
 from .collate import collate, collate_rows
 
-# Each sample's length, by its plan index.
-Lengths = Mapping[int, int]
+Lengths = Mapping[Item, int]
 
 
 class Batching(KeepsArguments):
@@ -26,18 +26,30 @@ class Policy(ABC):
 
     longest: int | None = None
     """The length that no sample may exceed. None if samples are not measured."""
+    too_long = "raise"
+    separator: int | None = None
     by_cost = False
     """Whether the ranks should take batches of similar cost at each step."""
 
     def __init__(self, batch_size: int) -> None:
         self.batch_size = batch_size
 
+    @property
+    def splits(self) -> bool:
+        """Whether a sample may lie in several batches."""
+        return self.too_long == "split"
+
+    @property
+    def capacity(self) -> int:
+        """The records or tokens in a full batch."""
+        return self.batch_size * (self.longest or 1)
+
     @abstractmethod
     def is_pool(self, samples: int, tokens: int) -> bool:
         """Whether this much is enough to form good batches from."""
 
     @abstractmethod
-    def group(self, pool: list[int], lengths: Lengths, key: int) -> tuple[list[Group], list[Group]]:
+    def group(self, pool: list[Item], lengths: Lengths, key: int) -> tuple[list[Group], list[Group]]:
         """The pool as full batches, and as the batches that could be better with more samples."""
 
     @abstractmethod
@@ -56,7 +68,7 @@ class Policy(ABC):
         """Ranks that should form their batches together, given each one's whole shard and all their batches."""
         return []
 
-    def for_last(self, pool: list[int], lengths: Lengths, ranks: int) -> "Policy":
+    def for_last(self, pool: list[Item], lengths: Lengths, ranks: int) -> "Policy":
         """How to group the last samples of a pass."""
         return self
 
@@ -65,7 +77,7 @@ class ByCount(Policy):
     def is_pool(self, samples: int, tokens: int) -> bool:
         return samples >= self.batch_size
 
-    def group(self, pool: list[int], lengths: Lengths, key: int) -> tuple[list[Group], list[Group]]:
+    def group(self, pool: list[Item], lengths: Lengths, key: int) -> tuple[list[Group], list[Group]]:
         batches, full = in_batches(list(zip(pool)), self.batch_size), len(pool) // self.batch_size
         return batches[:full], batches[full:]
 
@@ -83,10 +95,10 @@ def policy_of(batching: Batching | None, batch_size: int) -> Policy:
     return ByCount(batch_size)
 
 
-def in_batches(packs: list[tuple[int, ...]], size: int) -> list[Group]:
+def in_batches(packs: list[tuple[Item, ...]], size: int) -> list[Group]:
     return [tuple(packs[start : start + size]) for start in range(0, len(packs), size)]
 
 
-def longest_first(pool: list[int], lengths: Lengths) -> list[int]:
+def longest_first(pool: list[Item], lengths: Lengths) -> list[Item]:
     """Samples of one length keep their order."""
     return sorted(pool, key=lengths.__getitem__, reverse=True)

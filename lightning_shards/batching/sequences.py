@@ -1,4 +1,4 @@
-"""Samples of uneven length: measuring them, cutting them short, and the default collates that pad and pack them."""
+"""Samples of uneven length: measuring them, cutting them, and the default collates that pad and pack them."""
 
 import struct
 from collections.abc import Mapping, Sequence
@@ -15,7 +15,7 @@ from ..plan.ranges import offsets_of
 from .collate import CollateError, check_keys, collate
 
 # What torch's losses and Hugging Face's models leave out.
-_IGNORED_LABEL = -100
+IGNORED_LABEL = -100
 # The check for a dict is much quicker than that for the abstract class.
 _MAPPINGS = (dict, Mapping)
 
@@ -30,17 +30,55 @@ def default_sample_length(sample: Any) -> int:
     )
 
 
-def truncate(sample: Any, length: int, longest: int) -> Any:
-    """A sequence cut short, or a dict with each field of that length cut short. Anything else stays as it is."""
+def cut(sample: Any, length: int, start: int, stop: int) -> Any:
+    """A part of a sequence, or a dict with that part of each field of that length. Anything else stays as it is."""
     if isinstance(sample, _MAPPINGS):
-        return {key: truncate(value, length, longest) for key, value in sample.items()}
-    return sample[:longest] if _length(sample) == length else sample
+        return {key: cut(value, length, start, stop) for key, value in sample.items()}
+    return sample[start:stop] if _length(sample) == length else sample
 
 
-def collate_padded(samples: list[Any], pad_id: int) -> dict[str, Any]:
+def can_be_cut(sample: Any, length: int) -> bool:
+    if isinstance(sample, _MAPPINGS):
+        return any(can_be_cut(value, length) for value in sample.values())
+    return _length(sample) == length
+
+
+def with_separator(sample: Any, separator: int) -> Any:
+    """It is a label too, unless the last label is ignored. Other fields with a value per token repeat their last."""
+    is_dict = isinstance(sample, _MAPPINGS)
+    length = _length(sample.get("input_ids") if is_dict else sample)
+    if length < 0:
+        raise OptionError(
+            f"Packing cannot put a separator after this {type(sample).__name__}. Have `transform` return a list, array "
+            'or tensor, or a dict with "input_ids".'
+        )
+    if not is_dict:
+        return _appended(sample, separator)
+    result = dict(sample)
+    for key, values in result.items():
+        if key == "input_ids":
+            result[key] = _appended(values, separator)
+        elif _length(values) == length:
+            last = values[-1] if length else int(key == "attention_mask")
+            result[key] = _appended(values, separator if key == "labels" and last != IGNORED_LABEL else last)
+    return result
+
+
+def _appended(values: Any, last: Any) -> Any:
+    if isinstance(values, list):
+        return [*values, last]
+    # A narrow type may not hold the separator.
+    if isinstance(values, torch.Tensor):
+        values = _widened(values) if len(values) else values.long()
+        return torch.cat([values, torch.as_tensor(last, device=values.device).to(values.dtype)[None]])
+    values = values.astype(np.int64) if values.dtype.kind in "iu" or not len(values) else values
+    return np.concatenate([values, np.array([last], values.dtype)])
+
+
+def collate_padded(samples: list[Any], pad_id: int, left: bool = False) -> dict[str, Any]:
     """Pads each field that has a value per token, and adds `attention_mask`."""
     fields, lengths = _fields(samples)
-    real = np.arange(max(lengths)) < np.array(lengths)[:, None]
+    real = np.arange(max(lengths))[:: -1 if left else 1] < np.array(lengths)[:, None]
     batch = {
         key: _spread(_joined(column, key), real, key, pad_id)
         if _per_token(column, lengths)
@@ -104,13 +142,17 @@ def _joined(column: Sequence[Any], key: str) -> torch.Tensor:
         raise CollateError(
             f"The default collate cannot pad sample[{key!r}]: {error}. Override the `collate` hook."
         ) from error
-    # Embeddings and losses want int64, and an unsigned type could not hold the ignored label.
-    return flat if flat.is_floating_point() or flat.dtype is torch.bool else flat.long()
+    return _widened(flat)
+
+
+def _widened(values: torch.Tensor) -> torch.Tensor:
+    """Embeddings and losses want int64, and an unsigned type could not hold the ignored label."""
+    return values if values.is_floating_point() or values.dtype is torch.bool else values.long()
 
 
 def _spread(flat: torch.Tensor, real: NDArray[np.bool_], key: str, pad_id: int) -> torch.Tensor:
     """The values in the places where `real` is true, and padding elsewhere."""
-    filler = {"input_ids": pad_id, "labels": _IGNORED_LABEL}.get(key, 0)
+    filler = {"input_ids": pad_id, "labels": IGNORED_LABEL}.get(key, 0)
     spread = flat.new_full((*real.shape, *flat.shape[1:]), filler)
     if flat.dtype is torch.int64 and flat.is_cpu:
         # NumPy copies each stretch of the mask at once, where torch first lists every index.

@@ -1,9 +1,10 @@
-"""Counts and reports the records that a pass leaves out."""
+"""Counts and reports the records and tokens that a pass leaves out."""
 
 import warnings
 from dataclasses import dataclass, field
 
 from ..errors import DataError
+from .policy import Policy
 
 _SHOWN = 5
 # Fewer bad records than this are never too many, and a share of fewer records than that says little.
@@ -15,14 +16,20 @@ class SkipCounts:
     read: int = 0
     bad: int = 0
     too_long: int = 0
+    """Samples that are truncated or skipped for their length."""
+    samples: int = 0
+    """Those that were measured, with their `tokens` before any was cut."""
+    tokens: int = 0
+    cut_tokens: int = 0
     examples: list[str] = field(default_factory=list)
 
     def add(self, other: "SkipCounts") -> None:
-        self.read, self.bad, self.too_long = (
-            self.read + other.read,
-            self.bad + other.bad,
-            self.too_long + other.too_long,
-        )
+        self.read += other.read
+        self.bad += other.bad
+        self.too_long += other.too_long
+        self.samples += other.samples
+        self.tokens += other.tokens
+        self.cut_tokens += other.cut_tokens
         self.examples += other.examples[: _SHOWN - len(self.examples)]
 
     def check(self, max_bad_share: float, records: int | None, finished: bool) -> None:
@@ -37,8 +44,18 @@ class SkipCounts:
     def report(self, split: str) -> None:
         if self.bad:
             warnings.warn(f"Skipped {self.bad:,} bad of {self.read:,} {split} records. {self._listed()}", stacklevel=1)
-        if self.too_long:
-            warnings.warn(f"Skipped {self.too_long:,} {split} samples that are too long.", stacklevel=1)
+
+    def describe_cuts(self, split: str, policy: Policy, when: str) -> str:
+        return (
+            f"{'Skipped' if policy.too_long == 'skip' else 'Truncated'} {self.too_long:,} {split} samples that are too "
+            f"long for {policy.longest:,}. {when}, that is {_percent(self.too_long, self.samples)} of the "
+            f"{self.samples:,} samples, and loses {_percent(self.cut_tokens, self.tokens)} of their {self.tokens:,} "
+            'tokens. Packing(..., too_long="split") loses none.'
+        )
 
     def _listed(self) -> str:
         return "The first:\n" + "\n".join(self.examples)
+
+
+def _percent(part: int, whole: int) -> str:
+    return f"{part / whole:.1%}" if 1000 * part >= whole else "under 0.1%"

@@ -9,21 +9,22 @@ import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass
-from itertools import groupby
 from time import perf_counter
 from typing import Any
 
-from ..errors import START_AFRESH, DataError, ResumeError
+from ..errors import DataError
 from ..generators import borrowed_generators, seed_generators
 from ..plan.hashing import key_of
-from ..plan.position import BufferState, Group, PassPosition, rows_by_step
+from ..plan.position import BufferState, Group, PassPosition
 from ..sources.chunk import Chunk
 from ..torch_internals import pin_memory
 from .batcher import Batch, Batcher, Collator, StepChunks, Workers
-from .buffer import SampleBuffer, indexes_in, is_exhausted, pick
+from .buffer import SampleBuffer, is_exhausted, items_in, pick
+from .held import read_held
 from .messages import Message, pack
 from .rank_group import RankError, RankGroup, SingleRank
 from .skips import SkipCounts
+from .split_packing import PieceBuffer
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,7 @@ class SyncedBatcher(Batcher):
         self._group, self._alone = group or SingleRank(), group is None
         self._expected: PassPosition | None = None
         self._unreported, self._skipped = SkipCounts(), SkipCounts()
+        self._has_told_of_cuts, self._pass_number = False, 0
 
     @staticmethod
     def in_worker(step: StepChunks, collator: Collator) -> StepChunks:
@@ -64,6 +66,8 @@ class SyncedBatcher(Batcher):
         skipped, self._skipped = self._skipped, SkipCounts()
         if self._group.rank == 0:
             skipped.report(self._split)
+            # Python shows a warning once if its text stays the same.
+            self._tell_of_cuts(skipped, f"In pass {self._pass_number + 1}" if self._split == "train" else "In a pass")
 
     def _next(self, position: PassPosition) -> Batch | None:
         """None at the end of the pass."""
@@ -77,7 +81,7 @@ class SyncedBatcher(Batcher):
             reading = sum(not self._is_exhausted(rank, position) for rank in range(size))
             if may_team_up and not reading:
                 may_team_up = False
-                if teams := self._policy.teams([len(state.indexes()) for state in self._states], sum(ready)):
+                if teams := self._policy.teams([len(state.items()) for state in self._states], sum(ready)):
                     self._team_up(teams)
                     continue
             # Stay one step ahead. If the last step has too few samples for every rank, the last two are split evenly.
@@ -132,7 +136,14 @@ class SyncedBatcher(Batcher):
             if skipped.bad and not self._skipped.bad and self._group.rank == 0:
                 warnings.warn(f"Skipping bad records. The first: {skipped.examples[0]}", stacklevel=1)
             self._skipped.add(skipped)
+        if self._skipped.too_long and not self._has_told_of_cuts and self._group.rank == 0:
+            self._tell_of_cuts(self._skipped, "So far")
         self._skipped.check(self._settings.max_bad_share, self._settings.records, finished=False)
+
+    def _tell_of_cuts(self, skipped: SkipCounts, when: str) -> None:
+        if skipped.too_long:
+            self._has_told_of_cuts = True
+            warnings.warn(skipped.describe_cuts(self._split, self._policy, when), stacklevel=1)
 
     def _read(self, position: PassPosition) -> StepChunks:
         step: StepChunks = self._workers.get(position)
@@ -143,19 +154,15 @@ class SyncedBatcher(Batcher):
         self._steps = self._workers.steps(position)
         self._states = [*position.buffers, *[BufferState()] * self._group.size][: self._group.size]
         self.report()
-        self._unreported = SkipCounts()
-        state = self._states[self._group.rank]
-        chunks: list[Chunk] = []
-        for rank, held in groupby(rows_by_step(position.topology, state.indexes()), key=lambda place: place[0]):
-            for step in self._workers.read_again(position, rank, [step for _, step in held]):
-                chunks += step.chunks
-        if not {index for chunk in chunks for index in chunk.plan_index.tolist()}.issuperset(state.indexes()):
-            raise ResumeError(
-                "Some records that were kept before the checkpoint are left out now, so the hooks or the data have "
-                f"changed. {START_AFRESH}"
-            )
-        key = key_of(self._settings.seed, position.pass_number, len(position.past), self._settings.rank)
-        self._buffer = SampleBuffer(self._policy, key, state, chunks)
+        self._unreported, self._pass_number = SkipCounts(), position.pass_number
+        state, settings = self._states[self._group.rank], self._settings
+        if not position.buffers:
+            ranks = position.topology.world_size
+            state = BufferState(unbatched=tuple(one for one in position.carried() if ~one[0] % ranks == settings.rank))
+        chunks = read_held(self._workers, position, state, self._policy.longest)
+        key = key_of(settings.seed, position.pass_number, len(position.past), settings.rank)
+        kind = PieceBuffer if self._policy.splits else SampleBuffer
+        self._buffer = kind(self._policy, key, settings.shuffle, state, chunks)
 
     def _even_out(self, ready: list[int], turn: int | None) -> None:
         """Each rank without a batch gets one from the rank that has the most, while that one can spare it."""
@@ -193,14 +200,14 @@ class SyncedBatcher(Batcher):
             group, chunk = self._receive(sender)
         else:
             group = self._buffer.queue.pop(pick(ready[me], turn))
-            chunk = self._buffer.samples(indexes_in([group]))
+            chunk = self._buffer.samples(items_in([group]))
         # A rank without a batch pads with one of the sender's samples.
         for receiver in (rank for rank, count in enumerate(ready) if not count and me == sender):
             self._send(((group[0][:1],), self._buffer.samples([group[0][0]])), receiver)
         began = perf_counter()
         value = self._collate(chunk, group, position)
         self._workers.spent("collate", perf_counter() - began)
-        return Batch(value, chunk.ids, is_padding=not ready[me])
+        return self._buffer.batch_of(value, chunk, is_padding=not ready[me])
 
     def _collate(self, chunk: Chunk, group: Group, position: PassPosition) -> Any:
         settings = self._settings

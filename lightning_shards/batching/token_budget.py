@@ -2,10 +2,11 @@
 
 from bisect import bisect_left
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal
 
 from ..checks import check_choice, check_count
+from ..plan.pieces import Item
 from ..plan.position import Group
 from .policy import Batching, Lengths, Policy, longest_first, policy_of
 from .sequences import collate_padded
@@ -23,15 +24,19 @@ class TokenBudget(Batching):
         max_tokens: The most that a batch's padded size (count x longest) may be.
         too_long: What to do with a sample that is longer than that on its own.
         pad_id: What the default collate pads `input_ids` with.
+        padding_side: "left" is for generation, which goes on from the end of each row.
     """
 
     max_tokens: int
     too_long: Literal["raise", "truncate", "skip"] = "raise"
     pad_id: int = 0
+    _: KW_ONLY
+    padding_side: Literal["right", "left"] = "right"
 
     def __post_init__(self) -> None:
         check_count("max_tokens", self.max_tokens, 1)
         check_choice("too_long", self.too_long, "raise", "truncate", "skip")
+        check_choice("padding_side", self.padding_side, "right", "left")
 
 
 class _BudgetPolicy(Policy):
@@ -40,12 +45,16 @@ class _BudgetPolicy(Policy):
 
     def __init__(self, options: TokenBudget, batch_size: int) -> None:
         super().__init__(batch_size)
-        self.longest, self._pad_id = options.max_tokens, options.pad_id
+        self.longest, self.too_long, self._options = options.max_tokens, options.too_long, options
+
+    @property
+    def capacity(self) -> int:
+        return self.longest
 
     def is_pool(self, samples: int, tokens: int) -> bool:
         return samples >= _POOL_SAMPLES and (samples >= 16 * self.batch_size or tokens >= 16 * self.longest)
 
-    def group(self, pool: list[int], lengths: Lengths, key: int) -> tuple[list[Group], list[Group]]:
+    def group(self, pool: list[Item], lengths: Lengths, key: int) -> tuple[list[Group], list[Group]]:
         samples = longest_first(pool, lengths)
         full: list[Group] = []
         start = 0
@@ -59,7 +68,7 @@ class _BudgetPolicy(Policy):
         return full, []
 
     def collate(self, samples: list[Any]) -> Any:
-        return collate_padded(samples, self._pad_id)
+        return collate_padded(samples, self._options.pad_id, self._options.padding_side == "left")
 
     def teams(self, samples: Sequence[int], batches: int) -> list[list[int]]:
         """Neighbours whose shards fit in one pool."""
@@ -75,7 +84,7 @@ class _BudgetPolicy(Policy):
             room -= count
         return [team for team in teams if len(team) > 1]
 
-    def for_last(self, pool: list[int], lengths: Lengths, ranks: int) -> Policy:
+    def for_last(self, pool: list[Item], lengths: Lengths, ranks: int) -> Policy:
         """The smallest budget that takes no more steps, so that no rank is left with a much smaller batch."""
 
         def within(budget: int) -> Policy:

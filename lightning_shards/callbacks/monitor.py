@@ -78,7 +78,7 @@ class DataMonitor(Callback):
         if self._cold:
             self._cold -= 1
             return
-        ids, is_padding = self._loader.stream.recent[batch_idx]
+        ids, is_padding, _ = self._loader.stream.recent[batch_idx]
         report.steps += 1
         report.records += 0 if is_padding else len(ids)
         report.waiting += waiting

@@ -56,6 +56,11 @@ class PredictionWriter(Callback):
         run, loaders = run_of(_data_of(trainer)), loaders_in_use(trainer)["predict"]
         if run is None or not all(isinstance(loader, Loader) for loader in loaders):
             raise OptionError("PredictionWriter needs the loaders that ShardedDataModule.predict_dataloader returns.")
+        if any(loader.stream.spec.collator.policy.splits for loader in loaders):
+            raise OptionError(
+                'PredictionWriter writes one row for each record, and too_long="split" cuts records across batches. '
+                'Give predict a policy of its own: batching={"train": Packing(...), "predict": TokenBudget(...)}.'
+            )
         path = self.path.expanduser().absolute()
         file_format = FORMATS[path.suffix.lower()]()
         if problem := trainer.strategy.broadcast(_why_not_writable(path) if trainer.is_global_zero else None):

@@ -22,6 +22,20 @@ class BatchInfo:
     It is the number of records times the world size, because Lightning averages the counts over the ranks
     and rounds down. Padding weighs 0.
     """
+    _world_size = 1  # Not a field, so that `astuple` and `==` see the three above.
+
+    def weight_for(self, count: Any) -> int:
+        """Like `weight`, for a value that is a mean over `count` things other than records, such as tokens.
+
+        A mean over no tokens is NaN, which stays NaN under a weight of 0, so log 0 in its place.
+
+        Example:
+            tokens = (batch["labels"][:, 1:] != -100).sum()
+            self.log("val_loss", loss if tokens else 0.0, sync_dist=True, batch_size=info.weight_for(tokens))
+        """
+        if count < 0 or count != int(count):
+            raise OptionError(f"weight_for takes a count, such as of the batch's tokens, not {count!r}.")
+        return 0 if self.is_padding else int(count) * self._world_size
 
 
 class Loader:
@@ -70,9 +84,11 @@ class Loader:
         if batch_idx not in recent:
             known = f"{next(iter(recent))} to {next(reversed(recent))}" if recent else "none"
             raise OptionError(f"batch_info({batch_idx}): that batch is not among the recent ones ({known}).")
-        ids, is_padding = recent[batch_idx]
+        ids, is_padding, _ = recent[batch_idx]
         weight = 0 if is_padding else len(ids) * spec.world_size
-        return BatchInfo(ids.tolist() if spec.data.has_ids else None, is_padding, weight)
+        info = BatchInfo(ids.tolist() if spec.data.has_ids else None, is_padding, weight)
+        info._world_size = spec.world_size  # noqa: SLF001 - this module's own
+        return info
 
     def state_dict(self) -> dict[str, Any]:
         """The place after the last batch that was yielded. Any one rank's state serves all ranks."""

@@ -1,5 +1,6 @@
 """Everything that decides one rank's batches. The plan, the stages and the batcher are chosen here, and only here."""
 
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -138,17 +139,23 @@ class Spec:
 
     @cached_property
     def stages(self) -> tuple[Stage, ...]:
-        hooks, batching, longest = self.hooks, self.options.batching, self.collator.policy.longest
+        return self.stages_for(self.hooks, self.measure if self.options.batching else None)
+
+    @property
+    def measure(self) -> Measure:
+        policy, owner = self.collator.policy, type(self.options.batching).__name__
+        sample_length = self.hooks.sample_length or default_sample_length
+        return Measure(sample_length, policy.longest or sys.maxsize, policy.too_long, policy.separator, owner)
+
+    @staticmethod
+    def stages_for(hooks: Hooks, measure: Measure | None) -> tuple[Stage, ...]:
         split, keep = hooks.split, hooks.keep
-        measure = None
-        if batching and longest is not None:
-            measure = Measure(hooks.sample_length or default_sample_length, longest, batching)
         stages: list[Stage]
         if hooks.transform_batch:
             before = [PerRecord(split, keep, keeps_form=True)] if keep else []
             stages, keep = [Decode(to_columns), *before, TransformBatch(split, hooks.transform_batch)], None
         else:
-            stages = [Decode(to_records if hooks.any_overridden or batching else to_batch)]
+            stages = [Decode(to_records if hooks.any_overridden or measure else to_batch)]
         if keep or hooks.transform or measure:
             stages.append(PerRecord(split, keep, hooks.transform, measure))
         return tuple(stages)

@@ -1,10 +1,11 @@
 """A position in the data as plain values, for checkpoints. docs/resume.md describes the format."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import astuple
 from typing import Any, NamedTuple
 
 from ..errors import START_AFRESH, ResumeError
+from ..plan.pieces import Item
 from ..plan.position import BufferState, PassPosition, PastPhase
 from ..plan.schedule import Topology
 from ..sources.doubts import files_of
@@ -13,7 +14,7 @@ from .planned.opening import OnRankZero
 from .spec import Spec
 
 FORMAT_KEY = "lightning_shards_format"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 class EpochPosition(NamedTuple):
@@ -26,14 +27,15 @@ class EpochPosition(NamedTuple):
 def dump_state(spec: Spec, at: EpochPosition) -> dict[str, Any]:
     position = at.position
     state = {
-        FORMAT_KEY: FORMAT_VERSION,
+        # The lowest that will do, so that an earlier release can resume what it could have run.
+        FORMAT_KEY: 2 if spec.collator.policy.splits or any(phase.begun for phase in position.past) else 1,
         "seed": spec.seed,
         "options": order_options(spec),
         "data": spec.data.fingerprint(),
         "epoch": at.epoch,
         "done": at.done,
         "pass": position.pass_number,
-        "past": [[list(astuple(phase.topology)), list(phase.steps), list(phase.unused)] for phase in position.past],
+        "past": list(map(_dump_phase, position.past)),
         "topology": list(astuple(position.topology)),
         "step": position.step,
         **spec.data.position_details(position),
@@ -41,10 +43,28 @@ def dump_state(spec: Spec, at: EpochPosition) -> dict[str, Any]:
     if position.buffers:
         state["batching"] = _batching(spec)
         state["holdings"] = [
-            [held.steps_read, [list(map(list, group)) for group in held.queue], list(held.unbatched), held.exhausted]
+            [
+                held.steps_read,
+                [list(map(_lists, group)) for group in held.queue],
+                _lists(held.unbatched),
+                held.exhausted,
+            ]
             for held in position.buffers
         ]
     return state
+
+
+def _dump_phase(phase: PastPhase) -> list[Any]:
+    begun = [_lists(phase.begun)] if phase.begun else []
+    return [list(astuple(phase.topology)), list(phase.steps), list(phase.unused), *begun]
+
+
+def _lists(items: Iterable[Item]) -> list[Any]:
+    return [list(item) if isinstance(item, tuple) else item for item in items]
+
+
+def _tuples(value: Any) -> Any:
+    return tuple(map(_tuples, value)) if isinstance(value, list | tuple) else value
 
 
 def order_options(spec: Spec) -> dict[str, Any]:
@@ -68,13 +88,8 @@ def load_state(spec: Spec, state: Mapping[str, Any]) -> tuple[Spec, EpochPositio
     _compare("An option that defines the order", state["options"], order_options(spec))
     if spec.options.seed is not None:
         _compare("The seed", {"seed": state["seed"]}, {"seed": spec.options.seed})
-    past = tuple(
-        PastPhase(Topology(*topology), tuple(steps), tuple(unused)) for topology, steps, unused in state["past"]
-    )
-    buffers = tuple(
-        BufferState(steps_read, tuple(tuple(map(tuple, group)) for group in queue), tuple(unbatched), exhausted)
-        for steps_read, queue, unbatched, exhausted in state.get("holdings", ())
-    )
+    past = tuple(PastPhase(Topology(*topology), *rest) for topology, *rest in _tuples(state["past"]))
+    buffers = tuple(BufferState(*held) for held in _tuples(state.get("holdings", ())))
     position = PassPosition(state["pass"], Topology(*state["topology"]), state["step"], past, buffers)
     return spec.with_seed(state["seed"]), EpochPosition(state["epoch"], state["done"], position)
 
@@ -89,6 +104,7 @@ def _batching(spec: Spec) -> list[Any]:
     return [
         policy.batch_size,
         *([type(batching).__name__, int(policy.longest or 0), batching.too_long] if batching else []),
+        *([] if policy.separator is None else [policy.separator]),
     ]
 
 

@@ -9,7 +9,7 @@ from typing import Any
 from ..batching.batcher import Batch, Batcher
 from ..batching.rank_group import RankGroup, default_group
 from ..checks import check_count
-from ..errors import OptionError, ResumeError
+from ..errors import START_AFRESH, OptionError, ResumeError
 from ..plan.hashing import Ints
 from ..plan.position import PassPosition
 from .prefetcher import Prefetcher
@@ -26,8 +26,8 @@ class BatchStream:
         spec.data  # noqa: B018 - opens the data, so that an error in it shows at once
         self.find_group: Callable[[BatchStream], RankGroup | None] = _default_group
         self.stats = Stats()
-        self.recent: OrderedDict[int, tuple[Ints, bool]] = OrderedDict()
-        """By batch index: the ids of the epoch's last batches, and whether they are padding."""
+        self.recent: OrderedDict[int, tuple[Ints, bool, Ints | None]] = OrderedDict()
+        """By batch index: the epoch's last batches, without their values."""
         self.expects_more = False
         """Whether another epoch is likely to follow, so that it is worth reading ahead into."""
         self._prefetcher: Prefetcher | None = None
@@ -75,7 +75,7 @@ class BatchStream:
         remembered = _REMEMBERED_IDS // (options.batch_size + 32) + 8
         steps = self.stats.timed(islice(self._through_passes(start.position, count), count))
         for done, (batch, position) in enumerate(steps, start.done):
-            self.recent[done] = batch.ids, batch.is_padding
+            self.recent[done] = batch[1:]
             if len(self.recent) > remembered:
                 self.recent.popitem(last=False)
             # Lightning stops at len(), so nothing after the last yield would run.
@@ -123,6 +123,11 @@ class BatchStream:
     def _through_passes(self, position: PassPosition, count: int | None) -> Iterator[tuple[Batch, PassPosition]]:
         """Batches to the end of the pass, or with `steps_per_epoch` through pass after pass."""
         spec, options = self.spec, self.spec.options
+        if position.carried() and not spec.collator.policy.splits:
+            raise ResumeError(
+                'This pass has trained on the start of some documents, and only Packing(..., too_long="split") can '
+                f"give the rest of them. Keep that until the pass ends. {START_AFRESH}"
+            )
         prefetcher = self._prefetcher = self._prefetcher or Prefetcher(spec, self.stats)
         batcher = self._batcher = self._batcher or spec.batcher(prefetcher, lambda: self.find_group(self))
         tasks = prefetcher.tasks

@@ -5,10 +5,11 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from .pieces import Item, Piece, index_of_item, rejoined
 from .schedule import Topology
 
-# A batch that is formed but not yet trained on: its packs, each with the plan indexes of its samples.
-Group = tuple[tuple[int, ...], ...]
+# A batch that is formed but not yet trained on: its packs, each with its samples.
+Group = tuple[tuple[Item, ...], ...]
 
 
 def plan_index_of(topology: Topology, rank: int, step: int, row: int) -> int:
@@ -31,12 +32,16 @@ class BufferState(NamedTuple):
     steps_read: int = 0
     """Steps of the plan."""
     queue: tuple[Group, ...] = ()
-    unbatched: tuple[int, ...] = ()
+    unbatched: tuple[Item, ...] = ()
     exhausted: int = 0
     """How many of those steps, at their end, came from workers with nothing more to read."""
 
+    def items(self) -> list[Item]:
+        return [*(item for group in self.queue for pack in group for item in pack), *self.unbatched]
+
     def indexes(self) -> list[int]:
-        return [*(index for group in self.queue for pack in group for index in pack), *self.unbatched]
+        """Plan indexes. One below 0 names a sample that an earlier phase began: see `PassPosition.carried`."""
+        return list(map(index_of_item, self.items()))
 
     def without(self, place: int) -> "BufferState":
         """After the batch at this place in the queue is taken."""
@@ -54,6 +59,8 @@ class PastPhase:
     """One count for all ranks, or one for each."""
     unused: tuple[int, ...] = ()
     """The plan indexes of records in those steps that were not trained on."""
+    begun: tuple[Piece, ...] = ()
+    """What is left of the samples that were trained on in part. To the plan, those are consumed."""
 
 
 class PassPosition(NamedTuple):
@@ -74,9 +81,31 @@ class PassPosition(NamedTuple):
     def as_past(self) -> PastPhase:
         if not self.buffers:
             return PastPhase(self.topology, (self.step,))
-        unused = sorted(index for buffer in self.buffers for index in buffer.indexes())
+        items = [item for buffer in self.buffers for item in buffer.items()]
+        pieces = rejoined(sorted(item for item in items if isinstance(item, tuple)))
+        unused = sorted(item for item in (*items, *pieces) if not isinstance(item, tuple))
         steps_read = tuple(buffer.steps_read for buffer in self.buffers[: self.topology.world_size])
-        return PastPhase(self.topology, steps_read, tuple(unused))
+        return PastPhase(
+            self.topology, steps_read, tuple(unused), tuple(one for one in pieces if isinstance(one, tuple))
+        )
+
+    def carried(self) -> list[Piece]:
+        """The pieces that this phase starts with. A sample whose first piece is `begun[k]` has the index `-1 - k`."""
+        firsts: dict[int, int] = {}
+        begun = self.past[-1].begun if self.past else ()
+        return [(-1 - firsts.setdefault(piece[0], k), *piece[1:]) for k, piece in enumerate(begun)]
+
+    def origin_of(self, index: int) -> tuple[int, int]:
+        """The number of the phase that read a sample, and its plan index there."""
+        phase = len(self.past)
+        while index < 0:
+            phase -= 1
+            index = self.past[phase].begun[-1 - index][0]
+        return phase, index
+
+    def phase_start(self, number: int) -> "PassPosition":
+        topology = self.past[number].topology if number < len(self.past) else self.topology
+        return PassPosition(self.pass_number, topology, 0, self.past[:number])
 
     def at(self, step: int, buffers: tuple[BufferState, ...] = ()) -> "PassPosition":
         """Another step in this phase."""

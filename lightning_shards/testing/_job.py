@@ -9,6 +9,7 @@ from collections.abc import Callable
 from itertools import islice
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from ..batching.rank_group import RankError
@@ -20,7 +21,7 @@ class Step(NamedTuple):
     """Its name is part of the digests in tests/stored."""
 
     ids: list[int | None]
-    """Empty for padding. Under `sharding="files"`, None for each record."""
+    """Empty for padding. Under `sharding="files"`, None for each record. If samples are split, one per token."""
     value: Any
 
 
@@ -78,6 +79,8 @@ class _Turns:
                         info = loader.batch_info(batch_idx)
                         unknown: Any = [None] * (info.weight // self.size)
                         ids: Any = info.ids or unknown
+                        if (lengths := loader.stream.recent[batch_idx][2]) is not None:
+                            ids = np.repeat(ids, lengths).tolist()
                         ranks[rank].append(Step([] if info.is_padding else ids, value))
                 except BaseException as error:
                     self.errors.append(error)

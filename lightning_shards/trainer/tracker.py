@@ -10,7 +10,7 @@ from lightning.pytorch import Trainer
 
 from ..errors import START_AFRESH, ResumeError
 from ..loading.loader import Loader
-from ..loading.state import FORMAT_KEY, FORMAT_VERSION, EpochPosition, check_format, dump_state, order_options
+from ..loading.state import FORMAT_KEY, EpochPosition, check_format, dump_state, order_options
 from ..plan.position import PassPosition
 from . import loops
 from .epoch import Epoch
@@ -20,7 +20,7 @@ from .loops import Progress
 from .quirks import accumulated_by_strategy, is_scaling_batch_size
 from .train_loader import TrainLoader
 
-_NOT_STARTED = {FORMAT_KEY: FORMAT_VERSION}
+_NOT_STARTED = {FORMAT_KEY: 1}
 
 
 class Tracker:

@@ -1,13 +1,15 @@
 """The stages that call the user's hooks."""
 
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from ...batching.policy import Batching
-from ...batching.sequences import truncate
+from ...batching.sequences import can_be_cut, cut, default_sample_length, with_separator
+from ...batching.skips import SkipCounts
 from ...errors import BadValuesError, DataError, ShardsError
 from ...sources.chunk import Chunk
 from ...sources.contract.rows import ColumnMap, Records, Rows
@@ -26,20 +28,31 @@ class Measure:
     """How long a sample is, and what `batching` does with one that is too long."""
 
     sample_length: Callable[[Any], int]
-    longest: int
-    batching: Batching
+    longest: int = sys.maxsize
+    too_long: str = "raise"
+    separator: int | None = None
+    owner: str = ""
+    """The name of the `batching` object's class."""
 
-    def fit(self, sample: Any, length: int) -> tuple[Any, int]:
-        if self.batching.too_long != "truncate":
-            return sample, length
-        sample = truncate(sample, length, self.longest)
-        return sample, int(self.sample_length(sample))
+    def fit(self, sample: Any, length: int, counts: SkipCounts, locate: Callable[[], str]) -> tuple[Any, int] | None:
+        """For a sample that is longer than `longest`. None leaves it out."""
+        if self.too_long == "raise":
+            more = ', or "split" to lose nothing' * (self.owner == "Packing")
+            raise self._refusal(locate(), length, f'pass too_long="truncate" or "skip"{more}')
+        fitted = None
+        if self.too_long == "truncate":
+            sample = cut(sample, length, 0, self.longest)
+            fitted = sample, int(self.sample_length(sample))
+            if fitted[1] > self.longest:
+                raise self._refusal(locate(), fitted[1], "it cannot be cut here")
+        counts.too_long += 1
+        counts.cut_tokens += length - (fitted[1] if fitted else 0)
+        return fitted
 
-    def refusal(self, place: str, length: int) -> DataError:
-        cure = 'pass too_long="truncate" or "skip"' if self.batching.too_long == "raise" else "it cannot be cut here"
+    def _refusal(self, place: str, length: int, cure: str) -> DataError:
         return DataError(
-            f"{place}: the sample has length {length:,}, and {type(self.batching).__name__} allows "
-            f"{self.longest:,}. Shorten it in `transform`, or raise the limit; {cure}."
+            f"{place}: the sample has length {length:,}, and {self.owner} allows {self.longest:,}. Shorten it in "
+            f"`transform`, or raise the limit; {cure}."
         )
 
 
@@ -60,6 +73,8 @@ class PerRecord(Stage):
         keep, transform, measure, split = self.keep, self.transform, self.measure, self.split.of_part(chunk.part)
         if transform and not (keep or measure):
             return _transformed(chunk, transform, split)
+        separator, splits = (measure.separator, measure.too_long == "split") if measure else (None, False)
+        counts = skips.counts
         kept: list[int] = []
         samples: list[Any] = []
         lengths: list[int] = []
@@ -73,18 +88,24 @@ class PerRecord(Stage):
                     sample = transform(sample, split)
                 if measure:
                     hook = "sample_length"
+                    if separator is not None:
+                        sample = with_separator(sample, separator)
                     length = int(measure.sample_length(sample))
-                    if length > measure.longest:
-                        sample, length = measure.fit(sample, length)
             except Exception as error:
                 error.add_note(f"Raised by `{hook}` on {chunk.locate(row)}.")
                 raise
             if measure:
-                if length > measure.longest:
-                    if measure.batching.too_long != "skip":
-                        raise measure.refusal(chunk.locate(row), length)
-                    skips.counts.too_long += 1
-                    continue
+                counts.samples += 1
+                counts.tokens += length
+                if splits:
+                    if not length:
+                        continue
+                    if measure.sample_length is not default_sample_length and not can_be_cut(sample, length):
+                        raise _cannot_be_split(chunk.locate(row), sample, length)
+                elif length > measure.longest:
+                    if (fitted := measure.fit(sample, length, counts, partial(chunk.locate, row))) is None:
+                        continue
+                    sample, length = fitted
                 lengths.append(length)
             kept.append(row)
             samples.append(sample)
@@ -93,6 +114,13 @@ class PerRecord(Stage):
         elif not self.keeps_form:
             chunk = chunk.with_rows(Records(samples))
         return replace(chunk, lengths=np.array(lengths, np.int64)) if measure else chunk
+
+
+def _cannot_be_split(place: str, sample: Any, length: int) -> HookError:
+    return HookError(
+        f'{place}: too_long="split" cannot cut this {type(sample).__name__}. `sample_length` gives {length:,}, and the '
+        "sample is no list, array or tensor of that length, nor a dict with one."
+    )
 
 
 def _transformed(chunk: Chunk, transform: Callable[[Any, Split], Any], split: Split) -> Chunk:

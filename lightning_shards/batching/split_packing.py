@@ -1,0 +1,74 @@
+"""`Packing(too_long="split")`: samples are laid end to end, and cut wherever a row ends."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from ..plan.hashing import shuffled
+from ..plan.pieces import Item, Piece, index_of_item, rejoined
+from ..plan.position import Group
+from ..sources.chunk import Chunk
+from ..sources.contract.rows import Records
+from .batcher import Batch
+from .buffer import SampleBuffer
+from .policy import Lengths, Policy, in_batches
+from .sequences import cut
+
+
+def cut_into_rows(pool: list[Item], lengths: Lengths, length: int, batch_size: int) -> tuple[list[Group], list[Group]]:
+    """The batches whose rows are all full, and the rest as one batch."""
+    rows: list[tuple[Item, ...]] = []
+    row: list[Item] = []
+    room = length
+    for item in rejoined(pool):
+        size = lengths[item]
+        if size < room:
+            row.append(item)
+            room -= size
+            continue
+        index, start, stop, whole = item if isinstance(item, tuple) else (item, 0, size, size)
+        while stop - start >= room:
+            rows.append((*row, index if room == whole else (index, start, start + room, whole)))
+            row, start, room = [], start + room, length
+        if start < stop:
+            row.append((index, start, stop, whole))
+            room -= stop - start
+    full = len(rows) // batch_size
+    batches = in_batches([*rows, tuple(row)] if row else rows, batch_size)
+    return batches[:full], batches[full:]
+
+
+class PieceBuffer(SampleBuffer):
+    """It holds a sample whole for as long as it has any piece of it, and cuts it when a batch is taken."""
+
+    def samples(self, items: list[Item]) -> Chunk:
+        chunk = super().samples(list(map(index_of_item, items)))
+        samples, lengths = list(chunk.rows.records()), np.array(list(map(self._lengths.__getitem__, items)))
+        for row, item in enumerate(items):
+            if isinstance(item, tuple):
+                samples[row] = cut(samples[row], item[3], item[1], item[2])
+        return replace(chunk, rows=Records(samples), lengths=lengths)
+
+    @staticmethod
+    def batch_of(value: Any, chunk: Chunk, is_padding: bool) -> Batch:
+        """It names a sample once, in however many rows it lies."""
+        assert chunk.lengths is not None
+        _, firsts, sample = np.unique(chunk.plan_index, return_index=True, return_inverse=True)
+        order, lengths = firsts.argsort(), np.bincount(sample, chunk.lengths).astype(np.int64)
+        return Batch(value, chunk.ids[firsts[order]], is_padding, lengths[order])
+
+    def _whole(self, items: list[Item]) -> Chunk:
+        return super().samples(list(dict.fromkeys(map(index_of_item, items))))
+
+    def _in_order(self, items: list[Item]) -> list[Item]:
+        return items
+
+    def _group(self, policy: Policy) -> tuple[list[Group], list[Group]]:
+        if self._shuffles:
+            # A step of a mixture comes sorted by part. What is begun goes first, so that it is soon finished.
+            items = rejoined(self.unbatched)
+            begun: list[Piece] = [item for item in items if isinstance(item, tuple)]
+            whole = [item for item in items if not isinstance(item, tuple)]
+            self.unbatched = [*begun, *map(whole.__getitem__, shuffled(len(whole), self._pool_key()).tolist())]
+        return super()._group(policy)
