@@ -30,6 +30,7 @@ _HOMES = {
     "Tar": "formats.tar.source",
     "TextLines": "formats.text.source",
     "TokenBudget": "batching.token_budget",
+    "Tokens": "formats.tokens.source",
     "decoder": "sources.contract.source",
 }
 __all__ = list(_HOMES)
@@ -49,6 +50,7 @@ if TYPE_CHECKING:
     from .formats.parquet.source import Parquet as Parquet
     from .formats.tar.source import Tar as Tar
     from .formats.text.source import TextLines as TextLines
+    from .formats.tokens.source import Tokens as Tokens
     from .sources.aligned import Aligned as Aligned
     from .sources.contract.files import FileSource as FileSource
     from .sources.contract.indexing import Block as Block

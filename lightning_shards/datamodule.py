@@ -1,5 +1,6 @@
 """The DataModule: options, hooks and wiring."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 from enum import Enum
 from functools import partial
@@ -10,11 +11,13 @@ from lightning.pytorch import LightningDataModule
 
 from . import splits
 from .batching import packing, token_budget  # noqa: F401 - LightningCLI lists only the subclasses that are imported
-from .batching.policy import Batching, policy_of
+from .batching.policy import Batching
 from .batching.rank_group import default_group
-from .batching.sequences import default_sample_length
+from .default_hooks import DefaultHooks
 from .errors import OptionError
+from .loading.data_stats import DataStats, stats_of
 from .loading.doubts import warn_on_rank_zero
+from .loading.estimates import from_rank_zero, with_estimates
 from .loading.hooks import Hooks, Split
 from .loading.loader import BatchInfo, Loader
 from .loading.options import Options, default_seed
@@ -25,6 +28,8 @@ from .loading.summary import Summary, summarize
 from .sources.contract.files import FileSource
 from .sources.detect import Data
 from .sources.holdout import Side
+from .sources.indexed import IndexedSource
+from .sources.locations import Location, locations_in
 from .splits import EvaluationSets, ManySets, OneSet
 from .storage.listings import listing_once
 from .trainer.guard import Guard
@@ -35,7 +40,7 @@ from .trainer.tracker import Tracker
 from .trainer.train_loader import TrainLoader
 
 
-class ShardedDataModule(LightningDataModule):
+class ShardedDataModule(DefaultHooks, LightningDataModule):
     """Streams files into any number of ranks and workers: each record once, equal steps, exact resume.
 
     Args:
@@ -57,7 +62,8 @@ class ShardedDataModule(LightningDataModule):
         shuffle_buffer: Bytes of raw records that one reader mixes at a time, such as "64MB".
         drop_last: Training only: full batches only.
         sharding: What is dealt to readers. "auto" is "blocks" for files, and "stride" for the rest.
-        steps_per_epoch: An epoch is this many steps, and the stream carries on across epochs.
+        steps_per_epoch: An epoch is this many steps, and the stream carries on across epochs. "auto" estimates
+            the steps in a pass, which gives filters and `batching` a length.
         batching: TokenBudget(...) or Packing(...), to batch by length; or a dict with one for each split.
         on_error: "skip" leaves out records that cannot be decoded, and reports them.
         max_bad_share: With "skip", a larger share of bad records than this is an error after all.
@@ -93,7 +99,7 @@ class ShardedDataModule(LightningDataModule):
         shuffle_buffer: int | str = "64MB",
         drop_last: bool = False,
         sharding: Literal["auto", "blocks", "stride", "files", "dispatch"] = "auto",
-        steps_per_epoch: int | None = None,
+        steps_per_epoch: int | Literal["auto"] | None = None,
         batching: Batching | dict[str, Batching | None] | None = None,
         on_error: Literal["raise", "skip"] = "raise",
         max_bad_share: float = 0.1,
@@ -113,46 +119,6 @@ class ShardedDataModule(LightningDataModule):
         self._shards_tracker: Tracker | None = None
         splits.check_splits(self)
 
-    # Hooks to override. They run in the workers.
-
-    def keep(self, record: Any, split: Split) -> bool:
-        """Whether to use a record. Once this is overridden, loaders have no length."""
-        return True
-
-    def transform_batch(self, columns: Any, split: Split) -> Any:
-        """Works on many records at once, after `keep` and before `transform`. It is much faster than `transform`.
-
-        Args:
-            columns: For dict records, a mapping from name to column; for other records, the one column. A column is
-                a NumPy array where the file gives it a numeric type, and otherwise a list.
-            split: As for the other hooks. The records of one call are all from one part of a `Mix`.
-
-        Returns:
-            A dict of columns (arrays, tensors or lists), or one column, with one row for each record. With no later
-            hook and no `batching`, arrays become the batch's tensors as they are.
-
-        Example:
-            def transform_batch(self, columns, split):
-                return {"x": np.column_stack([columns["age"], columns["height"]]), "y": columns["label"]}
-        """
-        return columns
-
-    def transform(self, record: Any, split: Split) -> Any:
-        """Turns a record into a sample. It runs once per record, on the reader that owns it."""
-        return record
-
-    def sample_length(self, sample: Any) -> int:
-        """For `batching`. The default is the length of a list, array or tensor, or of `sample["input_ids"]`."""
-        return default_sample_length(sample)
-
-    def collate(self, samples: list[Any], split: Split) -> Any:
-        """Turns samples into a batch, as torch's `default_collate` does. With `batching`, it pads or packs.
-
-        With `Packing`, `samples` is a list of packs, each a list of samples. Where the number of batches depends
-        on the data, this runs in the training process, since samples may move between ranks until then.
-        """
-        return policy_of(splits.batching_for(self, split), self.batch_size).collate(samples)
-
     # Methods to call.
 
     def loader(
@@ -163,6 +129,7 @@ class ShardedDataModule(LightningDataModule):
         spec = self.__spec(Split(split, name), data, None, rank, world_size)
         if spec.dispatches and (group := default_group(rank, world_size)):
             spec = replace(spec, given=open_on_rank_zero(data, spec.options, spec.hooks.split, group))
+            spec = with_estimates(spec, from_rank_zero(group))
         warn_on_rank_zero([spec], partial(splits.training_data, self))
         return HandRankedLoader(spec, epoch)
 
@@ -170,6 +137,29 @@ class ShardedDataModule(LightningDataModule):
         """What a run would do with this split. Print it."""
         spec = self.__spec(Split(split, name), splits.set_named(self, split, name), None, 0, world_size)
         return summarize(spec, partial(splits.training_data, self))
+
+    def stats(
+        self, split: str = "train", *, records: int | None = 10_000, name: str | None = None, world_size: int = 1
+    ) -> DataStats:
+        """The share that is kept, lengths, what `too_long` cuts, and the steps in a pass. Print it.
+
+        It runs a fixed sample of so many `records` through the hooks, in this process. None means all.
+        """
+        return stats_of(
+            self.__spec(Split(split, name), splits.set_named(self, split, name), None, 0, world_size), records
+        )
+
+    def locate(self, split: str, ids: Iterable[Any], *, name: str | None = None) -> list[Location]:
+        """Where each record is stored, as text such as "a.jsonl, line 7" that also has `file`, `line` and `row`.
+
+        Example:
+            print(data.locate("train", data.batch_info(batch_idx).ids))
+        """
+        spec = self.__spec(Split(split, name), splits.set_named(self, split, name), None)
+        opened = (self._shards_run and self._shards_run.open_already(spec)) or spec.opened
+        if not isinstance(opened, IndexedSource):
+            raise OptionError('locate needs ids, which sharding="files" lacks. With "dispatch", call it on rank 0.')
+        return locations_in(opened, ids)
 
     def batch_info(self, batch_idx: int, dataloader_idx: int | None = None) -> BatchInfo:
         """Inside a `*_step`: the batch's `ids`, `is_padding` and `weight`. With several loaders, say which."""
@@ -219,7 +209,7 @@ class ShardedDataModule(LightningDataModule):
             for spec in specs:
                 steps = spec.steps
                 if run is not None and spec.hooks.split == "train" and run.trainer.state.fn == "fit":
-                    run.limit.set(spec.options.steps_per_epoch or steps)
+                    run.limit.set(spec.steps_per_epoch or steps)
             if run is None or run.trainer.is_global_zero:
                 warn_on_rank_zero(specs, partial(splits.training_data, self))
         if run is not None:
@@ -233,8 +223,8 @@ class ShardedDataModule(LightningDataModule):
         if run is None:
             return UnrankedLoader(spec)
         if self._shards_tracker is None or run.trainer.state.fn != "fit":
-            return run.adopt(Loader(spec))
-        loader = run.adopt(TrainLoader(spec, self._shards_tracker))
+            return run.adopt(Loader(run.with_estimates(spec)))
+        loader = run.adopt(TrainLoader(run.with_estimates(self._shards_tracker.carry_over(spec)), self._shards_tracker))
         run.limit.set(loader.stream.epoch_steps)
         return loader
 
@@ -336,7 +326,10 @@ class ShardedDataModule(LightningDataModule):
         specs = {
             key: self.__spec(Split(split, key), data, run) for key, data in splits.required_sets(self, split).items()
         }
-        loaders = {key: run.adopt(Loader(spec)) if run else UnrankedLoader(spec) for key, spec in specs.items()}
+        loaders = {
+            key: run.adopt(Loader(run.with_estimates(spec))) if run else UnrankedLoader(spec)
+            for key, spec in specs.items()
+        }
         return loaders.get(None, loaders)
 
 

@@ -11,6 +11,7 @@ from torch.utils.data import IterableDataset, get_worker_info
 
 from .errors import OptionError, ResumeError
 from .loading.doubts import warn_on_rank_zero
+from .loading.estimates import with_estimates
 from .loading.hooks import Hooks, Split
 from .loading.options import Options
 from .loading.spec import Spec
@@ -102,6 +103,7 @@ class ShardedDataset(IterableDataset[Any]):
         """`rank` and `world_size` are attributes that may be assigned."""
         if (self.__spec.rank, self.__spec.world_size) != (self.rank, self.world_size):
             self.__spec = replace(self.__spec, rank=self.rank, world_size=self.world_size)
+        self.__spec = with_estimates(self.__spec)
         return self.__spec
 
     def _first_position(self) -> PassPosition:

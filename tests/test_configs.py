@@ -61,13 +61,14 @@ CLASSES = {
     "Arrow": ("data.train", TABLE),
     "Arrays": ("data.train", {**FILES, "records": "arrays", "columns": ["x"]}),
     "Tar": ("data.train", FILES),
+    "Tokens": ("data.train", {**FILES, "length": 9, "dtype": "uint16", "overlap": 1}),
     "Aligned": ("data.train", {"parts": {"source": "a.en", "target": ["a.de"]}}),
-    "Mix": ("data.train", {"parts": {"a": "a.txt"}, "weights": {"a": 0.5}, "length": 10}),
+    "Mix": ("data.train", {"parts": {"a": "a.txt"}, "weights": {"a": 0.5}, "length": 10, "by": "tokens"}),
     "FromDataset": ("data.train", {"dataset": FACTORY}),
     "FromIterable": ("data.train", {"factory": FACTORY, "length": 4, "buffer_records": 2}),
     "Shared": ("data.train", {"factory": FACTORY}),
-    "TokenBudget": ("data.batching", {"max_tokens": 100, "too_long": "skip", "pad_id": 1}),
-    "Packing": ("data.batching", {"length": 100, "too_long": "truncate", "pad_id": 1}),
+    "TokenBudget": ("data.batching", {"max_tokens": 100, "too_long": "skip", "pad_id": 1, "padding_side": "left"}),
+    "Packing": ("data.batching", {"length": 100, "too_long": "split", "pad_id": 1, "separator": 2, "style": "hf"}),
     "DataMonitor": ("trainer.callbacks", {"every_n_steps": 3, "stuck_after": 1.5}),
     "PredictionWriter": ("trainer.callbacks", {"path": "out.parquet"}),
 }
@@ -175,6 +176,19 @@ def test_nested_sources_and_sets_read_their_files(printed):
         assert list(data.loader("val", name="german")) == [["fünf"]]
 
 
+def test_a_policy_for_each_split_and_auto(printed):
+    batching = {
+        "train": spec("Packing", length=8, too_long="split"),
+        "val": None,
+        "predict": spec("TokenBudget", max_tokens=9),
+    }
+    config = saved({"data": {"batching": batching, "steps_per_epoch": "auto"}})
+    for step in range(2):
+        data = build(config if step == 0 else saved(printed(config, "--print_config"))).datamodule
+        assert data.batching == {"train": shards.Packing(8, "split"), "val": None, "predict": shards.TokenBudget(9)}
+        assert data.steps_per_epoch == "auto"
+
+
 MISSPELLED = spec("Csv", paths="a.csv", delimeter=";")
 
 
@@ -186,6 +200,7 @@ MISSPELLED = spec("Csv", paths="a.csv", delimeter=";")
         {"val": {"near": MISSPELLED}},
         {"train": spec("Mix", parts={"a": MISSPELLED})},
         {"batching": spec("Packing", length=8, delimeter=";")},
+        {"batching": {"train": spec("Packing", length=8, delimeter=";")}},
     ],
 )
 def test_a_misspelled_argument_is_named(capsys, data):

@@ -17,6 +17,7 @@ LAYERS = [
     "callbacks",
     "datamodule",
     "dataset",
+    "default_hooks",
     "splits",
     "trainer",
     "loading",

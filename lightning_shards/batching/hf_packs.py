@@ -1,12 +1,18 @@
 """`Packing(style="hf")`: packs as the arguments of a causal model of Hugging Face's transformers."""
 
+import sys
+import warnings
 from typing import Any
 
 import numpy as np
 import torch
+from packaging.version import Version
 
 from .collate import CollateError
 from .sequences import IGNORED_LABEL
+
+# The first that keeps packed documents apart in both Llama and GPT-2.
+_FIRST_VERSION = Version("4.54.1")
 
 
 def for_transformers(batch: dict[str, Any]) -> dict[str, Any]:
@@ -15,6 +21,11 @@ def for_transformers(batch: dict[str, Any]) -> dict[str, Any]:
     transformers starts a new sequence wherever `position_ids` do not count on, but only if it has neither an
     `attention_mask` nor a cache. Flash attention looks at them only in a batch of one row, so it gets the bounds too.
     """
+    if (version := getattr(sys.modules.get("transformers"), "__version__", None)) and Version(version) < _FIRST_VERSION:
+        warnings.warn(
+            f"In transformers {version}, the documents of a pack attend to each other in most models. Upgrade it.",
+            stacklevel=1,
+        )
     is_padding, mask = batch.pop("segment_ids") == 0, batch.pop("attention_mask", None)
     if isinstance(mask, torch.Tensor) and not (mask.bool() | is_padding).all():
         raise CollateError(

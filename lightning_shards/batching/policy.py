@@ -15,10 +15,14 @@ from .collate import collate, collate_rows
 Lengths = Mapping[Item, int]
 
 
-class Batching(KeepsArguments):
+class Batching(KeepsArguments, ABC):
     """The base of `TokenBudget` and `Packing`, which are the options that users give."""
 
     too_long: str
+
+    @abstractmethod
+    def __init__(self) -> None:
+        """LightningCLI's parser would take a dict of policies for the arguments of a concrete class."""
 
 
 class Policy(ABC):

@@ -25,7 +25,7 @@ def default_sample_length(sample: Any) -> int:
     if isinstance(tokens, list) or getattr(tokens, "ndim", 0) > 0:
         return len(tokens)  # type: ignore[arg-type]
     raise OptionError(
-        f"Batching by length needs each sample's length, which is unknown for this {type(sample).__name__}. Have "
+        f"To batch or mix by length, samples need one, and it is unknown for this {type(sample).__name__}. Have "
         '`transform` return a list, array or tensor, or a dict with "input_ids", or override the `sample_length` hook.'
     )
 

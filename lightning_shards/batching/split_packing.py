@@ -1,6 +1,7 @@
 """`Packing(too_long="split")`: samples are laid end to end, and cut wherever a row ends."""
 
 from dataclasses import replace
+from itertools import chain, pairwise
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ from ..plan.position import Group
 from ..sources.chunk import Chunk
 from ..sources.contract.rows import Records
 from .batcher import Batch
-from .buffer import SampleBuffer
+from .buffer import SampleBuffer, items_in
 from .policy import Lengths, Policy, in_batches
 from .sequences import cut
 
@@ -57,6 +58,26 @@ class PieceBuffer(SampleBuffer):
         _, firsts, sample = np.unique(chunk.plan_index, return_index=True, return_inverse=True)
         order, lengths = firsts.argsort(), np.bincount(sample, chunk.lengths).astype(np.int64)
         return Batch(value, chunk.ids[firsts[order]], is_padding, lengths[order])
+
+    def form_last(self, ranks: int, drop_last: bool) -> None:
+        """Only the last step gets padding."""
+        self._unbatch()
+        size = self._policy.batch_size
+        rows = [row for batches in self._group(self._policy) for batch in batches for row in batch]
+        steps, over = divmod(len(rows), ranks * size)
+        # If the last step has fewer rows than there are ranks, the last two share theirs evenly.
+        shared = 2 if 0 < over < ranks and steps and size > 1 and not drop_last else 1
+        full = (steps - shared + 1) * ranks * size
+        batches, rest = in_batches(rows[:full], size), [] if drop_last else rows[full:]
+        if 0 < len(rest) < ranks:
+            # Shorter rows, so that no rank has to repeat another's. A row of one token would have no target.
+            items = items_in([tuple(rest)])
+            length = min(max(-(-sum(map(self._lengths.__getitem__, items)) // ranks), 2), self._policy.capacity // size)
+            rest = [row for (row,) in chain(*cut_into_rows(items, self._lengths, length, 1))]
+        count = min(shared * ranks, len(rest))
+        bounds = [len(rest) * number // max(count, 1) for number in range(count + 1)]
+        self.unbatched = []
+        self._add(batches + [tuple(rest[start:stop]) for start, stop in pairwise(bounds)])
 
     def _whole(self, items: list[Item]) -> Chunk:
         return super().samples(list(dict.fromkeys(map(index_of_item, items))))

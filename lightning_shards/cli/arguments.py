@@ -13,6 +13,7 @@ FORMATS = {
     "arrow": "Arrow",
     "arrays": "Arrays",
     "tar": "Tar",
+    "tokens": "Tokens",
 }
 # Each source option, with the formats that take it.
 SOURCE_OPTIONS = {
@@ -30,6 +31,9 @@ SOURCE_OPTIONS = {
     "columns": ("csv", "parquet", "arrow", "arrays"),
     "partitioning": ("parquet", "arrow"),
     "records": ("text", "arrays"),
+    "length": ("tokens",),
+    "dtype": ("tokens",),
+    "overlap": ("tokens",),
     "max_record_bytes": tuple(FORMATS),
     "storage_options": tuple(FORMATS),
     "unpack": tuple(FORMATS),
@@ -46,6 +50,8 @@ def flag_hint(message: str) -> str:
     """The package's messages give their cures in Python. This names the flags that do the same."""
     flags = [flag_of(option) for option in SOURCE_OPTIONS if f"{option}=" in message]
     flags = [f"{flag} or --no-{flag[2:]}" if flag in ("--quoting", "--header") else flag for flag in flags]
+    if "use Tokens(" in message:
+        return "On the command line: --length N."
     if "does not follow from its extension" in message or "name the source" in message:
         flags.append(f"--format {{{','.join(FORMATS)}}}")
     return f"On the command line: {', '.join(flags)}." if flags else ""
@@ -64,6 +70,9 @@ def parser() -> ArgumentParser:
     plan = command("plan", "show what a run would do: steps, dropped records, padding and the cost of reading")
     _add_run(plan)
     _add_data(plan)
+    stats = command("stats", "show lengths, what is kept and cut, and the steps in a pass, from a sample")
+    _add_stats(stats)
+    _add_data(stats, "*")
     _add_data(command("index", "build the index ahead of a job"))
     _add_data(command("check", "decode everything, and list each bad record by file and line"))
     peek = command("peek", "show the first records")
@@ -89,8 +98,26 @@ def _add_run(plan: ArgumentParser) -> None:
     plan.add_argument("--plot", metavar="FILE.png", help="draw who reads what in the first epoch (needs matplotlib)")
 
 
-def _add_data(command: ArgumentParser) -> None:
-    command.add_argument("data", nargs="+", metavar="DATA", help="paths, globs, folders or URLs")
+def _add_stats(stats: ArgumentParser) -> None:
+    add = stats.add_argument_group("the hooks", "DATA and the flags win over the DataModule's own values.").add_argument
+    add("--datamodule", metavar="FILE.py:NAME", help="the class with the hooks; or package.module:NAME")
+    add("--config", metavar="FILE.yaml", help="a LightningCLI config, whose `data` section has its arguments")
+    add("--length-of", metavar="FIELD", help="without hooks: measure this list, or this text in characters")
+    group = stats.add_argument_group("the run")
+    add = group.add_argument
+    add("--split", choices=["train", "val", "test", "predict"], default="train", help="(default: train)")
+    add("--name", metavar="KEY", help="of the set, if the split is a dict")
+    add("--sample", type=_count_or_all, default=10_000, metavar="N", help="records, or all (default: 10000)")
+    add("--ranks", type=_at_least(1), default=1, metavar="R", help="data-parallel ranks on all nodes (default: 1)")
+    add("--batch-size", type=_at_least(1), metavar="B", help="records or packs per batch and rank (default: 32)")
+    add("--too-long", choices=["raise", "truncate", "skip", "split"], help="(default: raise)")
+    add = group.add_mutually_exclusive_group().add_argument
+    add("--pack", type=_at_least(1), metavar="N", help="as batching=Packing(N)")
+    add("--max-tokens", type=_at_least(1), metavar="N", help="as batching=TokenBudget(N)")
+
+
+def _add_data(command: ArgumentParser, how_many: str = "+") -> None:
+    command.add_argument("data", nargs=how_many, metavar="DATA", help="paths, globs, folders or URLs")
     _add_cache_dir(command)
     add = command.add_argument_group("the source", "Give these as the job does: an index depends on them.").add_argument
     add("--format", choices=list(FORMATS), help="(default: by the files' extensions)")
@@ -108,6 +135,9 @@ def _add_data(command: ArgumentParser) -> None:
     add("--columns", type=_names, metavar="A,B", help="csv, parquet, arrow, arrays: the columns to read")
     add("--partitioning", choices=["hive"], help="parquet, arrow: folders such as lang=en give columns")
     add("--records", choices=list(RECORDS), help="text, arrays: what a record is")
+    add("--length", type=_at_least(1), metavar="N", help="tokens: how many make a record")
+    add("--dtype", metavar="TYPE", help="tokens: what a raw file was written with, such as uint16")
+    add("--overlap", type=_at_least(0), metavar="N", help="tokens: how many a record shares with the next")
     add("--max-record-bytes", metavar="SIZE", help="a larger record is refused (default: 256MB)")
     add("--unpack", action="store_true", default=None, help="read from uncompressed copies in the cache")
     add("--storage-options", type=_json_object, metavar="JSON", help="for URLs: fsspec's arguments; needs --format")
@@ -124,6 +154,10 @@ def _at_least(least: int) -> Callable[[str], int]:
         return int(text)
 
     return parse
+
+
+def _count_or_all(text: str) -> int | None:
+    return None if text == "all" else _at_least(1)(text)
 
 
 def _names(text: str) -> list[str]:

@@ -34,7 +34,9 @@ def cache_of(args: Namespace) -> Path:
 
 def source_of(args: Namespace) -> Source:
     options = {name: getattr(args, name) for name in SOURCE_OPTIONS if getattr(args, name) is not None}
-    chosen = args.format or RECORDS.get(args.records)
+    chosen = args.format or RECORDS.get(args.records) or ("tokens" if args.length else None)
+    if chosen == "tokens" and not args.length:
+        raise OptionError("--format tokens needs --length, the number of tokens in a record.")
     if chosen is None:
         if args.storage_options is not None:
             raise OptionError(f"--storage-options needs --format, which is one of {', '.join(FORMATS)}.")

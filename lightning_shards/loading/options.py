@@ -30,7 +30,7 @@ class Options:
     shuffle_buffer: int | str = "64MB"
     drop_last: bool = False
     sharding: str = "auto"
-    steps_per_epoch: int | None = None
+    steps_per_epoch: int | str | None = None
     cache_dir: str | Path | None = None
     num_workers: int = 0
     worker_type: str = "process"
@@ -45,7 +45,10 @@ class Options:
     def __post_init__(self) -> None:
         check_count("batch_size", self.batch_size, 1)
         check_count("num_workers", self.num_workers, 0)
-        for name, least in ("steps_per_epoch", 1), ("prefetch_factor", 1), ("seed", 0):
+        if is_auto := isinstance(self.steps_per_epoch, str):
+            check_choice("steps_per_epoch, if it is no number,", self.steps_per_epoch, "auto")
+        counts = {"prefetch_factor": 1, "seed": 0} | ({} if is_auto else {"steps_per_epoch": 1})
+        for name, least in counts.items():
             if getattr(self, name) is not None:
                 check_count(name, getattr(self, name), least)
         parse_bytes(self.shuffle_buffer, "shuffle_buffer")
@@ -56,7 +59,7 @@ class Options:
             raise OptionError(f"max_bad_share is a share from 0 to 1, not {self.max_bad_share!r}.")
         check_choice("worker_type", self.worker_type, "process", "thread")
         # NumPy's integers would reach the state, and make a checkpoint fail under weights_only=True.
-        for name in "batch_size", "num_workers", "steps_per_epoch", "seed":
+        for name in "batch_size", "num_workers", *counts:
             if getattr(self, name) is not None:
                 object.__setattr__(self, name, int(getattr(self, name)))
 

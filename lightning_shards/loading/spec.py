@@ -4,6 +4,7 @@ import sys
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any, NamedTuple
 
 from ..batching.batcher import Batcher, Collator, Workers
 from ..batching.planned import PlannedBatcher
@@ -35,6 +36,17 @@ _SEVERAL_CALLS = (
 )
 
 
+class Estimates(NamedTuple):
+    """From a sample of the data. `estimates.py` makes them, and checkpoints hold them."""
+
+    lengths: dict[str, float] | None = None
+    """For `Mix(by="tokens")`: what a record of each part adds to the batches, on average."""
+    rows: int | None = None
+    """For `steps_per_epoch="auto"`: those of all batches in a pass."""
+    rows_under: list[Any] | None = None
+    """The batching for which that holds."""
+
+
 @dataclass(frozen=True, eq=False)
 class Spec:
     """Making one touches no file. The data is opened when it is first needed."""
@@ -45,6 +57,9 @@ class Spec:
     rank: int = 0
     world_size: int = 1
     seed: int = 0
+    estimates: Estimates = Estimates()  # noqa: RUF009 - it is immutable
+    epoch_steps: int | None = None
+    """After a resume with another accumulation, this stands in for `steps_per_epoch`."""
 
     def __post_init__(self) -> None:
         check_count("world_size", self.world_size, 1)
@@ -56,6 +71,13 @@ class Spec:
 
     def with_seed(self, seed: int) -> "Spec":
         return self if seed == self.seed else replace(self, given=self.opened, seed=seed)
+
+    def with_estimates(self, **values: Any) -> "Spec":
+        estimates = self.estimates._replace(**values)
+        return self if estimates == self.estimates else replace(self, given=self.opened, estimates=estimates)
+
+    def with_epoch_steps(self, steps: int | None) -> "Spec":
+        return self if steps is None else replace(self, given=self.opened, epoch_steps=steps)
 
     # The plan.
 
@@ -72,7 +94,7 @@ class Spec:
     def _data(self) -> PlannedData:
         # Ranks that agree on each step drop what is left at the end, which the plan cannot foresee.
         planned = replace(self.options, drop_last=False) if self.synced else self.options
-        return plan_data(self.opened, planned, self.hooks.split, self.seed)
+        return plan_data(self.opened, planned, self.hooks.split, self.seed, self.estimates.lengths)
 
     @property
     def drops_everything(self) -> bool:
@@ -117,6 +139,22 @@ class Spec:
         """The number of batches that each rank gets in a whole pass, if that is known."""
         records = self.data.records
         return self.schedule(records).steps if records is not None and self.has_length else None
+
+    @property
+    def estimates_steps(self) -> bool:
+        """Where the length is known, "auto" is a plain pass."""
+        return self.options.steps_per_epoch == "auto" and not self.has_length
+
+    @property
+    def steps_per_epoch(self) -> int | None:
+        """None if an epoch is a pass, and for "auto" until there is an estimate."""
+        given, rows = self.options.steps_per_epoch, self.estimates.rows
+        if self.estimates_steps:
+            return self.epoch_steps or (rows and max(self.steps_for(rows), 1))
+        return (self.epoch_steps or given) if isinstance(given, int) else None
+
+    def steps_for(self, rows: int) -> int:
+        return self.schedule(rows).steps
 
     def length(self) -> int:
         if self.steps is None:

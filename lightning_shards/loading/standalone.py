@@ -1,5 +1,6 @@
 """Loaders that no Trainer has given a rank or a seed, and that therefore look out for the usual mistakes."""
 
+import json
 import warnings
 from collections import Counter
 from collections.abc import Iterator
@@ -10,6 +11,7 @@ import torch.distributed as dist
 from ..errors import OptionError
 from ..torch_internals import default_store
 from .loader import Loader
+from .spec import Spec
 
 # How many loaders this process has compared with the others', by (rank, world size).
 _COMPARED: Counter[tuple[int, int]] = Counter()
@@ -42,8 +44,8 @@ class HandRankedLoader(Loader):
                     "it gets every record. Pass rank= and world_size= to loader().",
                     stacklevel=2,
                 )
-            elif spec.options.shuffle and not spec.dispatches:
-                _compare_seed(spec.seed, spec.rank, spec.world_size)
+            elif (spec.options.shuffle or any(spec.estimates)) and not spec.dispatches:
+                _compare_with_others(spec)
             self._is_checked = True
         return super().__iter__()
 
@@ -52,13 +54,20 @@ def _processes() -> int:
     return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
 
 
-def _compare_seed(seed: int, rank: int, world_size: int) -> None:
+def _compare_with_others(spec: Spec) -> None:
     """Through the job's key-value store and not a collective, so that no rank waits for one that makes no loader."""
+    rank, world_size = spec.rank, spec.world_size
     key = f"lightning_shards/seed/{world_size}/{_COMPARED[rank, world_size]}"
     _COMPARED[rank, world_size] += 1
-    first = int(default_store().compare_set(key, "", str(seed)))
-    if first != seed:
+    mine = json.dumps([spec.seed, spec.estimates])
+    seed, estimates = json.loads(default_store().compare_set(key, "", mine))
+    if seed != spec.seed and spec.options.shuffle:
         raise OptionError(
-            f"Rank {rank} shuffles with seed {seed} and another rank with {first}, so records would be lost and "
+            f"Rank {rank} shuffles with seed {spec.seed} and another rank with {seed}, so records would be lost and "
             "repeated. Give the DataModule the same seed= on every rank. Augmentations still differ by rank."
+        )
+    if estimates != json.loads(mine)[1]:
+        raise OptionError(
+            f"Rank {rank} has other estimates of the data than another rank, so the hooks give other results for the "
+            "same records. Have them draw only on the global generators of random, NumPy and torch."
         )

@@ -1,5 +1,6 @@
 """A position in the data as plain values, for checkpoints. docs/resume.md describes the format."""
 
+import copy
 from collections.abc import Iterable, Mapping
 from dataclasses import astuple
 from typing import Any, NamedTuple
@@ -10,6 +11,7 @@ from ..plan.position import BufferState, PassPosition, PastPhase
 from ..plan.schedule import Topology
 from ..sources.doubts import files_of
 from ..sources.listing_doubts import why_fewer_files
+from .estimates import with_saved_estimates
 from .planned.opening import OnRankZero
 from .spec import Spec
 
@@ -26,9 +28,10 @@ class EpochPosition(NamedTuple):
 
 def dump_state(spec: Spec, at: EpochPosition) -> dict[str, Any]:
     position = at.position
+    estimates = {name: value for name, value in spec.estimates._asdict().items() if value is not None}
     state = {
         # The lowest that will do, so that an earlier release can resume what it could have run.
-        FORMAT_KEY: 2 if spec.collator.policy.splits or any(phase.begun for phase in position.past) else 1,
+        FORMAT_KEY: 2 if spec.collator.policy.splits or estimates else 1,
         "seed": spec.seed,
         "options": order_options(spec),
         "data": spec.data.fingerprint(),
@@ -40,6 +43,8 @@ def dump_state(spec: Spec, at: EpochPosition) -> dict[str, Any]:
         "step": position.step,
         **spec.data.position_details(position),
     }
+    if estimates:
+        state["estimates"] = copy.deepcopy(estimates)
     if position.buffers:
         state["batching"] = _batching(spec)
         state["holdings"] = [
@@ -82,7 +87,7 @@ def check_format(state: Mapping[str, Any]) -> None:
 
 
 def load_state(spec: Spec, state: Mapping[str, Any]) -> tuple[Spec, EpochPosition]:
-    """The spec with the saved seed, and the saved position on the saved topology."""
+    """The spec with the saved seed and estimates, and the saved position on the saved topology."""
     check_format(state)
     _compare_data(state["data"], spec)
     _compare("An option that defines the order", state["options"], order_options(spec))
@@ -91,7 +96,8 @@ def load_state(spec: Spec, state: Mapping[str, Any]) -> tuple[Spec, EpochPositio
     past = tuple(PastPhase(Topology(*topology), *rest) for topology, *rest in _tuples(state["past"]))
     buffers = tuple(BufferState(*held) for held in _tuples(state.get("holdings", ())))
     position = PassPosition(state["pass"], Topology(*state["topology"]), state["step"], past, buffers)
-    return spec.with_seed(state["seed"]), EpochPosition(state["epoch"], state["done"], position)
+    spec = with_saved_estimates(spec.with_seed(state["seed"]), state.get("estimates", {}))
+    return spec, EpochPosition(state["epoch"], state["done"], position)
 
 
 def forms_batches_alike(state: Mapping[str, Any], spec: Spec) -> bool:

@@ -12,6 +12,7 @@ from ..checks import check_count
 from ..errors import START_AFRESH, OptionError, ResumeError
 from ..plan.hashing import Ints
 from ..plan.position import PassPosition
+from .estimates import with_estimates
 from .prefetcher import Prefetcher
 from .spec import Spec
 from .state import EpochPosition, dump_state, forms_batches_alike, load_state
@@ -22,8 +23,8 @@ _REMEMBERED_IDS = 1 << 20
 
 class BatchStream:
     def __init__(self, spec: Spec, epoch: int = 0) -> None:
-        self.spec = spec
-        spec.data  # noqa: B018 - opens the data, so that an error in it shows at once
+        # This opens the data, so that an error in it shows at once.
+        self.spec = with_estimates(spec)
         self.find_group: Callable[[BatchStream], RankGroup | None] = _default_group
         self.stats = Stats()
         self.recent: OrderedDict[int, tuple[Ints, bool, Ints | None]] = OrderedDict()
@@ -40,10 +41,10 @@ class BatchStream:
     @property
     def epoch_steps(self) -> int | None:
         """The number of batches in a whole epoch, if that is known."""
-        return self.spec.options.steps_per_epoch or self.spec.steps
+        return self.spec.steps_per_epoch or self.spec.steps
 
     def steps_left(self, at: EpochPosition) -> int | None:
-        per_epoch = self.spec.options.steps_per_epoch
+        per_epoch = self.spec.steps_per_epoch
         return max(per_epoch - at.done, 0) if per_epoch else self.spec.steps_left(at.position)
 
     def fresh_pass(self, epoch: int) -> EpochPosition:
@@ -51,7 +52,7 @@ class BatchStream:
 
     def start_of(self, epoch: int) -> EpochPosition:
         check_count("epoch", epoch, 0)
-        epoch, per_epoch = int(epoch), self.spec.options.steps_per_epoch
+        epoch, per_epoch = int(epoch), self.spec.steps_per_epoch
         if not per_epoch or not epoch:
             return self.fresh_pass(epoch)
         if self.spec.synced:
@@ -63,7 +64,7 @@ class BatchStream:
         return EpochPosition(epoch, 0, PassPosition(pass_number, self.spec.topology, step))
 
     def next_epoch(self, at: EpochPosition) -> EpochPosition:
-        carries_on = self.spec.options.steps_per_epoch
+        carries_on = self.spec.steps_per_epoch
         return EpochPosition(at.epoch + 1, 0, at.position if carries_on else at.position.next_pass())
 
     def batches(self, count: int | None) -> Iterator[Any]:
@@ -134,12 +135,12 @@ class BatchStream:
         tasks.left_in_epoch = math.inf if count is None else count
         while True:
             ahead = self.expects_more and options.persistent_workers and spec.hooks.split == "train"
-            tasks.last_pass = math.inf if options.steps_per_epoch else position.pass_number + ahead
+            tasks.last_pass = math.inf if spec.steps_per_epoch else position.pass_number + ahead
             for step in batcher.batches(position):
                 position = step[1]
                 tasks.left_in_epoch -= 1
                 yield step
-            if not options.steps_per_epoch or not (position.step or position.past):
+            if not spec.steps_per_epoch or not (position.step or position.past):
                 return
             position = position.next_pass()
 

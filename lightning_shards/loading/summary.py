@@ -2,16 +2,19 @@
 
 import os
 from dataclasses import dataclass, field
-from html import escape
 
-from ..errors import printable
+from ..formats.tokens.source import Tokens, tokens_left_over
 from ..sources.doubts import files_of
+from ..sources.indexed import IndexedSource
 from ..storage.sizes import format_bytes
 from ..storage.unpacked import UnpackedFile
 from .doubts import TrainingData, warn_on_rank_zero
+from .estimates import with_estimates
 from .mixing import mixing_in
+from .planned.mix import PlannedMix
 from .planned.opening import OnRankZero
 from .spec import Spec
+from .tables import Table, as_html, as_text
 
 
 @dataclass(frozen=True)
@@ -37,6 +40,11 @@ class Summary:
     files: tuple[str, ...] = field(default=(), repr=False)
     unpacked_bytes: int = 0
     """The room that the copies of `unpack=True` take in the cache."""
+    tokens_left_over: int | None = None
+    """Of `Tokens`: those at the ends of files, which fill no record."""
+    _parts: Table = field(default=(), repr=False)
+    _reasons: tuple[str, ...] = field(default=(), repr=False)
+    """For a `Mix`, what is shown in place of `reason`."""
 
     def _rows(self) -> list[tuple[str, str]]:
         return [
@@ -51,21 +59,21 @@ class Summary:
             ("global batch size", f"{self.global_batch_size:,} ({self.world_size} x {self.batch_size})"),
             ("dropped records", _count(self.dropped)),
             ("padded batches", _count(self.padded)),
-            ("sharding", f"{self.sharding}: {self.reason}"),
+            ("sharding", self.sharding if self._reasons else f"{self.sharding}: {self.reason}"),
+            *((f"reading ({number})", reason) for number, reason in enumerate(self._reasons, 1)),
             ("read cost", f"each byte about {self.read_cost:.1f} times"),
             *self._notes,
         ]
 
     def __str__(self) -> str:
-        return "\n".join(f"{name:<18} {printable(value)}" for name, value in self._rows())
+        return as_text(self._rows(), self._parts)
 
     def _repr_html_(self) -> str:
-        cell = ' style="text-align:left"'
-        rows = (f"<tr><th{cell}>{name}</th><td{cell}>{escape(value)}</td></tr>" for name, value in self._rows())
-        return f"<table>{''.join(rows)}</table>"
+        return as_html(self._rows(), self._parts)
 
 
 def summarize(spec: Spec, training: TrainingData | None = None) -> Summary:
+    spec = with_estimates(spec)
     data, split, options = spec.data, spec.hooks.split, spec.options
     warn_on_rank_zero([spec], training)
     schedule = spec.schedule(data.records) if data.records and spec.has_length else None
@@ -81,10 +89,20 @@ def summarize(spec: Spec, training: TrainingData | None = None) -> Summary:
         )
     if unpacked:
         notes.append(("unpacked copies", f"{format_bytes(unpacked)} in {options.cache_path}"))
+    leaves = spec.opened.leaves() if isinstance(spec.opened, IndexedSource) else []
+    counts = [tokens_left_over(one.source, one.index.details) for one in leaves if isinstance(one.source, Tokens)]
+    left_over = sum(left for left, _ in counts) if counts else None
+    if counts:
+        notes.append(
+            ("tokens left over", f"{left_over:,} of {sum(all_ for _, all_ in counts):,}, at the ends of files")
+        )
     if options.batching:
         notes.append(("batching", f"{options.batching!r}, so the batch size is a limit"))
-    if options.steps_per_epoch:
-        notes.append(("epoch", f"{options.steps_per_epoch:,} steps. The counts above are for a pass over the data"))
+    if spec.estimates_steps:
+        notes.append(("epoch", f"{spec.steps_per_epoch:,} steps, which is the estimate for a pass"))
+    elif spec.steps_per_epoch:
+        notes.append(("epoch", f"{spec.steps_per_epoch:,} steps. The counts above are for a pass over the data"))
+    parts, reasons = _parts_of(spec)
     return Summary(
         split=f"{split} ({split.name})" if split.name else str(split),
         records=data.records,
@@ -101,7 +119,29 @@ def summarize(spec: Spec, training: TrainingData | None = None) -> Summary:
         mixing=round(mixing.share, 3) if mixing else None,
         files=tuple(file.name for file in files),
         unpacked_bytes=unpacked,
+        tokens_left_over=left_over,
+        _parts=parts,
+        _reasons=reasons,
     )
+
+
+def _parts_of(spec: Spec) -> tuple[Table, tuple[str, ...]]:
+    """A row for each part of a mixture, and the ways of reading that the rows refer to."""
+    data, opened, lengths = spec.data, spec.opened, spec.estimates.lengths
+    if not (isinstance(data, PlannedMix) and isinstance(opened, IndexedSource)):
+        return (), ()
+    explained, drawn = data.explain_parts(spec.topology), data.drawn_per_pass()
+    reasons = tuple(dict.fromkeys(reason for reason, _ in explained.values()))
+    tokens = {name: drawn[name] * length for name, length in (lengths or {}).items()}
+    rows: list[tuple[str, ...]] = [
+        ("part", "records", "in a pass", "share", *["share of tokens"] * bool(tokens), "times seen", "reading")
+    ]
+    for (name, (reason, _)), part in zip(explained.items(), opened.parts(), strict=True):
+        counts = f"{part.records:,}", f"{drawn[name]:,}", f"{drawn[name] / opened.records:.1%}"
+        of_tokens = [f"about {tokens.get(name, 0) / sum(tokens.values()):.1%}"] if tokens else []
+        seen = f"{drawn[name] / max(part.records, 1):,.2f}"
+        rows.append((name, *counts, *of_tokens, seen, f"({reasons.index(reason) + 1})"))
+    return tuple(rows), reasons
 
 
 def _some_of(names: tuple[str, ...]) -> str:

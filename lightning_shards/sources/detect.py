@@ -14,6 +14,7 @@ from ..formats.numpy.source import Arrays, refuse_bare_npz
 from ..formats.parquet.source import Parquet
 from ..formats.tar.source import Tar
 from ..formats.text.source import TextLines
+from ..formats.tokens.source import Tokens
 from ..storage.advice import advice_on
 from ..storage.discovery import find_files, refuse_empty_shards
 from ..storage.names import format_suffix
@@ -23,8 +24,9 @@ from .contract.source import Source
 
 Data = Source | Paths
 
-FORMATS: list[type[FileSource]] = [JsonLines, TextLines, Csv, Parquet, Arrow, Arrays, Tar]
-_BY_SUFFIX = {suffix: source for source in FORMATS for suffix in source.suffixes}
+FORMATS: list[type[FileSource]] = [JsonLines, TextLines, Csv, Parquet, Arrow, Arrays, Tar, Tokens]
+# Only the user knows how long a record of tokens is.
+_BY_SUFFIX = {suffix: source for source in FORMATS if source is not Tokens for suffix in source.suffixes}
 
 
 def check_data(data: object, option: str) -> None:

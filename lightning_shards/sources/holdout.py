@@ -14,6 +14,7 @@ from ..checks import check_count
 from ..errors import DataError, OptionError
 from ..formats.arrow.source import Arrow
 from ..formats.numpy.source import Arrays
+from ..formats.tokens.source import Tokens
 from ..plan.hashing import Ints
 from ..plan.holdout import SMALL_FILE, Draw, FileShapes, Held, by_position, by_value
 from ..plan.ranges import offsets_of
@@ -162,8 +163,8 @@ def _shapes_of_files(data: IndexedSource) -> FileShapes:
     layout: FileLayout = data.index.details
     sizes = np.array([file.stored.size for file in layout.files], np.int64)
     contents = np.array(layout.contents(), np.uint64)
-    if isinstance(data.source, Arrow | Arrays):
-        # Their blocks depend on `columns`, which must not move records either.
+    if isinstance(data.source, Arrow | Arrays | Tokens):
+        # Their blocks depend on `columns` or on the other files, which must not move records either.
         return FileShapes.in_equal_units(np.diff(data.offsets[layout.first_blocks]), sizes, contents)
     return FileShapes(_units_of(data), np.diff(offsets_of(~data.joined)[layout.first_blocks]), sizes, contents)
 

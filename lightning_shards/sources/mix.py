@@ -4,7 +4,9 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
+from ..checks import check_choice
 from ..errors import DataError, OptionError
 from ..plan.mixture import apportion
 from .contract.source import Index, Source
@@ -15,7 +17,15 @@ from .indexed import IndexedSource, MadeOf
 @dataclass(frozen=True)
 class MixLayout(MadeOf):
     counts: Sequence[int]
-    """The records that each part gives to a pass."""
+    """The records that each part gives to a pass, if weights are shares of records."""
+    shares: Sequence[float]
+    """The weights, or the sizes if there are none. An empty part's is 0."""
+    by_tokens: bool
+
+    def counts_for(self, lengths: Mapping[str, float]) -> list[int]:
+        """The same for shares of tokens, given each part's tokens per record."""
+        shares = zip(self.parts, self.shares, strict=True)
+        return apportion([share and share / lengths[name] for name, share in shares], sum(self.counts))
 
 
 class Mix(Source):
@@ -26,12 +36,21 @@ class Mix(Source):
 
     Args:
         parts: Paths or sources by name. An empty part's weight goes to the others.
-        weights: Each part's share of the records (not of the tokens). None means by size: each record once.
+        weights: Each part's share. None means by size: each record once.
         length: Records in a pass. None means as many as the parts with a weight above 0 hold together.
+        by: What the weights are shares of. "tokens" is `sample_length`, after the hooks and `too_long`. Each part's
+            mean length is estimated from a fixed sample, and kept in the checkpoint.
     """
 
+    _by = "records"  # Private, since users' subclasses may have an attribute `by` of their own.
+
     def __init__(
-        self, parts: Mapping[str, Data], weights: Mapping[str, float] | None = None, *, length: int | None = None
+        self,
+        parts: Mapping[str, Data],
+        weights: Mapping[str, float] | None = None,
+        *,
+        length: int | None = None,
+        by: Literal["records", "tokens"] = "records",
     ) -> None:
         if not isinstance(parts, Mapping) or not parts:
             raise OptionError('Mix takes a dict of parts, such as {"web": "web/*.jsonl", "code": "code/"}.')
@@ -42,6 +61,8 @@ class Mix(Source):
                 raise OptionError(f"Mix's weights must be 0 or more, and not all 0. They are {dict(weights)}.")
         if length is not None and length < 1:
             raise OptionError(f"Mix got {length=}. It counts the records in a pass, so it must be at least 1.")
+        check_choice("Mix's by", by, "records", "tokens")
+        self._by = by
         self.parts, self.weights, self.length = dict(parts), weights and dict(weights), length
 
     def index(self, cache_dir: Path) -> Index:
@@ -63,10 +84,12 @@ def index_of_mix(
     sizes = [part.records for part, share in zip(parts.values(), shares, strict=True) if share]
     counts = apportion(shares, int(length or sum(sizes)))
     facts = {f"{name} {fact}": value for name, part in parts.items() for fact, value in part.fingerprint().items()}
+    if by_tokens := bool(weights) and mix._by == "tokens":  # noqa: SLF001 - this module's own
+        facts["weights by"] = "tokens"
     return Index(
         counts=[sum(counts)],
         fingerprint={"records per pass by weight": str(dict(zip(parts, counts, strict=True))), **facts},
-        details=MixLayout(parts, counts),
+        details=MixLayout(parts, counts, shares, by_tokens),
     )
 
 

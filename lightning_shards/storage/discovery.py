@@ -1,5 +1,6 @@
 """From what the user wrote (paths, globs, folders, braces, zips, URLs) to a list of files in natural order."""
 
+import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -19,6 +20,7 @@ from .remote.file import RemoteFile
 from .remote.urls import is_remote, public_name, split_query
 from .remote.waiting import RequestPool
 from .stored import StoredFile
+from .unpacked import UnpackedFile
 from .zips.member import Archive
 from .zips.search import ZipSearch, split_at_zip
 
@@ -58,6 +60,21 @@ def find_files(
             raise DataError(f"{file.name} is named twice, so its records would be seen twice. Name it once.")
         seen.add(file.name)
     return files
+
+
+def file_beside(
+    file: StoredFile, suffix: str, storage_options: Mapping[str, Any], retry_for: float | None
+) -> StoredFile | None:
+    """The one whose name differs only in its extension."""
+    file = file.packed if isinstance(file, UnpackedFile) else file
+    address, query = split_query(file.entry.url) if isinstance(file, RemoteFile) else (file.name, "")
+    path = os.path.splitext(without_compression(address))[0] + suffix
+    if type(file) is StoredFile:
+        return StoredFile.local(path, os.stat(path)) if os.path.isfile(path) else None
+    try:
+        return find_files([path + query], (suffix,), storage_options, retry_for)[0]
+    except Missing:
+        return None
 
 
 def refuse_empty_shards(files: Sequence[StoredFile]) -> None:

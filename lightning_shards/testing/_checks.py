@@ -119,6 +119,10 @@ class _Checker:
 
 
 class _Records(ShardedDataModule):
+    def sample_length(self, sample: Any) -> int:
+        """For a `Mix` by tokens."""
+        return 1
+
     def collate(self, samples: list[Any], split: str) -> list[Any]:
         return samples
 

@@ -1,5 +1,6 @@
 """What a DataModule holds for the length of one `fit`, `validate`, `test` or `predict`."""
 
+import uuid
 from typing import Any, TypeVar
 from weakref import WeakSet
 
@@ -7,13 +8,16 @@ from lightning.pytorch import Trainer
 
 from ..batching.rank_group import GlooGroup, RankGroup, SingleRank
 from ..errors import DataError, OptionError
+from ..loading.estimates import from_rank_zero
 from ..loading.hooks import Split
 from ..loading.loader import BatchInfo, Loader
 from ..loading.options import Options
 from ..loading.planned.opening import Opened, open_data, open_on_rank_zero
+from ..loading.spec import Spec
 from ..loading.stream import BatchStream
 from ..sources.detect import Data
 from ..sources.holdout import Side
+from .agreement import SharedEstimates
 from .limit import StepLimit
 from .loops import loaders_in_use, strategy_timeout
 from .quirks import has_process_group
@@ -29,7 +33,9 @@ class Run:
         sampler_kwargs = trainer.distributed_sampler_kwargs or {}
         self.rank: int = sampler_kwargs.get("rank", 0)
         self.world_size: int = sampler_kwargs.get("num_replicas", 1)
-        self.seed: int = trainer.strategy.broadcast(seed)
+        seed, name = trainer.strategy.broadcast((seed, uuid.uuid4().hex))
+        self.seed = seed
+        self._estimates = SharedEstimates(name if has_process_group(trainer) else None)
         self.limit = StepLimit(trainer)
         self.found_splits: dict[Any, dict[str, Data]] = {}
         """By `splits_from`."""
@@ -48,6 +54,15 @@ class Run:
             )
             self._opened[key] = given, opened
         return self._opened[key][1]
+
+    def open_already(self, spec: Spec) -> Opened | None:
+        """The run's own form of a spec's data. Unlike `opened`, it never waits for another rank."""
+        given, opened = self._opened.get((str(spec.hooks.split), spec.hooks.split.name), (None, None))
+        return opened if given == spec.given else None
+
+    def with_estimates(self, spec: Spec) -> Spec:
+        """Not for `setup`, after which a subclass may yet load what its hooks need."""
+        return self._estimates.add_to(spec, from_rank_zero(self.group()) if spec.dispatches else None)
 
     def group(self) -> RankGroup:
         """The first call is a collective. A run whose lengths are all known never makes it."""

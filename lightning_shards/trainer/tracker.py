@@ -7,13 +7,17 @@ from dataclasses import asdict, replace
 from typing import Any
 
 from lightning.pytorch import Trainer
+from lightning.pytorch.utilities import rank_zero_info
 
 from ..errors import START_AFRESH, ResumeError
+from ..loading.estimates import with_saved_estimates
 from ..loading.loader import Loader
+from ..loading.spec import Spec
 from ..loading.state import FORMAT_KEY, EpochPosition, check_format, dump_state, order_options
 from ..plan.position import PassPosition
 from . import loops
 from .epoch import Epoch
+from .epoch_length import EpochLength
 from .failure import HALF_APPLIED
 from .guard import Guard
 from .loops import Progress
@@ -58,13 +62,36 @@ class Tracker:
         if epoch is None:
             return dict(self._loaded or _NOT_STARTED)
         at, progress, has_ended = epoch.checkpoint()
-        state = {**dump_state(epoch.loader.stream.spec, at), "trainer": asdict(progress)}
+        state = {**dump_state(spec := epoch.loader.stream.spec, at), "trainer": asdict(progress)}
+        if spec.steps_per_epoch:
+            state["epoch_length"] = EpochLength.of(self.trainer, spec)._asdict()
         unfinished = epoch.watch.unfinished()
         if epoch.watch.is_half_applied:
             unfinished = {"half_applied": True}
         elif has_ended or at.epoch == self._scheduled_epoch:
             unfinished["epoch_is_scheduled"] = True
         return {**state, "unfinished": unfinished} if unfinished else state
+
+    def carry_over(self, spec: Spec) -> Spec:
+        """With the estimates and the length of an epoch that the checkpoint, or else the last loader, went by."""
+        if self._loaded is not None:
+            if self._loaded.get("data") == spec.data.fingerprint():
+                spec = with_saved_estimates(spec, self._loaded.get("estimates", {}))
+            saved = EpochLength.saved_in(self._loaded)
+            return spec.with_epoch_steps(saved and saved.steps_on(EpochLength.of(self.trainer, spec)))
+        if self.loader is None:
+            return spec
+        last = self.loader.stream.spec
+        same_data = last.data.fingerprint() == spec.data.fingerprint()
+        if same_data:
+            spec = with_saved_estimates(spec, last.estimates._asdict())
+        if spec.options.steps_per_epoch == "auto" and not (same_data and last.options == spec.options):
+            return spec
+        return (
+            spec.with_epoch_steps(last.epoch_steps)
+            if last.options.steps_per_epoch == spec.options.steps_per_epoch
+            else spec
+        )
 
     def begin_epoch(self, loader: TrainLoader, epoch: int) -> None:
         trainer = self.trainer
@@ -151,7 +178,11 @@ class Tracker:
                 raise
             # The unbroken run, too, would have started afresh on the data that it reloaded for this epoch.
             at = EpochPosition(state["epoch"], 0, PassPosition(state["pass"], loader.stream.spec.topology))
-            at = at._replace(position=at.position.next_pass()) if loader.stream.spec.options.steps_per_epoch else at
+            at = at._replace(position=at.position.next_pass()) if loader.stream.spec.steps_per_epoch else at
+        if (saved := EpochLength.saved_in(state)) and loader.stream.spec.steps_per_epoch:
+            now = EpochLength.of(trainer, loader.stream.spec)
+            at = at._replace(done=saved.done_on(now, at.done))
+            _tell_of_epoch_length(saved, now)
         if progress.closed:
             at, progress = loader.stream.next_epoch(at), Progress(progress.batches, progress.logged_steps)
         left = 0 if progress.ended else loader.stream.steps_left(at)
@@ -192,6 +223,22 @@ class Tracker:
         return start.epoch + 1 == trainer.max_epochs or out_of_steps
 
 
+def _tell_of_epoch_length(saved: EpochLength, now: EpochLength) -> None:
+    steps = saved.steps_on(now) or now.steps
+    if steps != now.steps:
+        # FSDP and DeepSpeed load a checkpoint only after `configure_optimizers`, which may ask for the length.
+        warnings.warn(
+            f"An epoch has {now.steps:,} batches, and would need {steps:,} for as many optimizer steps as before the "
+            f"checkpoint. The Trainer took the length before it loaded that. Pass steps_per_epoch={steps}.",
+            stacklevel=1,
+        )
+    elif now.given not in ("auto", steps):
+        rank_zero_info(
+            f"steps_per_epoch={now.given} was set for another accumulate_grad_batches. An epoch now has {steps:,} "
+            "batches, so that it keeps its optimizer steps."
+        )
+
+
 def _check_is_whole(state: Mapping[str, Any]) -> None:
     if state.get("unfinished", {}).get("half_applied"):
         raise ResumeError(
@@ -201,6 +248,7 @@ def _check_is_whole(state: Mapping[str, Any]) -> None:
 
 def _same_order(one: Loader, other: Loader) -> bool:
     orders = [
-        (spec.seed, order_options(spec), spec.data.fingerprint()) for spec in (one.stream.spec, other.stream.spec)
+        (spec.seed, order_options(spec), spec.data.fingerprint(), spec.estimates.lengths)
+        for spec in (one.stream.spec, other.stream.spec)
     ]
     return orders[0] == orders[1]

@@ -21,6 +21,8 @@ class PlannedData(ABC):
     decodes_randomly: bool
     """Whether decoding may draw random numbers, so that the generators must be seeded for it."""
     has_ids = True
+    weighs_tokens = False
+    """True if the plan is right only once it is made with the estimated lengths of its parts."""
     reads_by_step = False
     """True if reading several steps in one call would give their records in another order."""
 
@@ -30,6 +32,10 @@ class PlannedData(ABC):
     def plans(self) -> list[tuple[IndexedSource, Plan]]:
         """Of each source whose numbered records are shuffled on their own."""
         return []
+
+    def drawn_per_pass(self) -> dict[str | None, int]:
+        """The records by part of a mixture, or under None."""
+        return {None: self.records or 0}
 
     def order_options(self) -> dict[str, Any]:
         """The options that define the order, in the form that a checkpoint holds."""

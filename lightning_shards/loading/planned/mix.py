@@ -1,5 +1,6 @@
 """A `Mix`."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from ...plan.source import Plan
 from ...sources.chunk import Chunk
 from ...sources.contract.source import decoding_of
 from ...sources.indexed import IndexedSource
+from ...sources.mix import MixLayout
 from ..options import Options
 from ..reader import Reader, WindowReader
 from .data import PlannedData
@@ -21,8 +23,12 @@ from .source import explain_reading, plan_of
 class PlannedMix(PlannedData):
     reads_by_step = True
 
-    def __init__(self, mix: IndexedSource, options: Options, seed: int, advances: bool) -> None:
-        parts, counts = mix.index.details.parts, mix.index.details.counts
+    def __init__(
+        self, mix: IndexedSource, options: Options, seed: int, advances: bool, lengths: Mapping[str, float] | None
+    ) -> None:
+        layout: MixLayout = mix.index.details
+        parts, self.weighs_tokens = layout.parts, layout.by_tokens
+        counts = layout.counts_for(lengths) if layout.by_tokens and lengths else layout.counts
         self._mix, self.records = mix, mix.records
         self._parts: dict[str, IndexedSource] = parts
         buffer = options.buffer_bytes
@@ -45,6 +51,17 @@ class PlannedMix(PlannedData):
         parts = zip(self._parts.values(), self._mix_plan.parts, self._mix_plan.counts, strict=True)
         return [(part, plan) for part, plan, count in parts if count]
 
+    def drawn_per_pass(self) -> dict[str | None, int]:
+        return dict(zip(self._parts, self._mix_plan.counts, strict=True))
+
+    def explain_parts(self, topology: Topology) -> dict[str, tuple[str, float]]:
+        """As `explain`, for each part."""
+        parts = zip(self._parts.items(), self._mix_plan.parts, self._mix_plan.counts, strict=True)
+        return {
+            name: explain_reading(part, plan, topology) if count else ("it is not read", 0.0)
+            for (name, part), plan, count in parts
+        }
+
     def position_details(self, position: PassPosition) -> dict[str, Any]:
         """Not read back yet. It is what a resume with other weights would have to start from."""
         return {"drawn": dict(zip(self._parts, self._phase(position).drawn(position.as_past()), strict=True))}
@@ -53,10 +70,11 @@ class PlannedMix(PlannedData):
         return _MixReader(self._phase(position), self._parts, rank, position.step)
 
     def explain(self, topology: Topology) -> tuple[str, float]:
-        reasons, cost, mix_plan = [], 0.0, self._mix_plan
-        for (name, part), plan, count in zip(self._parts.items(), mix_plan.parts, mix_plan.counts, strict=True):
-            reason, times = explain_reading(part, plan, topology) if count else ("it is not read", 0)
-            reasons.append(f"{name!r} gives {count:,} records of its {part.records:,}, and {reason}")
+        reasons, cost = [], 0.0
+        for (name, (reason, times)), count in zip(
+            self.explain_parts(topology).items(), self._mix_plan.counts, strict=True
+        ):
+            reasons.append(f"{name!r} gives {count:,} records of its {self._parts[name].records:,}, and {reason}")
             cost += times * count / self._mix.records
         return "; ".join(reasons), cost
 

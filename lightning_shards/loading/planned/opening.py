@@ -1,5 +1,6 @@
 """Opens a split's data, and picks the plan for it."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -33,12 +34,13 @@ class OnRankZero(PlannedData):
     sharding: str
     _order_options: dict[str, Any]
     _fingerprint: dict[str, Any]
+    weighs_tokens: bool = False
     decodes_randomly = False
 
     @classmethod
     def of(cls, data: PlannedData) -> "OnRankZero":
         plan = Plan(data.plan.records, None, None, True, data.plan.shuffle, False, 0)
-        return cls(data.records, plan, data.sharding, data.order_options(), data.fingerprint())
+        return cls(data.records, plan, data.sharding, data.order_options(), data.fingerprint(), data.weighs_tokens)
 
     def order_options(self) -> dict[str, Any]:
         return self._order_options
@@ -96,7 +98,9 @@ def knows_its_length(opened: Opened) -> bool:
     return isinstance(opened, IndexedSource) and not opened.index.open_ended
 
 
-def plan_data(opened: Opened, options: Options, split: Split, seed: int) -> PlannedData:
+def plan_data(
+    opened: Opened, options: Options, split: Split, seed: int, lengths: Mapping[str, float] | None = None
+) -> PlannedData:
     if isinstance(opened, OnRankZero):
         return replace(opened, plan=replace(opened.plan, seed=seed))
     if not (opened.sizes if isinstance(opened, FileList) else opened.records or opened.index.open_ended):
@@ -107,5 +111,5 @@ def plan_data(opened: Opened, options: Options, split: Split, seed: int) -> Plan
     if opened.index.open_ended:
         return PlannedStream(opened, options, seed)
     if isinstance(opened.source, Mix):
-        return PlannedMix(opened, options, seed, advances=split == "train")
+        return PlannedMix(opened, options, seed, split == "train", lengths)
     return PlannedSource(opened, options, seed)

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from ...errors import DataError, OptionError
+from ...storage.compression.codecs import detect_codec
 from ...storage.datafile import DataFile
 from ...storage.discovery import WholeZips, find_files, refuse_empty_shards
 from ...storage.index_cache import IndexCache
@@ -141,6 +142,13 @@ class FileSource(Source):
         """The files to read, given all that the paths name. Every process calls it before it indexes or reads any."""
         return files
 
+    def _codec_of(self, file: StoredFile, sample: bytes) -> str | None:
+        return detect_codec(sample)
+
+    def _finished(self, index: Index) -> Index:
+        """The index to use, given the one that the files' own entries make."""
+        return index
+
     def _block_bytes(self, file: DataFile) -> int:
         """The block size to aim at. A small file gets small blocks, so that it too is spread over readers."""
         parts, largest = (4096, 32 << 10) if self._unpack else (64, 128 << 10)
@@ -187,12 +195,12 @@ def _whole_zips(source: FileSource) -> WholeZips:
 
 
 def index_files(source: FileSource, files: list[StoredFile], cache_dir: Path, quiet: bool = False) -> Index:
-    name, facts = index_name(source), {}
+    name, facts, codec_of = index_name(source), {}, source._codec_of  # noqa: SLF001
     if unpacks(source):
         content_of, way_of = source._unpacked_content, source._unpacked_by  # noqa: SLF001
-        files = unpack_files(files, content_of, way_of, cache_dir, IndexCache(cache_dir, name), quiet)
+        files = unpack_files(files, codec_of, content_of, way_of, cache_dir, IndexCache(cache_dir, name), quiet)
         name, facts = f"{name} unpacked", {"unpack": "True"}
-    index = index_of(files, source.scan, IndexCache(cache_dir, name), quiet)
+    index = source._finished(index_of(files, source.scan, codec_of, IndexCache(cache_dir, name), quiet))  # noqa: SLF001
     # A copy has nothing left to decompress, and threads would only wait for each other.
     releases_gil = declared_beside(type(source), "read_blocks", "releases_gil") is True and not unpacks(source)
     return replace(index, fingerprint={**index.fingerprint, **facts}, releases_gil=releases_gil)

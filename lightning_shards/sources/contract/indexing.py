@@ -14,7 +14,6 @@ from tqdm import tqdm
 from ...errors import DataError
 from ...plan.hashing import Ints
 from ...plan.ranges import offsets_of
-from ...storage.compression.codecs import detect_codec
 from ...storage.datafile import DataFile, LoadedFile
 from ...storage.file_threads import TINY, map_files
 from ...storage.gc_pause import gc_paused
@@ -45,6 +44,8 @@ class Block(NamedTuple):
 
 
 Scan = Callable[[DataFile], Iterable[Block]]
+# Given a file and its sample.
+CodecOf = Callable[[StoredFile, bytes], str | None]
 
 
 @dataclass(frozen=True)
@@ -69,11 +70,11 @@ class FileLayout:
         return [Block(a, b, c, d, bool(e)) for a, b, c, d, e in self.table[start:stop].tolist()]
 
 
-def index_of(stored: list[StoredFile], scan: Scan, cache: IndexCache, quiet: bool) -> Index:
+def index_of(stored: list[StoredFile], scan: Scan, codec_of: CodecOf, cache: IndexCache, quiet: bool) -> Index:
     with gc_paused():
         cached = cache.load(stored)
     missing = [file for file, entry in zip(stored, cached, strict=True) if entry is None]
-    built = iter(_build(missing, scan, cache, quiet) if missing else [])
+    built = iter(_build(missing, scan, codec_of, cache, quiet) if missing else [])
     entries = [entry or next(built) for entry in cached]
     table = np.frombuffer(b"".join(entry.blocks for entry in entries), "<i8").reshape(-1, len(Block._fields))
     row_bytes = 8 * len(Block._fields)
@@ -105,20 +106,20 @@ def progress_bar(label: str, total: int | None, quiet: bool) -> tqdm:
     )
 
 
-def _build(files: list[StoredFile], scan: Scan, cache: IndexCache, quiet: bool) -> list[FileIndex]:
+def _build(files: list[StoredFile], scan: Scan, codec_of: CodecOf, cache: IndexCache, quiet: bool) -> list[FileIndex]:
     with (
         progress_bar("Indexing", sum(file.size for file in files), quiet) as bar,
-        cache.building(lambda file: _scan(file, scan, cache, bar)) as build,
+        cache.building(lambda file: _scan(file, scan, codec_of, cache, bar)) as build,
     ):
         return map_files(build, files)
 
 
-def _scan(stored: StoredFile, scan: Scan, cache: IndexCache, bar: tqdm) -> FileIndex:
+def _scan(stored: StoredFile, scan: Scan, codec_of: CodecOf, cache: IndexCache, bar: tqdm) -> FileIndex:
     whole = _read(stored, 0, stored.size) if stored.size < TINY else None
     sample = sample_of(stored) if whole is None else b"".join(whole[at : at + size] for at, size in _sampled(stored))
     if sample.startswith(_LFS_POINTER):
         raise DataError(f"{stored.name} is a Git LFS pointer, not the data. Run `git lfs pull`.")
-    codec = detect_codec(sample)
+    codec = codec_of(stored, sample)
     file = DataFile(stored, codec, cache) if whole is None or codec else LoadedFile(stored, None, cache, content=whole)
     blocks, shown = [], 0
     for block in scan(file):

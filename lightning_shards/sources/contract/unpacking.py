@@ -7,20 +7,20 @@ from pathlib import Path
 from typing import Any
 
 from ...errors import DataError
-from ...storage.compression.codecs import detect_codec
 from ...storage.datafile import DataFile
 from ...storage.file_threads import map_files
 from ...storage.index_cache import IndexCache
 from ...storage.remote.file import RemoteFile
 from ...storage.stored import StoredFile
 from ...storage.unpacked import Content, unpacked
-from .indexing import progress_bar, sample_of
+from .indexing import CodecOf, progress_bar, sample_of
 
 _AT_ONCE = 1 << 20
 
 
 def unpack_files(
     files: list[StoredFile],
+    codec_of: CodecOf,
     content_of: Callable[[DataFile], Content | None],
     way_of: Callable[[StoredFile], str],
     cache_dir: Path,
@@ -30,7 +30,7 @@ def unpack_files(
     """Each file's copy, or the file itself if it needs none."""
 
     def content(file: StoredFile) -> Content | None:
-        pieces = content_of(DataFile(file, detect_codec(sample_of(file)), seek_tables))
+        pieces = content_of(DataFile(file, codec_of(file, sample_of(file)), seek_tables))
         if pieces is not None and isinstance(file, RemoteFile) and not file.entry.version:
             raise DataError(
                 f"{file.name} cannot be unpacked: its store gives neither an ETag nor a modification time, so nothing "

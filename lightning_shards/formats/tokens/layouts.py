@@ -1,0 +1,121 @@
+"""Where a file's tokens start, and their type: from a .npy header, llm.c's header, Megatron's .idx, or the user."""
+
+import struct
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ...storage.datafile import DataFile
+from ...storage.stored import StoredFile
+from ..numpy import npy
+
+# llm.c's header is 256 int32: one of these numbers, a version, and the number of tokens.
+_LLMC_HEADER = 1024
+_LLMC_TYPES = {20240520: "<u2", 20240801: "<u4"}
+_LLMC_EVALUATION = 20240522
+# Megatron's index: this header, an int32 length for each sequence, and then an int64 byte offset for each.
+_IDX_HEADER = struct.Struct("<9sQBQQ")
+_IDX_MAGIC = b"MMIDIDX\0\0"
+_IDX_TYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
+
+
+class TokenLayout(NamedTuple):
+    dtype: np.dtype[Any]
+    start: int
+    """In bytes."""
+    tokens: int
+    told_by: str | None = None
+    """None if only the user has said what the type is."""
+
+
+def layout_of(
+    file: DataFile, size: int, given: np.dtype[Any] | None, find_idx: Callable[[], StoredFile | None]
+) -> TokenLayout:
+    """`size` is that of the decompressed file. A `ValueError` says what is wrong."""
+    with file.open(0, 4096) as stream:
+        head = stream.read(12)
+    first = int.from_bytes(head[:4], "little")
+    if head.startswith(npy.MAGIC):
+        layout = _of_npy(file)
+    elif first in _LLMC_TYPES:
+        layout = TokenLayout(
+            np.dtype(_LLMC_TYPES[first]), _LLMC_HEADER, int.from_bytes(head[8:], "little"), "its header"
+        )
+    elif first == _LLMC_EVALUATION:
+        raise ValueError("it is one of llm.c's evaluation files, which hold labelled examples. Leave it out")
+    elif head.startswith(b"PK\3\4"):
+        raise ValueError("it is a zip, as torch.save and numpy.savez write. Save the tokens with numpy.save")
+    elif idx := find_idx():
+        layout = _of_idx(idx)
+    elif given is None:
+        raise ValueError(
+            "it has no header, and no Megatron .idx beside it, so the type of its tokens is unknown. Pass the one that "
+            'it was written with: dtype="uint16" for vocabularies of up to 65,536, and mostly "uint32" for larger ones'
+        )
+    elif size % given.itemsize:
+        raise ValueError(
+            f"its {size:,} bytes are no whole number of {given.name} tokens. Correct dtype=. Or {_CUT_OFF}"
+        )
+    else:
+        return TokenLayout(given, 0, size // given.itemsize)
+    # Signed and unsigned tokens of one width read alike.
+    if given is not None and given.itemsize != layout.dtype.itemsize:
+        raise ValueError(f"dtype={given.name!r} is given, but {layout.told_by} says {layout.dtype.name}. Leave it out")
+    if (needed := layout.start + layout.tokens * layout.dtype.itemsize) != size:
+        raise ValueError(
+            f"{layout.told_by} says {layout.tokens:,} tokens of {layout.dtype.name}, which take {needed:,} bytes, and "
+            f"it has {size:,}. The two do not belong together, or {_CUT_OFF}"
+        )
+    return layout
+
+
+_CUT_OFF = "the file is cut off: copy or download it again"
+
+
+def _of_npy(file: DataFile) -> TokenLayout:
+    with file.open(0, 4096) as stream:
+        text, start = npy.read_header(stream.read)
+    header = npy.parse_header(text)
+    if len(header.shape) != 1 or header.dtype.kind not in "iu":
+        raise ValueError(
+            f"it holds {header.dtype} of shape {header.shape}, and tokens are integers in one dimension. For its rows "
+            "as records, use Arrays(path)"
+        )
+    return TokenLayout(header.dtype, start, header.shape[0], "its header")
+
+
+def _of_idx(idx: StoredFile) -> TokenLayout:
+    """Sequences lie end to end, so the last one tells where the tokens stop."""
+
+    def read(offset: int, size: int) -> bytes:
+        with idx.open(offset, size) as stream:
+            if len(data := stream.read(size)) < size:
+                raise ValueError(f"its index {idx.name} is cut off. {npy.CORRUPT}")
+        return data
+
+    magic, version, code, sequences, _ = _IDX_HEADER.unpack(read(0, _IDX_HEADER.size))
+    if (magic, version) != (_IDX_MAGIC, 1):
+        raise ValueError(f"{idx.name} is not an index in Megatron's mmap format. Move it away, and pass dtype=")
+    if code not in _IDX_TYPES:
+        raise ValueError(f"{idx.name} gives type {code}, which is not one of Megatron's integer types")
+    if idx.size < _IDX_HEADER.size + 12 * sequences:
+        raise ValueError(f"its index {idx.name} is cut off. {npy.CORRUPT}")
+    dtype, tokens = np.dtype(_IDX_TYPES[code]), 0
+    if sequences:
+        length = int.from_bytes(read(_IDX_HEADER.size + 4 * (sequences - 1), 4), "little")
+        tokens = int.from_bytes(read(_IDX_HEADER.size + 12 * sequences - 8, 8), "little") // dtype.itemsize + length
+    return TokenLayout(dtype, 0, tokens, idx.name)
+
+
+def likelier_type(head: bytes, dtype: np.dtype[Any]) -> str | None:
+    """The type that a raw file's first tokens look like, if it is not this one."""
+    tokens = np.frombuffer(head, dtype, len(head) // dtype.itemsize).astype(np.int64)
+    if len(tokens) < 64:
+        return None
+    if dtype.itemsize > 2 and np.mean((tokens < 0) | (tokens >= 1 << 24)) > 0.1:
+        return "a narrower type"
+    # The upper half of a token below a million is under 16.
+    if dtype.itemsize < 8 and tokens[1::2].max() < (16 if dtype.itemsize == 2 else 1) <= np.median(tokens[::4]):
+        return "a wider type"
+    return None

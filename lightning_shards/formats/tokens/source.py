@@ -1,0 +1,195 @@
+"""Flat files of tokens, cut into records of one length."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from isal import isal_zlib
+
+from ...checks import check_count
+from ...errors import DataError, OptionError
+from ...plan.ranges import Ranges, offsets_of
+from ...sources.contract.doubt import Doubt
+from ...sources.contract.files import FileSource, Paths
+from ...sources.contract.index_key import IndexKey
+from ...sources.contract.indexing import Block, FileLayout
+from ...sources.contract.source import Index
+from ...storage.advice import advice_on_chunks
+from ...storage.compression.codecs import detect_codec
+from ...storage.datafile import DataFile
+from ...storage.discovery import file_beside
+from ...storage.names import format_suffix, without_compression
+from ...storage.stored import StoredFile
+from ..numpy import npy
+from .layouts import layout_of, likelier_type
+from .rows import TokenRows
+
+_SMALLEST_BLOCK, _USUAL_BLOCK, _LARGEST_BLOCK = 4 << 10, 256 << 10, 4 << 20
+# Small data is cut into so many blocks. Huge data gets larger blocks, to have at most so many.
+_FEWEST_BLOCKS, _MOST_BLOCKS = 1 << 10, 1 << 19
+
+
+class Tokens(FileSource):
+    """A record is `length` tokens of a flat file, as an int64 array.
+
+    It reads a raw .bin, a .bin with Megatron's .idx beside it, llm.c's .bin, and a .npy of one dimension. A record does
+    not cross files, so a file's last few tokens are left over. `plan` says how many.
+
+    Args:
+        paths: A path, glob, folder or URL, or a list of those.
+        length: The tokens in a record.
+        dtype: What a raw file was written with, such as "uint16". The other kinds say it themselves.
+        overlap: How many tokens a record shares with the next. With 1, every token is a target.
+        **options: Those of `FileSource`.
+
+    Example:
+        Tokens("fineweb/*_train_*.bin", 1025, overlap=1)  # inputs are batch[:, :-1], and targets batch[:, 1:]
+    """
+
+    suffixes = (".bin", ".npy")
+    releases_gil = True
+    _index_key = IndexKey("lightning_shards.formats.tokens", ("length", "dtype", "overlap"))
+
+    def __init__(
+        self, paths: Paths, length: int, *, dtype: str | None = None, overlap: int = 0, **options: Any
+    ) -> None:
+        super().__init__(paths, **options)
+        check_count("Tokens' length", length, 1)
+        check_count("overlap", overlap, 0)
+        if overlap >= length:
+            raise OptionError(f"overlap={overlap} must be less than the length, which is {length}.")
+        if 8 * length > self.max_record_bytes:
+            raise OptionError(f"A record of {length:,} tokens is larger than max_record_bytes. Raise that.")
+        self.length, self.overlap = int(length), int(overlap)
+        self.dtype = None if dtype is None else _integer_type(dtype)
+
+    @classmethod
+    def _in_plain_values(cls, arguments: dict[str, Any]) -> dict[str, Any]:
+        dtype = arguments.get("dtype")
+        return arguments if dtype is None else arguments | {"dtype": _integer_type(dtype)}
+
+    def scan(self, file: DataFile) -> Iterator[Block]:
+        if advice := advice_on_chunks(file.name):
+            raise DataError(f"{file.name} is no flat file of tokens. {advice}")
+        size = file.stored.size
+        if file.codec:
+            with file.open() as stream:
+                size = sum(map(len, iter(lambda: stream.read(npy.CHUNK), b"")))
+        try:
+            layout = layout_of(file, size, np.dtype(self.dtype) if self.dtype else None, lambda: self._idx_of(file))
+        except ValueError as error:
+            raise DataError(f"{file.name}: {error}.") from None
+        file.notes.update(dtype=layout.dtype.str, tokens=layout.tokens)
+        if layout.told_by is None:
+            with file.open(0, 4096) as stream:
+                file.findings["likelier"] = likelier_type(stream.read(4096), layout.dtype)
+        records, width = max((layout.tokens - self.overlap) // self._stride, 0), layout.dtype.itemsize
+        # A plain file is one block in the cache, and `_finished` cuts it.
+        step = max(_USUAL_BLOCK // (self.length * width) if file.codec else records, 1)
+        for row in range(0, records, step):
+            count = min(step, records - row)
+            yield Block(count, layout.start + row * self._stride * width, count * self.length * width, row)
+
+    def read_blocks(self, file: DataFile, blocks: Sequence[Block]) -> Iterator[TokenRows]:
+        dtype = np.dtype(file.notes["dtype"])
+        stride, shared = self._stride * dtype.itemsize, self.overlap * dtype.itemsize
+        with file.open(blocks[0].offset, sum(block.records for block in blocks) * stride + shared) as stream:
+            data = np.frombuffer(stream.read(shared), np.uint8)
+            for block in blocks:
+                last, data = data, np.empty(shared + block.records * stride, np.uint8)
+                data[: min(shared, len(last))] = last[max(len(last) - shared, 0) :]
+                if stream.readinto(data[shared:].data) < len(data) - shared:  # type: ignore[attr-defined]
+                    raise file.stored.changed()
+                yield TokenRows(np.ndarray((block.records, self.length), dtype, data, 0, (stride, dtype.itemsize)))
+
+    def locate_in(self, file: DataFile, block: Block, row: int) -> str:
+        first = (block.line + row) * self._stride
+        return f"row {block.line + row}, tokens {first} to {first + self.length - 1}"
+
+    @property
+    def _stride(self) -> int:
+        return self.length - self.overlap
+
+    def _idx_of(self, file: DataFile) -> StoredFile | None:
+        if format_suffix(file.name) != ".bin":
+            return None
+        try:
+            return file_beside(file.stored, ".idx", self._storage_options, self._retry_for)
+        except DataError:
+            # A store may refuse to say whether a file exists.
+            if self.dtype is None:
+                raise
+            return None
+
+    def _after_listing(self, files: list[StoredFile]) -> list[StoredFile]:
+        others = [file for file in files if format_suffix(file.name) != ".idx"]
+        if files and not others:
+            raise DataError(f"{files[0].name} is only an index. Give Tokens the .bin file beside it.")
+        return others
+
+    def _codec_of(self, file: StoredFile, sample: bytes) -> str | None:
+        """gzip's first two bytes are also a token."""
+        codec = detect_codec(sample)
+        if codec != "gzip" or without_compression(file.name) != file.name:
+            return codec
+        with suppress(isal_zlib.error):  # type: ignore[arg-type]  # isal types it as an instance
+            return codec if isal_zlib.decompressobj(31).decompress(sample[:4096], 4096) else None
+        return None
+
+    def _finished(self, index: Index) -> Index:
+        """Blocks are arithmetic, so their size can follow that of all the data."""
+        layout: FileLayout = index.details
+        records, blocks = layout.table[:, 0], np.diff(layout.first_blocks)
+        widths = np.array([np.dtype(file.notes["dtype"]).itemsize for file in layout.files], np.int64)
+        row_bytes = np.repeat(widths * self.length, blocks)
+        total = int(records @ row_bytes)
+        target = min(max(total // _FEWEST_BLOCKS, _SMALLEST_BLOCK), _USUAL_BLOCK)
+        target = min(max(total // _MOST_BLOCKS, target), _LARGEST_BLOCK)
+        is_plain = np.repeat([not file.codec for file in layout.files], blocks).astype(bool)
+        steps = np.where(is_plain, np.maximum(target // row_bytes, 1), records)
+        cuts = -(-records // steps)
+        table = np.repeat(layout.table, cuts, axis=0)
+        steps, row_bytes = np.repeat(steps, cuts), np.repeat(row_bytes, cuts)
+        before = Ranges(np.zeros_like(cuts), cuts).positions() * steps
+        table[:, 0] = np.minimum(table[:, 0] - before, steps)
+        table[:, 1] += before * (row_bytes // self.length * self._stride)
+        table[:, 2] = table[:, 0] * row_bytes
+        table[:, 3] += before
+        return replace(
+            index,
+            counts=table[:, 0],
+            sizes=table[:, 2],
+            joined=table[:, 4] != 0,
+            fingerprint={**index.fingerprint, "length": self.length, "overlap": self.overlap},
+            details=replace(layout, first_blocks=offsets_of(cuts)[layout.first_blocks].tolist(), table=table),
+        )
+
+    def _doubts(self, file: DataFile, blocks: Sequence[Block]) -> Iterable[Doubt]:
+        if likelier := file.findings.get("likelier"):
+            yield Doubt(
+                "dtype",
+                f"{file.name} is read with dtype={np.dtype(self.dtype).name!r}, but its first tokens look like those "
+                f"of {likelier}. Pass the type that it was written with.",
+            )
+        if not blocks:
+            yield Doubt(
+                "short",
+                f"{file.name} has {file.notes['tokens']:,} tokens, fewer than length={self.length}, so it gives no "
+                "record. Records do not cross files: join short files.",
+            )
+
+
+def tokens_left_over(source: Tokens, layout: FileLayout) -> tuple[int, int]:
+    """Those that are in no record, and all."""
+    tokens = np.array([file.notes["tokens"] for file in layout.files], np.int64)
+    rest = np.where(tokens < source.length, tokens, (tokens - source.length) % (source.length - source.overlap))
+    return int(rest.sum()), int(tokens.sum())
+
+
+def _integer_type(dtype: Any) -> str:
+    with suppress(TypeError):
+        if np.dtype(dtype).kind in "iu":
+            return np.dtype(dtype).str
+    raise OptionError(f'dtype={dtype!r} is no type of integers. Give one such as "uint16" or "uint32".')

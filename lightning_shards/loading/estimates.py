@@ -1,0 +1,95 @@
+"""Gives a spec the estimates that `Mix(by="tokens")` and `steps_per_epoch="auto"` need."""
+
+from collections.abc import Callable, Mapping
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from ..batching.estimate import rows_in_pass
+from ..batching.rank_group import RankError, RankGroup
+from ..errors import DataError
+from .sampling import DEFAULT_RECORDS, Measured, measure_parts
+from .spec import Spec
+
+# Given what is asked and a function that works it out: the answer that all ranks go by. Both are JSON values.
+Agree = Callable[[Any, Callable[[], Any]], Any]
+
+
+def alone(question: Any, estimate: Callable[[], Any]) -> Any:
+    """The sample is fixed and the generators are seeded, so every process gets the same."""
+    return estimate()
+
+
+def from_rank_zero(group: RankGroup) -> Agree:
+    """A collective, for `sharding="dispatch"`."""
+
+    def agree(question: Any, estimate: Callable[[], Any]) -> Any:
+        try:
+            answer = None if group.rank else [estimate()]
+        except Exception as error:
+            group.exchange(f"{type(error).__name__}: {error}")
+            raise
+        if isinstance(told := group.exchange(answer)[0], str):
+            raise RankError(f"Rank 0 failed to run a sample of the data through the hooks. {told}")
+        return told[0]
+
+    return agree
+
+
+def with_estimates(spec: Spec, agree: Agree = alone) -> Spec:
+    """Only what the spec lacks is estimated."""
+    weighs = spec.data.weighs_tokens
+
+    @cache
+    def measured() -> dict[str | None, Measured]:
+        sample_length = spec.measure.sample_length if weighs or spec.options.batching else None
+        return measure_parts(spec, DEFAULT_RECORDS, sample_length, 'steps_per_epoch="auto"')
+
+    if weighs and spec.estimates.lengths is None:
+        spec = spec.with_estimates(lengths=agree("lengths", lambda: _mean_lengths(spec, measured())))
+    if spec.estimates_steps and spec.estimates.rows_under != (under := _what_decides_rows(spec)):
+        rows = agree(under, lambda: _some_rows(spec, measured()))
+        spec = spec.with_estimates(rows=rows, rows_under=under)
+    return spec
+
+
+def with_saved_estimates(spec: Spec, saved: Mapping[str, Any]) -> Spec:
+    """Those of a state of the same data. They hold though the hooks have changed since."""
+    if spec.estimates_steps and saved.get("rows_under") == _what_decides_rows(spec):
+        spec = spec.with_estimates(rows=saved["rows"], rows_under=saved["rows_under"])
+    return spec.with_estimates(lengths=saved["lengths"]) if saved.get("lengths") else spec
+
+
+def rows_of(spec: Spec, measured: dict[str | None, Measured]) -> int:
+    policy, drawn = spec.collator.policy, spec.data.drawn_per_pass()
+    parts = {name: part.fitted(policy) for name, part in measured.items()}
+    lengths = np.concatenate([part.lengths for part in parts.values()])
+    weights = np.concatenate([part.shares * drawn[name] for name, part in parts.items()])
+    return rows_in_pass(policy, lengths, weights, spec.topology.batch_size)
+
+
+def _some_rows(spec: Spec, measured: dict[str | None, Measured]) -> int:
+    if rows := rows_of(spec, measured):
+        return rows
+    raise DataError(
+        f'steps_per_epoch="auto" has nothing to go by: all {sum(part.sampled for part in measured.values()):,} records '
+        'of its sample are left out. If others are kept, give a number. data.stats("train", records=None) counts them.'
+    )
+
+
+def _mean_lengths(spec: Spec, measured: dict[str | None, Measured]) -> dict[str | None, float]:
+    lengths = {name: part.fitted(spec.collator.policy).length_per_record for name, part in measured.items()}
+    for name, length in lengths.items():
+        if not length:
+            raise DataError(
+                f'Mix(by="tokens") cannot weigh the part {name!r}: the hooks leave no token of the '
+                f"{measured[name].sampled:,} records in its sample. Give it a weight of 0, or go by records."
+            )
+    return lengths
+
+
+def _what_decides_rows(spec: Spec) -> list[Any]:
+    """Packs and single records are as many in batches of any size."""
+    policy = spec.collator.policy
+    return [policy.longest, policy.too_long, policy.separator, policy.batch_size if policy.by_cost else None]

@@ -1,0 +1,59 @@
+"""From a record's id to where it is stored."""
+
+import operator
+import re
+from collections.abc import Iterable
+from typing import Any, Self
+
+import numpy as np
+
+from ..errors import OptionError
+from .contract.indexing import FileLayout
+from .indexed import IndexedSource, Subset
+from .mix import MixLayout
+
+
+class Location(str):
+    """Text such as "data/a.jsonl, line 7", as errors give it. Of `Aligned`, the attributes are the first part's."""
+
+    file: str | None
+    """None for data that is not in files."""
+    line: int | None
+    """From 1, in text files: where the record starts."""
+    row: int | None
+    """From 0, in tables, arrays and token files."""
+    part: str | None
+    """The part of a `Mix`."""
+
+    def __new__(cls, text: str, file: str | None = None, place: str = "", part: str | None = None) -> Self:
+        self = super().__new__(cls, text)
+        kind, number = match.groups() if (match := re.match("(line|row) ([0-9]+)", place)) else (None, "")
+        self.file, self.part = file, part
+        self.line, self.row = (int(number) if kind == name else None for name in ("line", "row"))
+        return self
+
+
+def locations_in(data: IndexedSource, ids: Iterable[Any]) -> list[Location]:
+    if not isinstance(ids, Iterable):
+        raise OptionError(f"locate takes a list of ids, such as batch_info(batch_idx).ids, not {ids!r}.")
+    layout = data.index.details
+    named: dict[Any, IndexedSource] = layout.parts if isinstance(layout, MixLayout) else {None: data}
+    # A holdout's ids are those of the whole source.
+    parts = [(name, part.whole if isinstance(part, Subset) else part) for name, part in named.items()]
+    ends = np.array([part.first_id + part.records for _, part in parts])
+    found = []
+    for record_id in map(operator.index, ids):
+        if record_id < 0 or (record_id >= ends[-1] and not data.index.open_ended):
+            raise OptionError(f"{data.label} has no record {record_id}. Its ids go from 0 to {ends[-1] - 1}.")
+        name, part = parts[min(int(ends.searchsorted(record_id, "right")), len(parts) - 1)]
+        found.append(Location(part.locate(record_id), *_file_and_place(part, record_id - part.first_id), name))
+    return found
+
+
+def _file_and_place(data: IndexedSource, number: int) -> tuple[str | None, str]:
+    leaf = next((leaf for leaf in data.leaves() if isinstance(leaf.index.details, FileLayout)), None)
+    if leaf is None:
+        return None, ""
+    block = int(leaf.blocks_of(np.array([number]))[0])
+    file, text = leaf.file_of(block), leaf.source.locate(leaf.index, block, number - int(leaf.offsets[block]))
+    return file, text.removeprefix(f"{file}, ")
