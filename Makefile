@@ -35,7 +35,7 @@ demo: setup
 bench: .venv-bench/.ready
 	.venv-bench/bin/python -m benchmarks.peers $(ARGS)
 
-# The table, text and JSONL jobs, each beside a tuned loop. It downloads GPT-2's tokenizer.
+# The table, text, token and JSONL jobs, each beside a tuned loop. It downloads GPT-2's tokenizer.
 bench-jobs: .venv-bench/.ready
 	.venv-bench/bin/python -m benchmarks.jobs $(ARGS)
 

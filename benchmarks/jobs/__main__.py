@@ -1,4 +1,4 @@
-"""Times the table, text and JSONL jobs, and prints the rates and their ratios.
+"""Times the table, text, token and JSONL jobs, and prints the rates and their ratios.
 
 The loaders take turns, round after round, and each measurement has its own process. Every epoch is checked.
 """
@@ -24,7 +24,7 @@ ENVIRONMENT = dict(os.environ)  # Before the next imports take the peers offline
 from benchmarks.data import print_header, print_row  # noqa: E402
 from benchmarks.peers import timing  # noqa: E402
 
-from . import jsonl, table, text  # noqa: E402
+from . import jsonl, table, text, tokens  # noqa: E402
 
 ROOT = Path(__file__).parents[2]
 RELEASE = "2facf74"
@@ -55,8 +55,18 @@ JOBS = {
         {
             "tuned loop": text.tuned_loop,
             "transform_batch": text.ours,
+            "split packs": partial(text.ours, too_long="split"),
             "Hugging Face": text.hugging_face,
             "release, transform": partial(text.ours, in_bulk=False),
+        },
+    ),
+    "tokens": (
+        tokens,
+        {
+            "memmap loop": tokens.memmap_loop,
+            "Tokens": tokens.ours,
+            "Tokens, 2 workers": partial(tokens.ours, num_workers=2),
+            "LitData": tokens.litdata_loader,
         },
     ),
     "jsonl": (jsonl, JSONL),
@@ -78,6 +88,9 @@ RATIOS = [
     ),
     (("text", "transform_batch"), ("text", "tuned loop")),
     (("text", "transform_batch"), ("text", "Hugging Face")),
+    (("text", "split packs"), ("text", "tuned loop")),
+    (("tokens", "Tokens"), ("tokens", "memmap loop")),
+    (("tokens", "Tokens"), ("tokens", "LitData")),
     *(
         ((files, one), (files, other))
         for files in ("jsonl", "jsonl-130MB")
@@ -97,6 +110,7 @@ def make(name, root):
         "table": lambda: table.make(folder),
         "table-small-groups": lambda: table.make(folder, row_group=10_000),
         "text": lambda: text.make(folder, ENVIRONMENT),
+        "tokens": lambda: tokens.make(folder),
         "jsonl": lambda: jsonl.make(folder, 15),
         "jsonl-130MB": lambda: jsonl.make(folder, 130),
     }[name]()

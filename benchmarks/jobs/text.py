@@ -92,7 +92,7 @@ def hugging_face(folder, cache):
     return lambda epoch: dataset.set_epoch(epoch) or loader
 
 
-def ours(folder, cache, in_bulk=True, **options):
+def ours(folder, cache, in_bulk=True, too_long="raise", **options):
     from lightning_shards import Packing, ShardedDataModule
 
     tokenizer = _tokenizer(folder)
@@ -105,6 +105,6 @@ def ours(folder, cache, in_bulk=True, **options):
         def transform(self, record, split):
             return {"input_ids": tokenizer.encode(record["text"]).ids}
 
-    options |= {"batch_size": BATCH, "batching": Packing(LENGTH), "cache_dir": cache}
+    options |= {"batch_size": BATCH, "batching": Packing(LENGTH, too_long), "cache_dir": cache}
     loader = (Text if in_bulk else PerRecord)(folder, **options).loader("train")
     return lambda epoch: loader

@@ -4,7 +4,6 @@ import warnings
 from dataclasses import dataclass, field
 
 from ..errors import DataError
-from .policy import Policy
 
 _SHOWN = 5
 # Fewer bad records than this are never too many, and a share of fewer records than that says little.
@@ -45,10 +44,10 @@ class SkipCounts:
         if self.bad:
             warnings.warn(f"Skipped {self.bad:,} bad of {self.read:,} {split} records. {self._listed()}", stacklevel=1)
 
-    def describe_cuts(self, split: str, policy: Policy, when: str) -> str:
+    def describe_cuts(self, split: str, too_long: str, longest: int | None, when: str) -> str:
         return (
-            f"{'Skipped' if policy.too_long == 'skip' else 'Truncated'} {self.too_long:,} {split} samples that are too "
-            f"long for {policy.longest:,}. {when}, that is {_percent(self.too_long, self.samples)} of the "
+            f"{'Skipped' if too_long == 'skip' else 'Truncated'} {self.too_long:,} {split} samples that are too "
+            f"long for {longest:,}. {when}, that is {_percent(self.too_long, self.samples)} of the "
             f"{self.samples:,} samples, and loses {_percent(self.cut_tokens, self.tokens)} of their {self.tokens:,} "
             'tokens. Packing(..., too_long="split") loses none.'
         )

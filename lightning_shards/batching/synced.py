@@ -143,7 +143,9 @@ class SyncedBatcher(Batcher):
     def _tell_of_cuts(self, skipped: SkipCounts, when: str) -> None:
         if skipped.too_long:
             self._has_told_of_cuts = True
-            warnings.warn(skipped.describe_cuts(self._split, self._policy, when), stacklevel=1)
+            warnings.warn(
+                skipped.describe_cuts(self._split, self._policy.too_long, self._policy.longest, when), stacklevel=1
+            )
 
     def _read(self, position: PassPosition) -> StepChunks:
         step: StepChunks = self._workers.get(position)
