@@ -2,11 +2,13 @@
 
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from itertools import chain
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from ..errors import printable
+from ..formats.tokens.rows import TokenRows
 from ..plan.hashing import Ints
 from ..sources.chunk import Chunk
 from ..sources.contract.rows import Records, Rows
@@ -14,7 +16,7 @@ from ..sources.conversion import rows_of
 from ..sources.indexed import IndexedSource, Subset
 from .blocks import BlockReader
 from .stats import decoding_status, status_writer
-from .window import Window, window_of
+from .window import TokenWindow, Window, window_of
 
 _MOST_BLOCKS_KEPT = 32
 
@@ -57,7 +59,7 @@ class WindowReader:
         self._blocks = BlockReader(source, threads)
         self._upcoming = self._plan_next()
         self._kept: dict[int, Any] = {}
-        self._ahead: tuple[_Wanted, Future[list[Rows]]] | None = None
+        self._ahead: tuple[_Wanted, Future[list[Rows] | Window]] | None = None
         self._window, self._at = _NO_WINDOW, 0
 
     def read(self, count: int, plan_index: int) -> list[Chunk]:
@@ -81,7 +83,7 @@ class WindowReader:
         self._at, rows = stop, window.rows(start, stop)
         if stop - start < most:
             # A copy, so that this window can go before the next is read.
-            rows = rows.slice(0, stop - start)
+            rows = rows.take(np.arange(stop - start))
         indexes = np.arange(plan_index, plan_index + stop - start)
         return Chunk(rows, window.ids[start:stop] + source.first_id, indexes, self._part, source)
 
@@ -91,15 +93,22 @@ class WindowReader:
         if self._blocks.has_threads and self._upcoming is not None:
             # Only the reading goes to a thread. The many short calls of the rest would fight for the interpreter lock.
             wanted, thread = self._pop_wanted(), ThreadPoolExecutor(1)
-            self._ahead = wanted, thread.submit(list, self._wanted_rows(wanted.ascending))
+            self._ahead = wanted, thread.submit(self._load, wanted)
             thread.shutdown(wait=False)
 
     def _next_window(self) -> Window:
         (wanted, ahead), self._ahead = self._ahead or (self._pop_wanted(), None), None
         if self._source.index.random_access:
             return Window(Records(wanted.ids.tolist()), wanted.order, wanted.ids)
-        parts = ahead.result() if ahead else list(self._wanted_rows(wanted.ascending))
-        return window_of(parts, wanted.order, wanted.ids, self._blocks.map)
+        loaded = ahead.result() if ahead else self._load(wanted)
+        return loaded if isinstance(loaded, Window) else window_of(loaded, wanted.order, wanted.ids, self._blocks.map)
+
+    def _load(self, wanted: _Wanted) -> list[Rows] | Window:
+        parts: Iterator[Any] = self._wanted_rows(wanted.ascending)
+        first = next(parts)
+        if isinstance(first, TokenRows) and len(wanted.ids) == len(wanted.ascending):
+            return TokenWindow(chain([first], parts), wanted.order, wanted.ids)
+        return [first, *parts]
 
     def _pop_wanted(self) -> _Wanted:
         wanted, self._upcoming = self._upcoming, self._plan_next()

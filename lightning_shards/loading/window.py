@@ -1,13 +1,14 @@
 """The records that a reader holds, and how a step's rows are taken from them."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from ..formats.tokens.rows import TokenRows, in_order
 from ..plan.hashing import Ints
 from ..sources.contract.columns import ArrayRows, Columns
 from ..sources.contract.rows import ColumnMap, Rows, concat
@@ -32,6 +33,16 @@ def window_of(parts: list[Rows], order: Ints, ids: Ints, in_threads: Map = map) 
     if len(tables) == len(parts):
         return _TableWindow(tables, order, ids, in_threads)
     return Window(concat(parts), order, ids)
+
+
+class TokenWindow(Window):
+    """It is put in order as it is read, so a token is copied once here and once into its batch."""
+
+    def __init__(self, parts: Iterable[TokenRows], order: Ints, ids: Ints) -> None:
+        self._tokens, self.ids = in_order(parts, order), ids
+
+    def rows(self, start: int, stop: int) -> Rows:
+        return self._tokens.slice(start, stop)
 
 
 class _TableWindow(Window):

@@ -16,12 +16,14 @@ _SLOW_FILES, _SLOW_SECONDS = 16, 0.001
 _T = TypeVar("_T")
 
 
-def map_files(work: Callable[[StoredFile], _T], files: Sequence[StoredFile]) -> list[_T]:
-    """The results, in the order of the files. Tiny local files are done first, in this thread."""
+def map_files(
+    work: Callable[[StoredFile], _T], files: Sequence[StoredFile], is_quick: Callable[[StoredFile], bool] | None = None
+) -> list[_T]:
+    """The results, in the order of the files. Local files that are tiny or quick are done first, in this thread."""
     done: dict[int, _T] = {}
     slow = 0
     for place, file in enumerate(files):
-        if file.size < TINY and file.concurrency == 1 and slow < _SLOW_FILES:
+        if (file.size < TINY or (is_quick and is_quick(file))) and file.concurrency == 1 and slow < _SLOW_FILES:
             began = time.perf_counter()
             done[place] = work(file)
             slow = slow + 1 if time.perf_counter() - began > _SLOW_SECONDS else 0

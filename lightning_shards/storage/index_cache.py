@@ -69,7 +69,9 @@ def write_atomically(path: str | Path, data: bytes) -> None:
 class IndexCache:
     """The entries of one format with one set of options. A read-only folder overflows into the user's."""
 
-    def __init__(self, folder: Path, format_key: str) -> None:
+    def __init__(self, folder: Path, format_key: str, is_quick: Callable[[StoredFile], bool] | None = None) -> None:
+        """`is_quick` tells the files whose entries are small and soon made, however large they are."""
+        self.is_quick = is_quick
         roots = dict.fromkeys([Path(folder).absolute(), default_cache_dir()])
         self._folders = [str(root / f"index-v{FORMAT_VERSION}") for root in roots]
         self._format_key = format_key
@@ -77,13 +79,13 @@ class IndexCache:
 
     def load(self, files: Sequence[StoredFile]) -> list[FileIndex | None]:
         """Each file's entry, if there is one for this version of it."""
-        found = self._load_packed({file.name: file for file in files if file.size < _OWN_ENTRY_FROM})
+        found = self._load_packed({file.name: file for file in files if self._is_packed(file)})
         to_pack = {}
         for file in files:
             if file.name not in found and (index := self._load_own(file)):
                 found[file.name] = index
                 # The first release gave small files entries of their own too. They stay, since it may run again.
-                if file.size < _OWN_ENTRY_FROM:
+                if self._is_packed(file):
                     to_pack[file.name] = msgspec.msgpack.encode(index)
         if to_pack and (folder := self._folder_to_write()):
             self._packs(folder).add(to_pack)
@@ -95,7 +97,7 @@ class IndexCache:
         unsaved = _UnsavedEntries(self._save_packed)
 
         def build(file: StoredFile) -> FileIndex:
-            if file.size >= _OWN_ENTRY_FROM:
+            if not self._is_packed(file):
                 return self._build_own(file, scan)
             index = scan(file)
             unsaved.add(index)
@@ -120,6 +122,9 @@ class IndexCache:
                 stack.enter_context(filelock.FileLock(f"{folder}/{self._name(file, kind)}.lock"))
                 return stack.pop_all()
         return nullcontext()
+
+    def _is_packed(self, file: StoredFile) -> bool:
+        return file.size < _OWN_ENTRY_FROM or (self.is_quick is not None and self.is_quick(file))
 
     def _load_packed(self, files: dict[str, StoredFile]) -> dict[str, FileIndex]:
         found: dict[str, FileIndex] = {}

@@ -1,12 +1,12 @@
 """Where a file's tokens start, and their type: from a .npy header, llm.c's header, Megatron's .idx, or the user."""
 
+import io
 import struct
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...storage.datafile import DataFile
 from ...storage.stored import StoredFile
 from ..numpy import npy
 
@@ -30,17 +30,15 @@ class TokenLayout(NamedTuple):
 
 
 def layout_of(
-    file: DataFile, size: int, given: np.dtype[Any] | None, find_idx: Callable[[], StoredFile | None]
+    head: bytes, size: int, given: np.dtype[Any] | None, find_idx: Callable[[], StoredFile | None]
 ) -> TokenLayout:
-    """`size` is that of the decompressed file. A `ValueError` says what is wrong."""
-    with file.open(0, 4096) as stream:
-        head = stream.read(12)
+    """`head` and `size` are of the decompressed file. A `ValueError` says what is wrong."""
     first = int.from_bytes(head[:4], "little")
     if head.startswith(npy.MAGIC):
-        layout = _of_npy(file)
+        layout = _of_npy(head)
     elif first in _LLMC_TYPES:
         layout = TokenLayout(
-            np.dtype(_LLMC_TYPES[first]), _LLMC_HEADER, int.from_bytes(head[8:], "little"), "its header"
+            np.dtype(_LLMC_TYPES[first]), _LLMC_HEADER, int.from_bytes(head[8:12], "little"), "its header"
         )
     elif first == _LLMC_EVALUATION:
         raise ValueError("it is one of llm.c's evaluation files, which hold labelled examples. Leave it out")
@@ -73,9 +71,8 @@ def layout_of(
 _CUT_OFF = "the file is cut off: copy or download it again"
 
 
-def _of_npy(file: DataFile) -> TokenLayout:
-    with file.open(0, 4096) as stream:
-        text, start = npy.read_header(stream.read)
+def _of_npy(head: bytes) -> TokenLayout:
+    text, start = npy.read_header(io.BytesIO(head).read)
     header = npy.parse_header(text)
     if len(header.shape) != 1 or header.dtype.kind not in "iu":
         raise ValueError(
@@ -110,12 +107,13 @@ def _of_idx(idx: StoredFile) -> TokenLayout:
 
 def likelier_type(head: bytes, dtype: np.dtype[Any]) -> str | None:
     """The type that a raw file's first tokens look like, if it is not this one."""
-    tokens = np.frombuffer(head, dtype, len(head) // dtype.itemsize).astype(np.int64)
+    tokens = np.frombuffer(head, dtype.str.replace("i", "u"), len(head) // dtype.itemsize)
     if len(tokens) < 64:
         return None
-    if dtype.itemsize > 2 and np.mean((tokens < 0) | (tokens >= 1 << 24)) > 0.1:
+    if dtype.itemsize > 2 and 10 * np.count_nonzero(tokens >> 24) > len(tokens):
         return "a narrower type"
-    # The upper half of a token below a million is under 16.
-    if dtype.itemsize < 8 and tokens[1::2].max() < (16 if dtype.itemsize == 2 else 1) <= np.median(tokens[::4]):
+    # The upper half of a token below a million is under 16, and most lower halves are not.
+    upper = 16 if dtype.itemsize == 2 else 1
+    if dtype.itemsize < 8 and tokens[1::2].max() < upper and 8 * np.count_nonzero(tokens[::4] >= upper) > len(tokens):
         return "a wider type"
     return None

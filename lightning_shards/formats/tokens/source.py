@@ -49,7 +49,6 @@ class Tokens(FileSource):
     """
 
     suffixes = (".bin", ".npy")
-    releases_gil = True
     _index_key = IndexKey("lightning_shards.formats.tokens", ("length", "dtype", "overlap"))
 
     def __init__(
@@ -73,18 +72,17 @@ class Tokens(FileSource):
     def scan(self, file: DataFile) -> Iterator[Block]:
         if advice := advice_on_chunks(file.name):
             raise DataError(f"{file.name} is no flat file of tokens. {advice}")
-        size = file.stored.size
-        if file.codec:
-            with file.open() as stream:
-                size = sum(map(len, iter(lambda: stream.read(npy.CHUNK), b"")))
+        with file.open(0, None if file.codec else 4096) as stream:
+            head, size = stream.read(4096), file.stored.size
+            if file.codec:
+                size = len(head) + sum(map(len, iter(lambda: stream.read(npy.CHUNK), b"")))
         try:
-            layout = layout_of(file, size, np.dtype(self.dtype) if self.dtype else None, lambda: self._idx_of(file))
+            layout = layout_of(head, size, np.dtype(self.dtype) if self.dtype else None, lambda: self._idx_of(file))
         except ValueError as error:
             raise DataError(f"{file.name}: {error}.") from None
         file.notes.update(dtype=layout.dtype.str, tokens=layout.tokens)
         if layout.told_by is None:
-            with file.open(0, 4096) as stream:
-                file.findings["likelier"] = likelier_type(stream.read(4096), layout.dtype)
+            file.findings["likelier"] = likelier_type(head, layout.dtype)
         records, width = max((layout.tokens - self.overlap) // self._stride, 0), layout.dtype.itemsize
         # A plain file is one block in the cache, and `_finished` cuts it.
         step = max(_USUAL_BLOCK // (self.length * width) if file.codec else records, 1)
@@ -137,6 +135,10 @@ class Tokens(FileSource):
         with suppress(isal_zlib.error):  # type: ignore[arg-type]  # isal types it as an instance
             return codec if isal_zlib.decompressobj(31).decompress(sample[:4096], 4096) else None
         return None
+
+    @staticmethod
+    def _is_quick_to_scan(file: StoredFile) -> bool:
+        return without_compression(file.name) == file.name
 
     def _finished(self, index: Index) -> Index:
         """Blocks are arithmetic, so their size can follow that of all the data."""

@@ -145,6 +145,11 @@ class FileSource(Source):
     def _codec_of(self, file: StoredFile, sample: bytes) -> str | None:
         return detect_codec(sample)
 
+    @staticmethod
+    def _is_quick_to_scan(file: StoredFile) -> bool:
+        """True if `scan` reads only a header, and yields a block or so."""
+        return False
+
     def _finished(self, index: Index) -> Index:
         """The index to use, given the one that the files' own entries make."""
         return index
@@ -200,7 +205,8 @@ def index_files(source: FileSource, files: list[StoredFile], cache_dir: Path, qu
         content_of, way_of = source._unpacked_content, source._unpacked_by  # noqa: SLF001
         files = unpack_files(files, codec_of, content_of, way_of, cache_dir, IndexCache(cache_dir, name), quiet)
         name, facts = f"{name} unpacked", {"unpack": "True"}
-    index = source._finished(index_of(files, source.scan, codec_of, IndexCache(cache_dir, name), quiet))  # noqa: SLF001
+    cache = IndexCache(cache_dir, name, source._is_quick_to_scan)  # noqa: SLF001
+    index = source._finished(index_of(files, source.scan, codec_of, cache, quiet))  # noqa: SLF001
     # A copy has nothing left to decompress, and threads would only wait for each other.
     releases_gil = declared_beside(type(source), "read_blocks", "releases_gil") is True and not unpacks(source)
     return replace(index, fingerprint={**index.fingerprint, **facts}, releases_gil=releases_gil)

@@ -111,7 +111,7 @@ def _build(files: list[StoredFile], scan: Scan, codec_of: CodecOf, cache: IndexC
         progress_bar("Indexing", sum(file.size for file in files), quiet) as bar,
         cache.building(lambda file: _scan(file, scan, codec_of, cache, bar)) as build,
     ):
-        return map_files(build, files)
+        return map_files(build, files, cache.is_quick)
 
 
 def _scan(stored: StoredFile, scan: Scan, codec_of: CodecOf, cache: IndexCache, bar: tqdm) -> FileIndex:
