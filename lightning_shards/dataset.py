@@ -9,6 +9,7 @@ from typing import Any, Literal
 import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
+from .batching.planned import finished
 from .errors import OptionError, ResumeError
 from .loading.doubts import warn_on_rank_zero
 from .loading.estimates import with_estimates
@@ -115,7 +116,7 @@ class ShardedDataset(IterableDataset[Any]):
         spec, stride = self.__current_spec(), start.topology.workers
         with closing(Worker(spec, spec.rank)) as worker:
             for step in range(start.step, spec.data.schedule(start).steps, stride):
-                batch = worker.output_at(start.at(step))
+                batch = finished(worker.output_at(start.at(step)))
                 self._reached = start.at(step + stride)
                 yield batch.value
 

@@ -10,6 +10,7 @@ from time import perf_counter
 from typing import Any, NamedTuple
 
 from ..batching.batcher import StepChunks
+from ..batching.planned import finished
 from ..errors import DataError
 from ..generators import borrowed_generators, seed_generators
 from ..plan.hashing import key_of
@@ -45,7 +46,7 @@ class Result:
 
     def pin_memory(self) -> "Result":
         """Only for outputs that are batches."""
-        self.outputs = [batch._replace(value=pin_memory(batch.value)) for batch in self.outputs]
+        self.outputs = [batch._replace(value=pin_memory(batch.value)) for batch in map(finished, self.outputs)]
         return self
 
 

@@ -8,8 +8,10 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from lightning_shards import Mix, ShardedDataModule, ShardsError, Tokens
+from lightning_shards import Mix, ShardedDataModule, ShardedDataset, ShardsError, Tokens
 from lightning_shards.formats.tokens import source as tokens_source
+from lightning_shards.loading import worker
+from lightning_shards.loading.options import Options
 from lightning_shards.testing import check
 from tests.ranks import without_warnings
 from tests.reading import indexed_of, read_all
@@ -119,6 +121,17 @@ def test_it_keeps_the_guarantees_with_hooks_holdouts_and_mixtures(tmp_path):
     check(Shifted(source, val=0.1, batch_size=16))
     check(Mix({"a": source, "b": Tokens(raw(tmp_path / "b.bin", TOKENS[:999], "uint32"), 65, dtype="uint32")}))
     assert "tokens left over   42 of 20,011" in str(ShardedDataModule(source).plan())
+
+
+def test_workers_datasets_and_pinning_give_the_same_tensors(tmp_path, monkeypatch):
+    source = Tokens(llmc(tmp_path / "a.bin"), 64)
+    expected = torch.tensor(windows(TOKENS, 64)).split(32)
+    monkeypatch.setattr(Options, "pins", property(lambda self: self.pin_memory))
+    monkeypatch.setattr(worker, "pin_memory", torch.clone)
+    options = {"num_workers": 2}, {"num_workers": 1, "worker_type": "thread"}, {"pin_memory": True}
+    loaders = [ShardedDataModule(source, shuffle=False, **one).loader("train") for one in options]
+    for batches in ShardedDataset(source, batch_size=32, shuffle=False), *loaders:
+        assert all(torch.equal(*pair) for pair in zip(batches, expected, strict=True))
 
 
 def test_splits_are_found_by_name(tmp_path):
