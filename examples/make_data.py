@@ -38,6 +38,17 @@ def main() -> None:
     write("prose.jsonl", (json.dumps({"text": f"{sentence(topic)}."}) for topic in draw.choices(list(TOPICS), k=1000)))
     write("sums.txt", (f"{a} + {b} = {a + b}" for a in range(20) for b in range(20)))
     write("prompts.jsonl", (json.dumps({"prompt": sentence(topic)}) for topic in draw.choices(list(TOPICS), k=21)))
+    stories = [
+        " ".join(f"{sentence(topic)}." for _ in range(draw.randint(2, 40)))
+        for topic in draw.choices(list(TOPICS), k=100)
+    ]
+    write("stories.jsonl", (json.dumps({"text": story}) for story in stories))
+    (folder / "tokens").mkdir(exist_ok=True)
+    for split, some in {"train": stories[:30], "val": stories[30:35]}.items():
+        np.array(list("\n".join(some).encode()), np.uint16).tofile(folder / "tokens" / f"{split}.bin")
+    for name, count in {"answers": 600, "questions": 21}.items():
+        pairs = [(f"{sentence(topic)}. Topic:", topic) for topic in draw.choices(list(TOPICS), k=count)]
+        write(f"{name}.jsonl", (json.dumps({"prompt": prompt, "answer": topic}) for prompt, topic in pairs))
     print(f"wrote {folder.absolute()}")
 
 

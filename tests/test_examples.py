@@ -49,11 +49,11 @@ def run(tmp_path, monkeypatch):
     (tmp_path / "lightning_shards" / "sources").mkdir(parents=True)
     (tmp_path / "lightning_shards" / "sources" / "csv.py").symlink_to(ROOT / "lightning_shards/formats/csv/source.py")
 
-    def run(name, command, *flags, ranks=2):
+    def run(name, command, *flags, ranks=2, config=None):
         def be_rank():
             os.chdir(tmp_path)
             script = str(EXAMPLES / f"{name}.py")
-            sys.argv = [script, command, "--config", str(EXAMPLES / f"{name}.yaml"), *map(str, flags)]
+            sys.argv = [script, command, "--config", str(EXAMPLES / f"{config or name}.yaml"), *map(str, flags)]
             sys.argv += ["--trainer.enable_progress_bar=false", "--trainer.enable_model_summary=false"]
             with contextlib.redirect_stdout(io.StringIO()) as output:
                 runpy.run_path(script, run_name="__main__")
@@ -65,13 +65,14 @@ def run(tmp_path, monkeypatch):
     return run
 
 
-def losses(version=0):
+def losses(version=0, name="loss"):
     with open(f"lightning_logs/version_{version}/metrics.csv") as file:
-        return [float(row["loss"]) for row in csv.DictReader(file) if row["loss"]]
+        return [float(row[name]) for row in csv.DictReader(file) if row[name]]
 
 
 def test_every_config_is_tested():
-    assert {path.stem for path in EXAMPLES.glob("*.yaml")} == {*TRAINED, "classify", "generate", "regress"}
+    others = "classify", "finetune", "generate", "pretrain", "pretrain_tokens", "regress"
+    assert {path.stem for path in EXAMPLES.glob("*.yaml")} == {*TRAINED, *others}
 
 
 @pytest.mark.parametrize("name", TRAINED)
@@ -96,25 +97,56 @@ def test_the_classifier_scores_the_same_on_other_ranks(run):
     assert result in run("classify", "validate", "--trainer.devices=3", ranks=3)
 
 
-def test_prompts_are_continued_in_order(run, tmp_path, monkeypatch):
+def read(name):
+    return list(map(json.loads, Path("sample_data", name).read_text().splitlines()))
+
+
+@pytest.fixture
+def tiny(run, monkeypatch):
+    """Saves a tokenizer of the sample data's words, and a GPT-2 with random weights, in the folder "tiny"."""
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     monkeypatch.setenv("TOKENIZERS_PARALLELISM", "false")
     from tokenizers import Tokenizer, models, pre_tokenizers
     from transformers import GPT2Config, GPT2LMHeadModel, PreTrainedTokenizerFast
 
-    def read(name):
-        return list(map(json.loads, (tmp_path / "sample_data" / name).read_text().splitlines()))
-
-    prompts = [record["prompt"] for record in read("prompts.jsonl")]
-    words = ["<end>", *sorted({word for prompt in prompts for word in prompt.split()})]
+    texts = (text for record in read("answers.jsonl") for text in record.values())
+    words = ["<end>", *sorted({word for text in texts for word in re.findall(r"\w+|[.:]", text)})]
     splitter = Tokenizer(models.WordLevel({word: number for number, word in enumerate(words)}, "<end>"))
     splitter.pre_tokenizer = pre_tokenizers.Whitespace()
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=splitter, eos_token="<end>")
-    sizes = {"vocab_size": len(words), "n_positions": 32, "n_embd": 8, "n_layer": 1, "n_head": 1}
-    torch.manual_seed(0)
-    model = GPT2LMHeadModel(GPT2Config(**sizes, bos_token_id=0, eos_token_id=0, initializer_range=1.0)).eval()
     tokenizer.save_pretrained("tiny")
-    model.save_pretrained("tiny")
+
+    def save(**sizes):
+        torch.manual_seed(0)
+        config = GPT2Config(vocab_size=len(words), n_positions=64, n_layer=1, bos_token_id=0, eos_token_id=0, **sizes)
+        (model := GPT2LMHeadModel(config).eval()).save_pretrained("tiny")
+        return tokenizer, model
+
+    return save
+
+
+@pytest.mark.parametrize(
+    ("config", "flags"), [("pretrain", ["--data.tokenizer=tiny", "--model.vocab_size=50"]), ("pretrain_tokens", [])]
+)
+def test_pretraining_learns(run, tiny, config, flags):
+    run("pretrain", "fit", *flags, config=config)
+    for first, second, third in losses(), losses(name="val_loss"):
+        assert third < second < first
+
+
+def test_a_finetuned_model_answers_in_order(run, tiny):
+    tiny(n_embd=32, n_head=2, initializer_range=0.1, attn_pdrop=0, embd_pdrop=0, resid_pdrop=0)
+    run("finetune", "fit", "--model.name=tiny", "--model.learning_rate=0.004", "--trainer.max_epochs=6")
+    assert losses(name="val_loss")[-1] < 0.1
+    run("finetune", "predict", "--model.name=tiny", "--ckpt_path=sample_data/finetuned.ckpt")
+    assert read("answered.jsonl") == [
+        {"record_id": i, "answer": one["answer"]} for i, one in enumerate(read("questions.jsonl"))
+    ]
+
+
+def test_prompts_are_continued_in_order(run, tiny):
+    prompts = [record["prompt"] for record in read("prompts.jsonl")]
+    tokenizer, model = tiny(n_embd=8, n_head=1, initializer_range=1.0)
 
     def alone(prompt):
         tokens = tokenizer(prompt, return_tensors="pt")["input_ids"]

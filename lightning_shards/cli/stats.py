@@ -79,10 +79,11 @@ def _configured(args: Namespace) -> Any:
     # Classes are found as they are by a script in this folder.
     sys.path.append("")
     parser = ArgumentParser(exit_on_error=False)
-    if "class_path" in section:
-        parser.add_subclass_arguments(ShardedDataModule, "data")
-    elif args.datamodule:
+    if args.datamodule:
         parser.add_class_arguments(_class_named(args.datamodule, ShardedDataModule), "data")
+        section = section.get("init_args", {}) if "class_path" in section else section
+    elif "class_path" in section:
+        parser.add_subclass_arguments(ShardedDataModule, "data")
     else:
         raise OptionError(f"{args.config} does not name the class that has the hooks. Add --datamodule train.py:Name.")
     try:

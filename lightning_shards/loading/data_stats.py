@@ -120,7 +120,7 @@ def stats_of(spec: Spec, records: int | None) -> DataStats:
     steps = spec.steps_for(rows_of(spec, measured)) if spec.steps is None else spec.steps
     # How well samples fit together depends on their order.
     is_exact = spec.steps is not None or not (whole.estimated or (spec.options.batching and not policy.splits))
-    treated = {"raise": "an error", "truncate": "truncated", "skip": "skipped", "split": "split"}[policy.too_long]
+    treated = {"raise": "refused", "truncate": "truncated", "skip": "skipped", "split": "split"}[policy.too_long]
     return replace(
         whole,
         steps=steps,
