@@ -11,6 +11,7 @@ import gzip
 import io
 import itertools
 import multiprocessing
+import re
 import sys
 import tarfile
 import zipfile
@@ -174,6 +175,11 @@ def parser_of(description, megabytes, formats, choices=None):
 def in_new_process(function, *arguments, method="fork"):
     with ProcessPoolExecutor(1, multiprocessing.get_context(method)) as pool:
         return pool.submit(function, *arguments).result()
+
+
+def memory(field):
+    """Of this process, in bytes: "VmRSS" is what it holds, and "VmHWM" its peak."""
+    return int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024
 
 
 def print_row(*cells):

@@ -5,23 +5,18 @@ reader's first window. Bytes are all that it asks of the system, the index inclu
 """
 
 import argparse
-import re
 import tempfile
 import time
 from pathlib import Path
 from statistics import median
 
 import psutil
-from data import MB, in_new_process, print_header, print_row
+from data import MB, in_new_process, memory, print_header, print_row
 
 from lightning_shards import ShardedDataModule, Tokens
 from lightning_shards.plan.position import PassPosition
 
 FILES, TOKENS = 10_000, 100_000_000
-
-
-def memory(field):
-    return int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024
 
 
 def plan(folder, cache):

@@ -5,7 +5,7 @@ from dataclasses import replace
 from enum import Enum
 from functools import partial
 from pathlib import Path
-from typing import IO, TYPE_CHECKING, Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Literal
 
 from lightning.pytorch import LightningDataModule
 
@@ -33,14 +33,15 @@ from .sources.locations import Location, locations_in
 from .splits import EvaluationSets, ManySets, OneSet
 from .storage.listings import listing_once
 from .trainer.guard import Guard
-from .trainer.hyperparameters import safe_copy, saved_objects, store_safely
+from .trainer.hyperparameters import SafeHyperparameters, store_safely
+from .trainer.loops import is_reloading
 from .trainer.quirks import CallsOnSet, ChecksTheImport, Hideable, check_same_package, has_validation_step, package_of
 from .trainer.run import Run
 from .trainer.tracker import Tracker
 from .trainer.train_loader import TrainLoader
 
 
-class ShardedDataModule(DefaultHooks, LightningDataModule):
+class ShardedDataModule(DefaultHooks, SafeHyperparameters, LightningDataModule):
     """Streams files into any number of ranks and workers: each record once, equal steps, exact resume.
 
     Args:
@@ -67,11 +68,15 @@ class ShardedDataModule(DefaultHooks, LightningDataModule):
         batching: TokenBudget(...) or Packing(...), to batch by length; or a dict with one for each split.
         on_error: "skip" leaves out records that cannot be decoded, and reports them.
         max_bad_share: With "skip", a larger share of bad records than this is an error after all.
+        canonical_ranks: Train on the batches of a job with this many ranks, on any number of ranks that divides it.
+        on_change: "continue" lets a resume or reload go on with other `Mix` weights or parts, and with new files.
         restore_position: False ignores a checkpoint's place in the data, and starts a fresh pass.
         cache_dir: Where indexes go. None means the user's cache folder.
     """
 
     splits_from: FileSource | str | Path | None = None
+    canonical_ranks: int | None = None
+    on_change: Literal["raise", "continue"] = "raise"
     _shards_guard: Guard | None = None
     _shards_run: Run | None = None
     if not TYPE_CHECKING:
@@ -103,6 +108,8 @@ class ShardedDataModule(DefaultHooks, LightningDataModule):
         batching: Batching | dict[str, Batching | None] | None = None,
         on_error: Literal["raise", "skip"] = "raise",
         max_bad_share: float = 0.1,
+        canonical_ranks: int | None = None,
+        on_change: Literal["raise", "continue"] = "raise",
         restore_position: bool = True,
         cache_dir: str | Path | None = None,
     ) -> None:
@@ -116,6 +123,7 @@ class ShardedDataModule(DefaultHooks, LightningDataModule):
         self.sharding, self.steps_per_epoch = sharding, steps_per_epoch
         self.batching, self.on_error, self.max_bad_share = batching, on_error, max_bad_share
         self.splits_from, self.restore_position, self.cache_dir = splits_from, restore_position, cache_dir
+        splits.set_newer_options(self, canonical_ranks, on_change)
         self._shards_tracker: Tracker | None = None
         splits.check_splits(self)
 
@@ -167,25 +175,6 @@ class ShardedDataModule(DefaultHooks, LightningDataModule):
             raise OptionError("batch_info works while a Trainer runs. Without one, use loader(...).batch_info.")
         return self._shards_run.batch_info(batch_idx, dataloader_idx)
 
-    @classmethod
-    def load_from_checkpoint(
-        cls,
-        checkpoint_path: str | Path | IO[bytes],
-        map_location: Any = None,
-        hparams_file: str | Path | None = None,
-        weights_only: bool | None = None,
-        **kwargs: Any,
-    ) -> Self:
-        """As Lightning's. Sources and batching objects are made again, without their credentials."""
-        objects = {} if hparams_file else saved_objects(checkpoint_path, weights_only, kwargs)
-        load: Any = super().load_from_checkpoint
-        return load(checkpoint_path, map_location, hparams_file, weights_only, **objects, **kwargs)
-
-    @property
-    def hparams_initial(self) -> Any:
-        """What loggers get, so it holds no credentials."""
-        return safe_copy(super().hparams_initial, as_text=True)
-
     # Lightning's hooks. An override must call super().
 
     def prepare_data(self) -> None:
@@ -205,6 +194,8 @@ class ShardedDataModule(DefaultHooks, LightningDataModule):
         if run is None and self.sharding == "dispatch":
             return  # The rank is not known yet, and only rank 0 may touch the data.
         with self.__guard().prepared_listings() if run else listing_once():
+            if run is not None and run.trainer.state.fn == "fit" and splits.continues(self):
+                run.open_together(self.__sets_of_fit())
             specs = [self.__spec(split, data, run) for split, data in splits.sets_of_stage(self, stage)]
             for spec in specs:
                 steps = spec.steps
@@ -219,9 +210,16 @@ class ShardedDataModule(DefaultHooks, LightningDataModule):
     @partial(Hideable, is_hidden=lambda self, trainer: trainer.state.fn != "fit" and self.__lacks("train"))
     def train_dataloader(self) -> Any:
         run = self.__current_run()
+        reloads = run is not None and is_reloading(run.trainer)
+        if run is not None and reloads and splits.continues(self):
+            run.found_splits.clear()
+            run.open_together(self.__sets_of_fit())
+            run.check_ranks_agree()
         spec = self.__spec(Split("train"), splits.required_sets(self, "train")[None], run)
         if run is None:
             return UnrankedLoader(spec)
+        if reloads and not spec.options.continues:
+            run.look_for_new_files(spec)
         if self._shards_tracker is None or run.trainer.state.fn != "fit":
             return run.adopt(Loader(run.with_estimates(spec)))
         loader = run.adopt(TrainLoader(run.with_estimates(self._shards_tracker.carry_over(spec)), self._shards_tracker))
@@ -314,6 +312,9 @@ class ShardedDataModule(DefaultHooks, LightningDataModule):
     def __options(self, split: str) -> Options:
         overfits = self.__is_running() and getattr(self.trainer, "overfit_batches", 0) > 0
         return splits.options_for(self, split, overfits)
+
+    def __sets_of_fit(self) -> list[tuple[Split, Data | Side, Options]]:
+        return [(split, data, self.__options(split)) for split, data in splits.sets_of_stage(self, "fit")]
 
     def __spec(self, split: Split, data: Data | Side, run: Run | None, rank: int = 0, world_size: int = 1) -> Spec:
         options, hooks = self.__options(split), Hooks.of(self, ShardedDataModule, split)

@@ -15,8 +15,9 @@ from .loading.doubts import warn_on_rank_zero
 from .loading.estimates import with_estimates
 from .loading.hooks import Hooks, Split
 from .loading.options import Options
+from .loading.resume import in_this_data
 from .loading.spec import Spec
-from .loading.state import EpochPosition, dump_state, load_state
+from .loading.state import EpochPosition, dump_state, saved_position
 from .loading.worker import Worker
 from .plan.position import PassPosition
 from .sources.detect import Data, check_data
@@ -92,13 +93,13 @@ class ShardedDataset(IterableDataset[Any]):
         return dump_state(self.__current_spec(), EpochPosition(position.pass_number, position.step, position))
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self.__spec, at = load_state(self.__current_spec(), state)
-        if at.position.topology != (now := self._first_position().topology):
+        self.__spec, position = in_this_data(self.__current_spec(), state, saved_position(state).position)
+        if position.played or position.topology != (now := self._first_position().topology):
             raise ResumeError(
-                f"The state is of {at.position.topology}, and this is {now}. A ShardedDataset resumes on the same "
+                f"The state is of {position.topology}, and this is {now}. A ShardedDataset resumes on the same "
                 "topology only; ShardedDataModule.loader() resumes on any."
             )
-        self._restored = at.position
+        self._restored = position
 
     def __current_spec(self) -> Spec:
         """`rank` and `world_size` are attributes that may be assigned."""
@@ -114,9 +115,9 @@ class ShardedDataset(IterableDataset[Any]):
 
     def _batches(self, start: PassPosition) -> Iterator[Any]:
         spec, stride = self.__current_spec(), start.topology.workers
-        with closing(Worker(spec, spec.rank)) as worker:
+        with closing(Worker(spec)) as worker:
             for step in range(start.step, spec.data.schedule(start).steps, stride):
-                batch = finished(worker.output_at(start.at(step)))
+                batch = finished(worker.output_at(start.at(step), spec.rank))
                 self._reached = start.at(step + stride)
                 yield batch.value
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from .checks import check_count
+from .checks import check_choice, check_count
 from .errors import OptionError
 from .loading.hooks import Split
 from .loading.options import Options
@@ -36,6 +36,19 @@ def check_initialized(module: Any) -> None:
             f"{type(module).__name__}.__init__ has not called super().__init__(train=..., ...), which sets the "
             "DataModule up. Call it first."
         )
+
+
+def set_newer_options(module: Any, canonical_ranks: int | None, on_change: str) -> None:
+    """Only those that are given, since a subclass may have something of its own by such a name."""
+    check_choice("on_change", on_change, "raise", "continue")
+    if canonical_ranks is not None:
+        module.canonical_ranks = canonical_ranks
+    if on_change != "raise":
+        module.on_change = on_change
+
+
+def continues(module: Any) -> bool:
+    return isinstance(module.on_change, str) and module.on_change == "continue"
 
 
 def check_splits(module: Any) -> None:
@@ -88,13 +101,13 @@ def set_named(module: Any, split: str, name: str | None) -> Data | Side:
 
 def options_for(module: Any, split: str, overfits: bool) -> Options:
     """With `overfits`, as under `overfit_batches`, every epoch has the same batches."""
-    own: dict[str, Any] = {"batching": batching_for(module, split)}
+    own: dict[str, Any] = {"batching": batching_for(module, split), "continues": split == "train" and continues(module)}
     if overfits or split != "train":
         own |= {"shuffle": False, "steps_per_epoch": None}
     if split != "train":
         if module.eval_batch_size is not None:
             check_count("eval_batch_size", module.eval_batch_size, 1)
-        own |= {"batch_size": module.eval_batch_size or module.batch_size, "drop_last": False}
+        own |= {"batch_size": module.eval_batch_size or module.batch_size, "drop_last": False, "canonical_ranks": None}
     return Options.of(module, **own)
 
 

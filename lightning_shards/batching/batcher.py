@@ -5,8 +5,9 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
+from ..plan.buffers import Group
 from ..plan.hashing import Ints
-from ..plan.position import Group, PassPosition
+from ..plan.position import PassPosition
 from ..sources.chunk import Chunk
 from ..sources.contract.rows import Rows
 from .collate import CollateError
@@ -59,14 +60,34 @@ class Workers(Protocol):
     def steps(self, position: PassPosition) -> int:
         """How many steps the plan has for each rank in this phase."""
 
-    def get(self, position: PassPosition) -> Any:
-        """What the batcher's `in_worker` made of this rank's step."""
+    def expect(self, position: PassPosition, rank: int) -> None:
+        """Has them start on this rank's steps, if they have not yet."""
 
-    def read_again(self, position: PassPosition, rank: int, steps: list[int]) -> list[Any]:
+    def get(self, position: PassPosition, rank: int) -> Any:
+        """What the batcher's `in_worker` made of a step, for one of the plan's ranks that this process reads for."""
+
+    def read_again(self, position: PassPosition, rank: int, steps: list[int]) -> Iterator[Any]:
         """The same for some steps of any rank, made in this process."""
 
     def spent(self, stage: str, seconds: float) -> None:
         """Counts time that the rank spent with that of its workers."""
+
+
+class Turns(NamedTuple):
+    """A step has a batch for each of `ranks`. With `canonical_ranks`, a real rank has several of them in turn."""
+
+    rank: int
+    world_size: int
+    ranks: int
+
+    @property
+    def mine(self) -> range:
+        return range(self.rank, self.ranks, self.world_size)
+
+    def left(self, played: int) -> list[tuple[int, int]]:
+        """Each rank that this one has yet to play in a step, with how many are played after it, or 0 for all."""
+        firsts = range(played - played % self.world_size, self.ranks, self.world_size)
+        return [(first + self.rank, (first + self.world_size) % self.ranks) for first in firsts]
 
 
 class Batcher(ABC):

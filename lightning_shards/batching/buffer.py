@@ -6,22 +6,13 @@ from typing import Any
 
 import numpy as np
 
+from ..plan.buffers import BufferState, Group
 from ..plan.hashing import key_of
 from ..plan.pieces import Item, Piece
-from ..plan.position import BufferState, Group, PassPosition
+from ..plan.position import PassPosition
 from ..sources.chunk import Chunk, concat_chunks
 from .batcher import Batch, StepChunks
 from .policy import Policy
-
-_GOLDEN = 0x9E3779B97F4A7C15
-
-
-def pick(length: int, turn: int | None) -> int:
-    """Which batch of a queue to take: the first, or with a `turn`, the same quantile on every rank.
-
-    Queues that take turns are sorted from the costliest down, and turn 0 takes the costliest.
-    """
-    return 0 if turn is None else (turn * _GOLDEN % 2**64) * length >> 64
 
 
 def items_in(groups: Iterable[Group]) -> list[Item]:
@@ -41,15 +32,20 @@ class SampleBuffer:
         self._policy, self._key, self._shuffles = policy, key, shuffles
         self.queue, self.unbatched = list(state.queue), list(state.unbatched)
         self._steps_read, self._exhausted = state.steps_read, state.exhausted
-        self.changed = True
+        self.changed, self._repacks = True, state.repacks
         self._chunks: list[Chunk] = []
         self._lengths = _Lengths()
         self._rows: dict[Item, int] | None = None
         for chunk in chunks:
             self._store(chunk)
+        if state.loose:
+            self._repack(state.loose)
 
     def state(self) -> BufferState:
-        return BufferState(self._steps_read, tuple(self.queue), tuple(self.unbatched), self._exhausted)
+        return BufferState(self._steps_read, tuple(self.queue), tuple(self.unbatched), self._exhausted, self._repacks)
+
+    def is_exhausted(self, position: PassPosition, steps: int) -> bool:
+        return self._steps_read >= steps or self._exhausted >= position.topology.workers
 
     def samples(self, items: list[Item]) -> Chunk:
         """Ask for them before anything more is read or received, which frees those that have left the buffer."""
@@ -68,7 +64,7 @@ class SampleBuffer:
         """Reads on until it has so many batches, or has read all `steps` of its shard."""
 
         def can_read() -> bool:
-            return not is_exhausted(self._steps_read, self._exhausted, position, steps)
+            return not self.is_exhausted(position, steps)
 
         if len(self.queue) < batches and can_read():
             self._free()
@@ -152,6 +148,7 @@ class SampleBuffer:
 
     def _add(self, groups: list[Group]) -> None:
         self.queue += groups
+        self._repacks = False
         if self._policy.by_cost:
             lengths = self._lengths
             self.queue.sort(key=lambda batch: -len(batch) * max(lengths[pack[0]] for pack in batch))
@@ -161,19 +158,30 @@ class SampleBuffer:
         self.queue, self.unbatched = [], self._in_order(items_in(self.queue) + self.unbatched)
 
     def _form(self) -> None:
+        repacks = self._policy.repacks and not self.queue and self.unbatched == sorted(self.unbatched)
         full, rest = self._group(self._policy)
         self.unbatched = self._in_order(items_in(rest))
         self._add(full)
+        self._repacks = repacks
+
+    def _repack(self, loose: tuple[int, ...]) -> None:
+        """Fills the queue's packs, of which only the first samples are known. The other packs wait."""
+        pool: list[Item] = sorted([*items_in(self.queue), *loose])
+        groups = list(chain(*self._policy.group(pool, self._lengths, self._pool_key())))
+        packs = {pack[0]: pack for group in groups for pack in group}
+        if packs.keys() >= set(items_in(self.queue)):
+            self.queue = [tuple(packs.pop(first) for (first,) in group) for group in self.queue]
+            self.unbatched = sorted(chain(*packs.values()))
+        else:
+            # The hooks give other lengths now.
+            self.queue, self.unbatched = [], pool
+            self._form()
 
     def _group(self, policy: Policy) -> tuple[list[Group], list[Group]]:
         return policy.group(self.unbatched, self._lengths, self._pool_key())
 
     def _pool_key(self) -> int:
         return key_of(self._key, self._steps_read)
-
-
-def is_exhausted(steps_read: int, exhausted: int, position: PassPosition, steps: int) -> bool:
-    return steps_read >= steps or exhausted >= position.topology.workers
 
 
 def _halves(batch: Group) -> list[Group] | None:

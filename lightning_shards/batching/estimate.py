@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from ..plan.buffers import Group
 from ..plan.hashing import Ints, shuffled
 from ..plan.pieces import Item
-from ..plan.position import Group
 from .buffer import items_in
 from .policy import Policy
 

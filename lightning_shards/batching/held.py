@@ -7,7 +7,8 @@ from itertools import groupby
 import numpy as np
 
 from ..errors import START_AFRESH, ResumeError
-from ..plan.position import BufferState, PassPosition, rows_by_step
+from ..plan.buffers import BufferState
+from ..plan.position import PassPosition, rows_by_step
 from ..sources.chunk import Chunk
 from .batcher import Workers
 

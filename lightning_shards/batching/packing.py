@@ -7,9 +7,9 @@ from itertools import islice
 from typing import Any, Literal
 
 from ..checks import check_choice, check_count
+from ..plan.buffers import Group
 from ..plan.hashing import shuffled
 from ..plan.pieces import Item
-from ..plan.position import Group
 from .hf_packs import for_transformers
 from .policy import Batching, Lengths, Policy, in_batches, longest_first, policy_of
 from .sequences import collate_packs
@@ -52,6 +52,8 @@ class Packing(Batching):
 
 class _PackingPolicy(Policy):
     longest: int
+    # No other sample chose a pack that is taken out, so each chooses as before.
+    repacks = True
 
     def __init__(self, options: Packing, batch_size: int) -> None:
         super().__init__(batch_size)
@@ -101,6 +103,8 @@ class _PackingPolicy(Policy):
 
 
 class _SplittingPolicy(_PackingPolicy):
+    repacks = False
+
     def is_pool(self, samples: int, tokens: int) -> bool:
         return tokens >= self.capacity
 

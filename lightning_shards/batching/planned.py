@@ -7,12 +7,12 @@ import torch
 from ..formats.tokens.rows import TokenRows
 from ..plan.position import PassPosition
 from ..sources.chunk import concat_chunks
-from .batcher import Batch, Batcher, Collator, StepChunks, Workers
+from .batcher import Batch, Batcher, Collator, StepChunks, Turns, Workers
 
 
 class PlannedBatcher(Batcher):
-    def __init__(self, workers: Workers) -> None:
-        self._workers = workers
+    def __init__(self, workers: Workers, turns: Turns) -> None:
+        self._workers, self._turns = workers, turns
 
     @staticmethod
     def in_worker(step: StepChunks, collator: Collator) -> Batch:
@@ -21,10 +21,17 @@ class PlannedBatcher(Batcher):
         return Batch(chunk.rows if is_late else collator(chunk.rows), chunk.ids, step.is_padding)
 
     def batches(self, position: PassPosition) -> Iterator[tuple[Batch, PassPosition]]:
+        played, position = position.played, position.at(position.step)
+        turns, all_turns = self._turns.left(played), self._turns.left(0)
+        for rank, _ in turns:
+            self._workers.expect(position, rank)
         for step in range(position.step, self._workers.steps(position)):
-            batch = finished(self._workers.get(position))
-            position = position.at(step + 1)
-            yield batch, position
+            following = position.at(step + 1)
+            for rank, after in turns:
+                batch = finished(self._workers.get(position, rank))
+                batch = batch._replace(is_padding=True) if rank < played else batch
+                yield batch, position.within(after) if after else following
+            position, played, turns = following, 0, all_turns
 
 
 def finished(batch: Batch) -> Batch:

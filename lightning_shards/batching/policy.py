@@ -7,8 +7,8 @@ from typing import Any
 
 from ..arguments import KeepsArguments
 from ..errors import OptionError
+from ..plan.buffers import Group
 from ..plan.pieces import Item
-from ..plan.position import Group
 from ..sources.contract.rows import Rows
 from .collate import collate, collate_rows
 
@@ -34,6 +34,8 @@ class Policy(ABC):
     separator: int | None = None
     by_cost = False
     """Whether the ranks should take batches of similar cost at each step."""
+    repacks = False
+    """Whether the samples of any of a pool's packs, grouped on their own, make those same packs."""
 
     def __init__(self, batch_size: int) -> None:
         self.batch_size = batch_size

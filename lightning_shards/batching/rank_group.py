@@ -1,10 +1,11 @@
 """How the data-parallel ranks talk to each other: over a gloo group of their own, beside training's."""
 
 import pickle
-from collections.abc import Iterator
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
-from typing import Any, Protocol
+from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
 import torch
@@ -12,6 +13,8 @@ import torch.distributed as dist
 
 from ..errors import ShardsError
 from .connection import Connection
+
+T = TypeVar("T")
 
 _FAN_OUT = 8
 _EXCHANGE, _DIRECT = 0, 1
@@ -21,23 +24,42 @@ class RankError(ShardsError):
     """Another rank has failed."""
 
 
-class RankGroup(Protocol):
+class RankGroup(ABC):
     rank: int
     size: int
+    only_first_saves = False
+    """True if the state of rank 0 alone has to serve all ranks."""
+
+    @abstractmethod
+    def reduce(self, value: T, merge: Callable[[list[T]], T], for_others: Callable[[T], T] | None = None) -> T:
+        """All ranks' values merged, in any grouping. Ranks other than 0 get what `for_others` makes of that."""
+
+    @abstractmethod
+    def send(self, data: bytes, rank: int) -> None: ...
+
+    @abstractmethod
+    def receive(self, rank: int) -> bytes: ...
 
     def exchange(self, value: Any) -> list[Any]:
         """Every rank's value."""
+        if self.size == 1:
+            return [value]
+        values = self.reduce({self.rank: pickle.dumps(value, pickle.HIGHEST_PROTOCOL)}, union)
+        return [value if rank == self.rank else pickle.loads(values[rank]) for rank in range(self.size)]
 
-    def send(self, data: bytes, rank: int) -> None: ...
 
-    def receive(self, rank: int) -> bytes: ...
+def union(parts: Iterable[dict[int, T]]) -> dict[int, T]:
+    whole: dict[int, T] = {}
+    for part in parts:
+        whole |= part
+    return whole
 
 
-class SingleRank:
+class SingleRank(RankGroup):
     rank, size = 0, 1
 
-    def exchange(self, value: Any) -> list[Any]:
-        return [value]
+    def reduce(self, value: T, merge: Callable[[list[T]], T], for_others: Callable[[T], T] | None = None) -> T:
+        return value
 
     def send(self, data: bytes, rank: int) -> None:
         raise AssertionError("there is no other rank")
@@ -46,7 +68,7 @@ class SingleRank:
         raise AssertionError("there is no other rank")
 
 
-class GlooGroup:
+class GlooGroup(RankGroup):
     @torch.inference_mode(False)
     def __init__(self, rank: int, size: int, timeout: timedelta | None = None) -> None:
         """Every process must call this. Those that share a rank (tensor-parallel partners) get a group each."""
@@ -65,30 +87,30 @@ class GlooGroup:
             dist.destroy_process_group(everyone)
         self._connections: dict[tuple[int, int], Connection] = {}
 
-    def exchange(self, value: Any) -> list[Any]:
-        """Values go up a tree of ranks, and all of them come down again.
+    def reduce(self, value: T, merge: Callable[[list[T]], T], for_others: Callable[[T], T] | None = None) -> T:
+        """Values are merged on their way up a tree of ranks, and the result comes down again.
 
         A connection is told in good time to expect a message, and its ends never write at once. gloo's I/O thread spins
         while another thread writes to the same socket, so where cores are few, messages that cross (as in its
         collectives) often cost a whole time slice.
         """
-        values = {self.rank: pickle.dumps(value, pickle.HIGHEST_PROTOCOL)}
-        children = range(self.size)[self.rank * _FAN_OUT + 1 :][:_FAN_OUT]
+        values, children = [value], range(self.size)[self.rank * _FAN_OUT + 1 :][:_FAN_OUT]
         with self._talking():
             below = [self._connection(child, _EXCHANGE) for child in children]
             for connection in below:
-                values |= pickle.loads(connection.receive())
+                values.append(pickle.loads(connection.receive()))
                 connection.expect()
-            message = pickle.dumps(values)
+            result = merge(values) if below else value
             if self.rank:
                 above = self._connection((self.rank - 1) // _FAN_OUT, _EXCHANGE)
                 above.expect()
-                above.send(message)
+                above.send(pickle.dumps(result, pickle.HIGHEST_PROTOCOL))
                 message = above.receive()
-                values = pickle.loads(message)
+            else:
+                message = pickle.dumps(for_others(result) if for_others else result, pickle.HIGHEST_PROTOCOL)
             for connection in below:
                 connection.send(message)
-        return [value if rank == self.rank else pickle.loads(values[rank]) for rank in range(self.size)]
+        return pickle.loads(message) if self.rank else result
 
     def send(self, data: bytes, rank: int) -> None:
         with self._talking():

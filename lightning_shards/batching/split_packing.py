@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from ..plan.buffers import Group
 from ..plan.hashing import shuffled
 from ..plan.pieces import Item, Piece, index_of_item, rejoined
-from ..plan.position import Group
 from ..sources.chunk import Chunk
 from ..sources.contract.rows import Records
 from .batcher import Batch

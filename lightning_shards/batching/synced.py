@@ -1,36 +1,41 @@
 """Equal steps where the number of batches depends on the data.
 
-Before each step the ranks exchange the states of their buffers. From those, each works out the same next move: train,
+Before each step the ranks report how many batches they have. From that, each works out the same next move: train,
 read on, sort small shards together, send batches to a rank that has none, or form the pass's last batches. Each move
-depends only on the states, so a run that is resumed from them makes the same moves.
+depends only on the states of the buffers, so a run that is resumed from those makes the same moves. With
+`canonical_ranks`, a process has the buffers of several ranks.
 """
 
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import partial
 from time import perf_counter
 from typing import Any
 
 from ..errors import DataError
 from ..generators import borrowed_generators, seed_generators
+from ..plan.buffers import BufferState, Group
 from ..plan.hashing import key_of
-from ..plan.position import BufferState, Group, PassPosition
+from ..plan.position import PassPosition
 from ..sources.chunk import Chunk
 from ..torch_internals import pin_memory
-from .batcher import Batch, Batcher, Collator, StepChunks, Workers
-from .buffer import SampleBuffer, is_exhausted, items_in, pick
+from .batcher import Batch, Batcher, Collator, StepChunks, Turns, Workers
+from .buffer import SampleBuffer
 from .held import read_held
-from .messages import Message, pack
-from .rank_group import RankError, RankGroup, SingleRank
+from .moves import Buffers
+from .rank_group import RankError, RankGroup
+from .reports import ReportedBuffers, StepReport, pickled
 from .skips import SkipCounts
 from .split_packing import PieceBuffer
 
 
 @dataclass(frozen=True)
 class SyncSettings:
-    rank: int | None
-    """This rank's number in the plan, or None if it reads nothing."""
+    turns: Turns
+    reads_as: dict[int, int | None]
+    """For each rank whose buffer this process has: its number in the plan, or None if it reads nothing."""
     seed: int
     records: int | None
     shuffle: bool
@@ -41,11 +46,10 @@ class SyncSettings:
 
 
 class SyncedBatcher(Batcher):
-    def __init__(self, workers: Workers, collator: Collator, settings: SyncSettings, group: RankGroup | None) -> None:
-        """Without a group, the rank goes through its own shard alone."""
-        self._workers, self._collator, self._settings = workers, collator, settings
-        self._policy, self._split = collator.policy, collator.split
-        self._group, self._alone = group or SingleRank(), group is None
+    def __init__(self, workers: Workers, collator: Collator, settings: SyncSettings, group: RankGroup) -> None:
+        self._workers, self._collator, self._settings, self._group = workers, collator, settings, group
+        self._policy, self._split, self._size = collator.policy, collator.split, settings.turns.ranks
+        self._kind = PieceBuffer if self._policy.splits else SampleBuffer
         self._expected: PassPosition | None = None
         self._unreported, self._skipped = SkipCounts(), SkipCounts()
         self._has_told_of_cuts, self._pass_number = False, 0
@@ -56,11 +60,21 @@ class SyncedBatcher(Batcher):
         return step._replace(chunks=[chunk.detached() for chunk in step.chunks])
 
     def batches(self, position: PassPosition) -> Iterator[tuple[Batch, PassPosition]]:
-        if self._alone and len(position.buffers) > 1:
-            position = position._replace(buffers=(position.buffers[self._settings.rank or 0],))
-        while batch := self._next(position):
-            position = self._expected = position.at(position.step + 1, tuple(self._states))
-            yield batch, position
+        settings = self._settings
+        turn_at = partial(_turn_at, self._policy.by_cost, settings.shuffle, settings.seed, position.pass_number)
+        while any(ready := self._agree(position, turn := turn_at(position.step))):
+            taken, reports = self._buffers.take(ready, turn), tuple(self._reports.values())
+            for rank, played in settings.turns.left(position.played):
+                group, chunk = taken.pop(rank)
+                value = self._collate(chunk, group, position, rank)
+                batch = self._kind.batch_of(value, chunk, is_padding=not ready[rank] or rank < position.played)
+                if played:
+                    yield batch, position.within(played, ReportedBuffers(reports, position.step, turn_at), turn)
+                else:
+                    step = position.step + 1
+                    position = self._expected = position.at(step, ReportedBuffers(reports, step, turn_at))
+                    yield batch, position
+        self._finish(position)
 
     def report(self) -> None:
         skipped, self._skipped = self._skipped, SkipCounts()
@@ -69,76 +83,69 @@ class SyncedBatcher(Batcher):
             # Python shows a warning once if its text stays the same.
             self._tell_of_cuts(skipped, f"In pass {self._pass_number + 1}" if self._split == "train" else "In a pass")
 
-    def _next(self, position: PassPosition) -> Batch | None:
-        """None at the end of the pass."""
+    def _agree(self, position: PassPosition, turn: int | None) -> list[int]:
+        """Makes the moves before a step, and gives the number of batches that each rank then has."""
         restart, self._expected = position is not self._expected, None
-        size, turn = self._group.size, self._turn(position)
-        wanted, formed_last, may_team_up = 1, False, not position.step
+        size, formed_last, may_team_up = self._size, False, not position.step
+        wanted = dict.fromkeys(self._settings.reads_as, 1)
         while True:
-            self._exchange(position, wanted, restart)
-            restart = False
-            ready = [len(state.queue) for state in self._states]
-            reading = sum(not self._is_exhausted(rank, position) for rank in range(size))
-            if may_team_up and not reading:
+            report = self._exchange(position, wanted, restart)
+            ready, restart = list(map(report.ready.__getitem__, range(size))), False
+            if position.played:
+                return ready
+            if may_team_up and not report.reading:
                 may_team_up = False
-                if teams := self._policy.teams([len(state.items()) for state in self._states], sum(ready)):
-                    self._team_up(teams)
+                if teams := self._policy.teams([report.samples[rank] for rank in range(size)], sum(ready)):
+                    self._buffers.team_up(teams)
                     continue
             # Stay one step ahead. If the last step has too few samples for every rank, the last two are split evenly.
             short = 2 * size - sum(ready)
             if all(ready) or (formed_last and sum(ready) < size and max(ready) <= 1):
-                break
+                return ready
             if short <= 0 or formed_last:
-                self._even_out(ready, turn)
-            elif reading:
-                wanted = ready[self._group.rank] + -(-short // reading)
+                self._buffers.even_out(ready, turn)
+            elif report.reading:
+                wanted = {rank: ready[rank] + -(-short // report.reading) for rank in wanted}
             else:
-                if self._gather(0, range(1, size)):
-                    self._buffer.form_last(size, self._settings.drop_last)
+                self._buffers.form_last(self._settings.drop_last)
                 formed_last = True
-        if not any(ready):
-            self._finish(position)
-            return None
-        return self._take(position, ready, turn)
 
-    def _turn(self, position: PassPosition) -> int | None:
-        """Data that fits in one pool gives much the same batches in each pass, so their order has to differ."""
-        if not self._policy.by_cost:
-            return None
-        # Turn 0 takes the costliest batch, so the first step keeps it.
-        if not position.step or not self._settings.shuffle:
-            return position.step
-        return position.step + key_of(self._settings.seed, "turn", position.pass_number)
-
-    def _is_exhausted(self, rank: int, position: PassPosition) -> bool:
-        state, reads = self._states[rank], rank < position.topology.world_size
-        return not reads or is_exhausted(state.steps_read, state.exhausted, position, self._steps)
-
-    def _exchange(self, position: PassPosition, wanted: int, restart: bool) -> None:
+    def _exchange(self, position: PassPosition, wanted: dict[int, int], restart: bool) -> StepReport:
+        group = self._group
+        for_others = StepReport.without_states if group.only_first_saves else None
         try:
             if restart:
                 self._restart(position)
-            if self._settings.rank is not None:
-                self._buffer.fill(wanted, position, self._steps, self._read)
+            own = self._read_on(position, wanted)
         except Exception as error:
-            self._group.exchange(f"{type(error).__name__}: {error}")
+            group.reduce(StepReport.of_error(group.rank, error), StepReport.merged, for_others)
             raise
-        # Built-in types, which pickle several times faster. A state is left out if it follows from the last one.
-        buffer = self._buffer
-        reports = self._group.exchange((tuple(buffer.state()) if buffer.changed else None, vars(self._unreported)))
-        buffer.changed, self._unreported = False, SkipCounts()
-        for rank, report in enumerate(reports):
-            if isinstance(report, str):
-                raise RankError(f"Rank {rank} failed while loading data. {report}")
-            state, skipped = report[0], SkipCounts(**report[1])
-            if state:
-                self._states[rank] = BufferState(*state)
-            if skipped.bad and not self._skipped.bad and self._group.rank == 0:
-                warnings.warn(f"Skipping bad records. The first: {skipped.examples[0]}", stacklevel=1)
-            self._skipped.add(skipped)
-        if self._skipped.too_long and not self._has_told_of_cuts and self._group.rank == 0:
+        report = group.reduce(own, StepReport.merged, for_others)
+        for rank, text in sorted(report.errors.items()):
+            raise RankError(f"Rank {rank} failed while loading data. {text}")
+        for rank, state in (report.changed or own.changed).items():
+            self._reports[rank] = position.step, state
+        if report.skipped.bad and not self._skipped.bad and group.rank == 0:
+            warnings.warn(f"Skipping bad records. The first: {report.skipped.examples[0]}", stacklevel=1)
+        self._skipped.add(report.skipped)
+        if self._skipped.too_long and not self._has_told_of_cuts and group.rank == 0:
             self._tell_of_cuts(self._skipped, "So far")
         self._skipped.check(self._settings.max_bad_share, self._settings.records, finished=False)
+        return report
+
+    def _read_on(self, position: PassPosition, wanted: dict[int, int]) -> StepReport:
+        ready, reading, samples, changed = {}, 0, {}, {}
+        for rank, buffer in self._buffers.own.items():
+            if (reads_as := self._settings.reads_as[rank]) is not None:
+                buffer.fill(wanted[rank], position, self._steps, partial(self._read, reads_as))
+                reading += not buffer.is_exhausted(position, self._steps)
+            ready[rank] = len(buffer.queue)
+            if not (position.step or reading):
+                samples[rank] = len(buffer.state().items())
+            if buffer.changed:
+                changed[rank], buffer.changed = pickled(buffer.state()), False
+        skipped, self._unreported = self._unreported, SkipCounts()
+        return StepReport(ready, reading, samples, changed, skipped, {})
 
     def _tell_of_cuts(self, skipped: SkipCounts, when: str) -> None:
         if skipped.too_long:
@@ -147,92 +154,59 @@ class SyncedBatcher(Batcher):
                 skipped.describe_cuts(self._split, self._policy.too_long, self._policy.longest, when), stacklevel=1
             )
 
-    def _read(self, position: PassPosition) -> StepChunks:
-        step: StepChunks = self._workers.get(position)
+    def _read(self, rank: int, position: PassPosition) -> StepChunks:
+        step: StepChunks = self._workers.get(position, rank)
         self._unreported.add(step.skipped)
         return step
 
     def _restart(self, position: PassPosition) -> None:
+        settings, group, buffers = self._settings, self._group, {}
         self._steps = self._workers.steps(position)
-        self._states = [*position.buffers, *[BufferState()] * self._group.size][: self._group.size]
         self.report()
         self._unreported, self._pass_number = SkipCounts(), position.pass_number
-        state, settings = self._states[self._group.rank], self._settings
-        if not position.buffers:
-            ranks = position.topology.world_size
-            state = BufferState(unbatched=tuple(one for one in position.carried() if ~one[0] % ranks == settings.rank))
-        chunks = read_held(self._workers, position, state, self._policy.longest)
-        key = key_of(settings.seed, position.pass_number, len(position.past), settings.rank)
-        kind = PieceBuffer if self._policy.splits else SampleBuffer
-        self._buffer = kind(self._policy, key, settings.shuffle, state, chunks)
+        knows_all = not (group.only_first_saves and group.rank)
+        self._reports = dict.fromkeys(range(self._size) if knows_all else settings.reads_as, (0, b""))
+        for number, (rank, reads_as) in enumerate(settings.reads_as.items()):
+            if len(position.buffers) == len(settings.reads_as):
+                state = position.buffers[number]
+            elif position.buffers:
+                state = position.buffers[reads_as or rank]
+            else:
+                ranks = position.topology.world_size
+                state = BufferState(unbatched=tuple(one for one in position.carried() if ~one[0] % ranks == reads_as))
+            if reads_as is not None:
+                self._workers.expect(position.at(state.steps_read), reads_as)
+            chunks = read_held(self._workers, position, state, self._policy.longest)
+            key = key_of(settings.seed, position.pass_number, len(position.past), reads_as)
+            buffers[rank] = self._kind(self._policy, key, settings.shuffle, state, chunks)
+        self._buffers = Buffers(buffers, self._size, group)
 
-    def _even_out(self, ready: list[int], turn: int | None) -> None:
-        """Each rank without a batch gets one from the rank that has the most, while that one can spare it."""
-        for receiver in [rank for rank, count in enumerate(ready) if not count]:
-            sender = max(range(len(ready)), key=ready.__getitem__)
-            if ready[sender] > 1:
-                if self._group.rank == sender:
-                    self._send(self._buffer.export([self._buffer.queue.pop(pick(ready[sender], turn))], []), receiver)
-                elif self._group.rank == receiver:
-                    self._buffer.receive(self._receive(sender))
-                ready[sender] -= 1
-
-    def _team_up(self, teams: list[list[int]]) -> None:
-        for leader, *others in teams:
-            if self._gather(leader, others):
-                for rank, groups in zip(others, self._buffer.form_for(1 + len(others)), strict=True):
-                    self._send(self._buffer.export(groups, []), rank)
-            elif self._group.rank in others:
-                self._buffer.receive(self._receive(leader))
-
-    def _gather(self, leader: int, others: Iterable[int]) -> bool:
-        """Moves all of the others' samples to the leader. True on the leader."""
-        for rank in others:
-            if self._group.rank == rank:
-                self._send(self._buffer.export_all(), leader)
-            elif self._group.rank == leader:
-                self._buffer.receive(self._receive(rank))
-        return self._group.rank == leader
-
-    def _take(self, position: PassPosition, ready: list[int], turn: int | None) -> Batch:
-        me = self._group.rank
-        self._states = [state.without(pick(len(state.queue), turn)) for state in self._states]
-        sender = None if all(ready) else max(rank for rank, count in enumerate(ready) if count)
-        if sender is not None and not ready[me]:
-            group, chunk = self._receive(sender)
-        else:
-            group = self._buffer.queue.pop(pick(ready[me], turn))
-            chunk = self._buffer.samples(items_in([group]))
-        # A rank without a batch pads with one of the sender's samples.
-        for receiver in (rank for rank, count in enumerate(ready) if not count and me == sender):
-            self._send(((group[0][:1],), self._buffer.samples([group[0][0]])), receiver)
-        began = perf_counter()
-        value = self._collate(chunk, group, position)
-        self._workers.spent("collate", perf_counter() - began)
-        return self._buffer.batch_of(value, chunk, is_padding=not ready[me])
-
-    def _collate(self, chunk: Chunk, group: Group, position: PassPosition) -> Any:
-        settings = self._settings
+    def _collate(self, chunk: Chunk, group: Group, position: PassPosition, rank: int) -> Any:
+        settings, began = self._settings, perf_counter()
         with borrowed_generators() if settings.seeds_collate else nullcontext():
             if settings.seeds_collate:
-                place = position.pass_number, len(position.past), position.step, settings.rank, self._group.rank
+                place = position.pass_number, len(position.past), position.step, settings.reads_as[rank], rank
                 seed_generators(key_of(settings.seed, "collate", self._split, self._split.name, *place))
             value = self._collator(chunk.rows, group)
-        return pin_memory(value) if settings.pins else value
+        value = pin_memory(value) if settings.pins else value
+        self._workers.spent("collate", perf_counter() - began)
+        return value
 
     def _finish(self, position: PassPosition) -> None:
         skipped = self._skipped
         skipped.check(self._settings.max_bad_share, self._settings.records, finished=True)
         self.report()
-        if not position.step and not position.past and self._group.size >= position.topology.world_size:
+        if not position.is_begun and self._size >= position.topology.world_size:
             culprit = "`keep` or drop_last" if self._settings.drop_last else "`keep`"
             raise DataError(
                 f"The {self._split} data gives no batch: of {skipped.read:,} records, {skipped.bad:,} are bad and "
                 f"{skipped.too_long:,} too long, and {culprit} leaves out the rest."
             )
 
-    def _send(self, value: Any, rank: int) -> None:
-        self._group.send(pack(value, share=False).body, rank)
 
-    def _receive(self, rank: int) -> Any:
-        return Message(self._group.receive(rank), []).open()
+def _turn_at(by_cost: bool, shuffle: bool, seed: int, pass_number: int, step: int) -> int | None:
+    """Data that fits in one pool gives much the same batches in each pass, so their order has to differ."""
+    if not by_cost:
+        return None
+    # Turn 0 takes the costliest batch, so the first step keeps it.
+    return step + key_of(seed, "turn", pass_number) if step and shuffle else step

@@ -6,8 +6,8 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal
 
 from ..checks import check_choice, check_count
+from ..plan.buffers import Group
 from ..plan.pieces import Item
-from ..plan.position import Group
 from .policy import Batching, Lengths, Policy, longest_first, policy_of
 from .sequences import collate_padded
 

@@ -14,8 +14,8 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 
 from ..checks import check_count
 from ..errors import OptionError
-from ..loading.executors import PREFETCH_FACTOR
 from ..loading.loader import Loader
+from ..loading.prefetcher import PREFETCH_FACTOR
 from ..loading.stats import Seconds
 from ..trainer.loops import loaders_in_use, logged_step
 from ..trainer.quirks import ChecksTheImport

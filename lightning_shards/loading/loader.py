@@ -7,6 +7,7 @@ from typing import Any
 
 from ..errors import OptionError
 from .spec import Spec
+from .state import dump_state
 from .stream import BatchStream
 
 
@@ -92,7 +93,7 @@ class Loader:
 
     def state_dict(self) -> dict[str, Any]:
         """The place after the last batch that was yielded. Any one rank's state serves all ranks."""
-        return self.stream.state_at(self.stream.reached)
+        return dump_state(self.stream.spec, self.stream.reached)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Goes on from a state, which may be of another world size, worker count or batch size."""

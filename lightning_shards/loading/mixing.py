@@ -1,6 +1,9 @@
 """The `mixing` figure of a split, and what would raise it."""
 
+import math
 from typing import NamedTuple
+
+import numpy as np
 
 from ..plan.mixing import mixing_of
 from ..plan.source import Plan
@@ -14,6 +17,8 @@ _ADVISE_BELOW = 0.8
 # A window of so many runs mixes well.
 _ENOUGH_RUNS = 128
 _LARGE_BLOCK = 512 << 10
+# Of a mixture, only those are measured whose windows draw on the fewest places.
+_MOST_PARTS = 16
 
 
 class Mixing(NamedTuple):
@@ -24,12 +29,12 @@ class Mixing(NamedTuple):
 
 def mixing_in(spec: Spec, only_curable: bool = False) -> Mixing | None:
     """Of a `Mix`, that of its worst part. None if the data is not shuffled, or its records have no numbers."""
+    plans = spec.data.plans() if spec.options.shuffle else []
+    parts = [(source, plan, cure) for source, plan in plans if (cure := _cure(source, plan)) or not only_curable]
     found = []
-    for source, plan in spec.data.plans() if spec.options.shuffle else ():
-        cure = _cure(source, plan)
-        if cure or not only_curable:
-            share = mixing_of(plan, spec.topology)
-            found.append(Mixing(share, source.label, cure if share < _ADVISE_BELOW else None))
+    for source, plan, cure in sorted(parts, key=lambda part: _units_in_a_window(part[1]))[:_MOST_PARTS]:
+        share = mixing_of(plan, spec.topology)
+        found.append(Mixing(share, source.label, cure if share < _ADVISE_BELOW else None))
     return min(found, key=lambda mixing: mixing.share, default=None)
 
 
@@ -41,6 +46,12 @@ def mixing_doubts(spec: Spec) -> list[str]:
         f"{mixing.source} is shuffled poorly: its mixing is {mixing.share:.0%}. If it is sorted, as by label, a batch "
         f"has that share of the variety that a full shuffle gives. {mixing.cure}"
     ]
+
+
+def _units_in_a_window(plan: Plan) -> float:
+    if plan.runs is None or plan.buffer is None:
+        return 0 if plan.buffer else math.inf
+    return float(plan.buffer * (~plan.runs.joined).sum() / max(np.diff(plan.runs.offsets) @ plan.runs.weights, 1))
 
 
 def _cure(source: IndexedSource, plan: Plan) -> str | None:

@@ -41,19 +41,29 @@ class Options:
     batching: Batching | None = None
     on_error: str = "raise"
     max_bad_share: float = 0.1
+    canonical_ranks: int | None = None
+    continues: bool = False
+    """Whether `on_change` is "continue"."""
 
     def __post_init__(self) -> None:
         check_count("batch_size", self.batch_size, 1)
         check_count("num_workers", self.num_workers, 0)
         if is_auto := isinstance(self.steps_per_epoch, str):
             check_choice("steps_per_epoch, if it is no number,", self.steps_per_epoch, "auto")
-        counts = {"prefetch_factor": 1, "seed": 0} | ({} if is_auto else {"steps_per_epoch": 1})
+        counts = {"prefetch_factor": 1, "seed": 0, "canonical_ranks": 1} | ({} if is_auto else {"steps_per_epoch": 1})
         for name, least in counts.items():
             if getattr(self, name) is not None:
                 check_count(name, getattr(self, name), least)
         parse_bytes(self.shuffle_buffer, "shuffle_buffer")
         check_choice("sharding", self.sharding, "auto", "blocks", "stride", "files", "dispatch")
         check_choice("on_error", self.on_error, "raise", "skip")
+        if self.canonical_ranks and self.sharding == "dispatch":
+            raise OptionError('canonical_ranks needs every rank to read, and with sharding="dispatch" only one does.')
+        if self.continues and self.sharding in ("files", "dispatch"):
+            raise OptionError(
+                f'on_change="continue" needs an index of all files on every rank, and sharding="{self.sharding}" has '
+                'none. Use sharding="auto".'
+            )
         policy_of(self.batching, self.batch_size)
         if not 0 <= self.max_bad_share <= 1:
             raise OptionError(f"max_bad_share is a share from 0 to 1, not {self.max_bad_share!r}.")
@@ -66,7 +76,8 @@ class Options:
     @classmethod
     def of(cls, holder: object, **overrides: Any) -> Self:
         """The options that an object has as attributes."""
-        return cls(**{field.name: getattr(holder, field.name) for field in fields(cls)} | overrides)
+        names = (field.name for field in fields(cls) if field.name not in overrides)
+        return cls(**{name: getattr(holder, name) for name in names}, **overrides)
 
     @property
     def uses_threads(self) -> bool:

@@ -1,9 +1,12 @@
 """Keeps one rank's workers ahead of training."""
 
 import math
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
+from dataclasses import dataclass, field
 from functools import partial
+from itertools import cycle, islice
 from typing import Any
 
 from ..plan.position import PassPosition
@@ -13,6 +16,7 @@ from .spec import Spec
 from .stats import Stats, WorkerStatus
 from .worker import Result, Task, Worker
 
+PREFETCH_FACTOR = 2
 # Cheap steps are asked for several at a time, since each message has a fixed cost.
 _SECONDS_PER_TASK = 0.008
 _BYTES_PER_TASK = 1 << 20
@@ -20,32 +24,34 @@ _MOST_PER_TASK = 32
 
 
 class Tasks:
-    """Tasks for the workers in turn, from `start` to the end of `last_pass`. Both are read as late as possible.
+    """Cuts the steps up to the end of `last_pass` into tasks. The attributes are read as late as possible.
 
     An `inline` task holds up its rank, and so every rank that waits for it. With several ranks, those end at
     multiples of a power of two, so that the ranks do their work at the same steps and not one after another.
     """
 
-    def __init__(self, data: PlannedData, inline: bool) -> None:
-        self._data, self._inline = data, inline
-        self.start: PassPosition | None = None
+    def __init__(self, data: PlannedData, inline: bool, is_alone: bool = False) -> None:
+        self._data, self._inline, self._aligns = data, inline, inline and not is_alone
         self.last_pass: float = 0
         self.steps = 1
         """In each of the next tasks."""
+        self.most_steps = _MOST_PER_TASK
         self.left_in_epoch: float = math.inf
         """Without workers, hooks see changes to the DataModule, so a task must stay within the epoch."""
 
-    def __iter__(self) -> Iterator[Task]:
-        position = self.start
-        while position is not None and position.pass_number <= self.last_pass:
-            steps, workers = self._data.schedule(position).steps, position.topology.workers
-            step, aligned = position.step, self._inline and position.topology.world_size > 1
+    def starting_at(self, position: PassPosition, rank: int, workers: Sequence[int]) -> Iterator[Task]:
+        """Each of the rank's readers has one of these workers. If it has one reader, all of them take turns at it."""
+        turns = cycle(workers)
+        while position.pass_number <= self.last_pass:
+            steps, readers = self._data.schedule(position).steps, position.topology.workers
+            step, aligned = position.step, self._aligns and position.topology.world_size > 1
             while step < steps:
                 each = int(max(min(self.steps, self.left_in_epoch), 1)) if self._inline else self.steps
                 period = 1 << (each.bit_length() - 1)
-                end = min(step + (period - step % period if aligned else each * workers), steps)
-                for first in range(step, min(step + workers, end)):
-                    yield Task(position.at(first), len(range(first, end, workers)))
+                end = min(step + (period - step % period if aligned else each * readers), steps)
+                for first in range(step, min(step + readers, end)):
+                    worker = next(turns) if readers == 1 else workers[first % readers]
+                    yield Task(position.at(first), len(range(first, end, readers)), rank, worker)
                 step = end
             position = position.next_pass()
 
@@ -53,73 +59,108 @@ class Tasks:
         # Reading comes in bursts, a window at a time, and says nothing of the next task.
         seconds = result.seconds.total() - result.longest_read
         share = max(seconds / _SECONDS_PER_TASK, result.size / _BYTES_PER_TASK, 0.5)
-        self.steps = max(min(int(result.task.steps / share), _MOST_PER_TASK), 1)
+        self.steps = max(min(int(result.task.steps / share), self.most_steps), 1)
+
+
+@dataclass
+class _Queue:
+    """The coming steps of one rank of the plan."""
+
+    tasks: Iterator[Task]
+    expected: PassPosition
+    steps: int
+    """In the phase of `expected`."""
+    awaited: deque[tuple[Task, Callable[[], Result]]] = field(default_factory=deque)
+    ready: dict[tuple[int, int], Any] = field(default_factory=dict)
 
 
 class Prefetcher:
     """Gives the output of any step. Asked for one out of turn, it has the workers start again from there."""
 
-    def __init__(self, spec: Spec, stats: Stats) -> None:
+    def __init__(self, spec: Spec, stats: Stats, ranks: Sequence[int]) -> None:
+        """`ranks` are those of the plan that this process reads for."""
         options = spec.worker_options
         self._spec, self._stats = spec, stats
-        stats.status = WorkerStatus(spec.topology.workers, options.num_workers > 0 and not options.uses_threads)
-        self.tasks = Tasks(spec.data, inline=not options.num_workers)
-        self.executor = make_executor(partial(Worker, spec, spec.reading_rank or 0, stats.status), options, self.tasks)
-        self._results: Iterator[Result] = iter(())
-        self._ready: dict[tuple[int, int], Any] = {}
-        self._expected: PassPosition | None = None
-        self._steps = 0
+        each = max(options.num_workers // max(len(ranks), 1), 1)
+        count = max(min(options.num_workers, each * len(ranks)), 1)
+        self._workers = {rank: [(n * each + k) % count for k in range(each)] for n, rank in enumerate(ranks)}
+        # With `batching`, a rank takes a whole pool at once, so each needs as much ready as if it were the only one.
+        shares = count if options.batching else each
+        self._ahead = (options.prefetch_factor or PREFETCH_FACTOR) * shares if options.num_workers else 0
+        stats.status = WorkerStatus(count, options.num_workers > 0 and not options.uses_threads)
+        self.tasks = Tasks(spec.data, inline=not options.num_workers, is_alone=spec.world_size == 1)
+        if len(ranks) > 1 and not options.num_workers:
+            # The batches of all ranks wait side by side, and would leave the CPU's cache.
+            self.tasks.most_steps //= 2
+        self.executor = make_executor(partial(Worker, spec, stats.status), options, count, self._ahead * len(ranks))
+        self._queues: dict[int, _Queue] = {}
 
     def steps(self, position: PassPosition) -> int:
         return self._spec.data.schedule(position).steps
 
-    def get(self, position: PassPosition) -> Any:
-        self._stats.waiting_for = position.step % position.topology.workers
-        if position != self._expected:
-            self._restart(position)
-        key = position.pass_number, position.step
+    def expect(self, position: PassPosition, rank: int) -> None:
+        if rank not in self._queues and position.step < self.steps(position):
+            try:
+                self._submit(self._restart(position, rank), self._ahead)
+            except BaseException:
+                self.close()
+                raise
+
+    def get(self, position: PassPosition, rank: int) -> Any:
+        key, queue = (position.pass_number, position.step), self._queues.get(rank)
         try:
-            while key not in self._ready:
-                result = next(self._results, None)
-                if result is None:
-                    self._restart(position)
-                else:
-                    self._accept(result)
-            output = self._ready.pop(key)
+            if queue is None or position != queue.expected:
+                queue = self._restart(position, rank)
+            while key not in queue.ready:
+                if not self._receive(queue):
+                    queue = self._restart(position, rank)
+            output = queue.ready.pop(key)
             if isinstance(output, Exception):
                 raise output
         except BaseException:
             self.close()
             raise
-        self._stats.waiting_for = None
-        self._expected = position.at(position.step + 1)
-        if self._expected.step == self._steps:
-            self._expected = position.next_pass()
-            self._steps = self.steps(self._expected)
+        queue.expected = position.at(position.step + 1)
+        if queue.expected.step == queue.steps:
+            queue.expected = position.next_pass()
+            queue.steps = self.steps(queue.expected)
         return output
 
-    def read_again(self, position: PassPosition, rank: int, steps: list[int]) -> list[Any]:
-        with closing(Worker(self._spec, rank)) as worker:
-            return [worker.output_at(position.at(step)) for step in steps]
+    def read_again(self, position: PassPosition, rank: int, steps: list[int]) -> Iterator[Any]:
+        with closing(Worker(self._spec)) as worker:
+            for step in steps:
+                yield worker.output_at(position.at(step), rank)
 
     def spent(self, stage: str, seconds: float) -> None:
         self._stats.seconds[stage] += seconds
 
     def close(self) -> None:
-        self._results, self._expected = iter(()), None
-        self._ready.clear()
+        self._queues.clear()
         self.executor.close()
 
-    def _restart(self, position: PassPosition) -> None:
-        self._ready.clear()
-        self._steps = self.steps(position)
-        self.tasks.start, self.tasks.steps = position, 1
-        self.tasks.last_pass = max(self.tasks.last_pass, position.pass_number)
-        self._results = self.executor.start()
+    def _restart(self, position: PassPosition, rank: int) -> _Queue:
+        self.tasks.steps, self.tasks.last_pass = 1, max(self.tasks.last_pass, position.pass_number)
+        tasks = self.tasks.starting_at(position, rank, self._workers[rank])
+        queue = self._queues[rank] = _Queue(tasks, position, self.steps(position))
+        return queue
 
-    def _accept(self, result: Result) -> None:
+    def _submit(self, queue: _Queue, ahead: int) -> None:
+        for task in islice(queue.tasks, ahead - len(queue.awaited)):
+            queue.awaited.append((task, self.executor.submit(task)))
+
+    def _receive(self, queue: _Queue) -> bool:
+        """False if no task is left."""
+        self._submit(queue, max(self._ahead, 1))
+        if not queue.awaited:
+            return False
+        task, wait = queue.awaited.popleft()
+        self._stats.waiting_for = task.worker
+        result = wait()
+        self._stats.waiting_for = None
+        self._submit(queue, self._ahead)
         self.tasks.adapt(result)
         self._stats.seconds.update(result.seconds)
-        position = result.task.position
+        position = task.position
         for turn, output in enumerate([*result.outputs, *([result.error] if result.error else [])]):
-            self._ready[position.pass_number, position.step + turn * position.topology.workers] = output
+            queue.ready[position.pass_number, position.step + turn * position.topology.workers] = output
+        return True

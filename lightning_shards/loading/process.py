@@ -10,7 +10,10 @@ import pickle
 import signal
 import threading
 import time
+from collections import deque
+from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from multiprocessing.connection import Connection
 from multiprocessing.reduction import ForkingPickler
 from queue import SimpleQueue
@@ -35,6 +38,8 @@ _SIGNALS_FOR_THE_RANK = "SIGINT", "SIGTERM", "SIGUSR1", "SIGUSR2", "SIGHUP"
 class WorkerProcess:
     def __init__(self, context: Any, worker: Worker, ring: Ring, number: int, count: int) -> None:
         """Starts worker `number` of `count`."""
+        self._ring = ring
+        self._awaited: deque[tuple[int | None, list[Result]]] = deque()
         its_tasks, self._tasks = context.Pipe(duplex=False)
         self._results, its_results = context.Pipe(duplex=False)
         arguments = worker, ring, number, count, os.getpid(), its_tasks, its_results
@@ -51,11 +56,23 @@ class WorkerProcess:
             its_tasks.close()
             its_results.close()
 
-    def send(self, number: int, task: Task) -> None:
-        with suppress(OSError):  # `receive` says what has happened.
-            self._tasks.send((number, task))
+    def submit(self, task: Task) -> Callable[[], Result]:
+        """Call the answer to wait for the result."""
+        slot, received = self._ring.lend(), list[Result]()
+        self._awaited.append((slot, received))
+        with suppress(OSError):  # `_receive` says what has happened.
+            self._tasks.send((slot, task))
+        return partial(self._wait_for, received)
 
-    def receive(self) -> Result:
+    def _wait_for(self, received: list[Result]) -> Result:
+        while not received:
+            result = self._receive()
+            slot, its = self._awaited.popleft()
+            self._ring.take_back(slot)
+            its.append(result)
+        return received.pop()
+
+    def _receive(self) -> Result:
         try:
             message = self._results.recv()
         except (EOFError, OSError):
@@ -114,9 +131,10 @@ def _work(
     todo, done, ended = SimpleQueue[Any](), SimpleQueue[Any](), threading.Event()
     threading.Thread(target=_take_tasks, args=(tasks, todo, ended, rank), daemon=True).start()
     threading.Thread(target=_send_results, args=(done, results), daemon=True).start()
-    while (numbered := todo.get()) and not ended.is_set():
-        message = pack_result(worker.run(numbered[1]))
-        message.body = ring.put(numbered[0], message.body)
+    while (job := todo.get()) and not ended.is_set():
+        slot, task = job
+        message = pack_result(worker.run(task))
+        message.body = ring.put(slot, message.body)
         done.put(ForkingPickler.dumps(message))
         del message
 
@@ -129,12 +147,12 @@ def _take_tasks(tasks: Connection, todo: SimpleQueue[Any], ended: threading.Even
             while not tasks.poll(_LOOK_FOR_RANK_EVERY):
                 if not process.is_running() or process.status() == psutil.STATUS_ZOMBIE:
                     os._exit(1)
-            if (numbered := tasks.recv()) is None:
+            if (job := tasks.recv()) is None:
                 ended.set()
                 todo.put(None)
                 time.sleep(2 * _SECONDS_TO_END)
                 break
-            todo.put(numbered)
+            todo.put(job)
     os._exit(1)
 
 

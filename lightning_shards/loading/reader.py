@@ -30,6 +30,9 @@ class Reader(Protocol):
     def read(self, count: int, plan_index: int) -> list[Chunk]:
         """The next records, of which the first has this plan index. A chunk is of one window of one source."""
 
+    def skip(self, count: int) -> None:
+        """Passes over the next records, and reads as few of them as it can."""
+
     def close(self) -> None: ...
 
 
@@ -66,11 +69,14 @@ class WindowReader:
         chunks = []
         end = plan_index + count
         while plan_index < end:
-            if self._at == len(self._window.ids):
+            if self._at >= len(self._window.ids):
                 self._advance()
             chunks.append(self._take(end - plan_index, plan_index))
             plan_index += len(chunks[-1].ids)
         return chunks
+
+    def skip(self, count: int) -> None:
+        self._at += count
 
     def close(self) -> None:
         if self._ahead is not None:
@@ -88,7 +94,7 @@ class WindowReader:
         return Chunk(rows, window.ids[start:stop] + source.first_id, indexes, self._part, source)
 
     def _advance(self) -> None:
-        self._window, self._at = _NO_WINDOW, 0
+        self._window, self._at = _NO_WINDOW, self._at - len(self._window.ids)
         self._window = self._next_window()
         if self._blocks.has_threads and self._upcoming is not None:
             # Only the reading goes to a thread. The many short calls of the rest would fight for the interpreter lock.
@@ -98,6 +104,11 @@ class WindowReader:
 
     def _next_window(self) -> Window:
         (wanted, ahead), self._ahead = self._ahead or (self._pop_wanted(), None), None
+        while self._at >= len(wanted.ids):
+            if ahead is not None:
+                ahead.exception()
+            self._at -= len(wanted.ids)
+            wanted, ahead = self._pop_wanted(), None
         if self._source.index.random_access:
             return Window(Records(wanted.ids.tolist()), wanted.order, wanted.ids)
         loaded = ahead.result() if ahead else self._load(wanted)

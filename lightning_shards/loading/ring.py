@@ -19,19 +19,26 @@ _NUMBERS = count()
 
 
 class Ring:
-    """Task number `n` has slot `n % slots`, so there must be more slots than tasks in flight."""
+    """The rank lends a slot to each task, until it has received the result."""
 
     def __init__(self, slots: int) -> None:
-        self._slots, self._number = slots, next(_NUMBERS)
+        self._free, self._number = list(range(slots)), next(_NUMBERS)
         self._memory: mmap.mmap | None = None
         with suppress(OSError):  # The pipe works too.
             self._memory = _RINGS[self._number] = mmap.mmap(-1, slots * _SLOT_BYTES)
 
-    def put(self, task_number: int, data: bytes) -> Any:
+    def lend(self) -> int | None:
+        return self._free.pop() if self._free else None
+
+    def take_back(self, slot: int | None) -> None:
+        if slot is not None:
+            self._free.append(slot)
+
+    def put(self, slot: int | None, data: bytes) -> Any:
         """In a worker. Pickled, the result comes out in the rank as `data`."""
-        if self._memory is None or not _WORTH_IT <= len(data) <= _SLOT_BYTES:
+        if self._memory is None or slot is None or not _WORTH_IT <= len(data) <= _SLOT_BYTES:
             return data
-        start = task_number % self._slots * _SLOT_BYTES
+        start = slot * _SLOT_BYTES
         self._memory[start : start + len(data)] = data
         return _InRing(self._number, start, start + len(data))
 

@@ -1,25 +1,29 @@
 """Everything that decides one rank's batches. The plan, the stages and the batcher are chosen here, and only here."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from ..batching.batcher import Batcher, Collator, Workers
+from ..batching.batcher import Batcher, Collator, Turns, Workers
 from ..batching.planned import PlannedBatcher
 from ..batching.policy import policy_of
-from ..batching.rank_group import RankGroup
+from ..batching.rank_group import RankGroup, SingleRank
 from ..batching.sequences import default_sample_length
 from ..batching.synced import SyncedBatcher, SyncSettings
 from ..checks import check_count
 from ..errors import OptionError
 from ..plan.position import PassPosition
 from ..plan.schedule import Schedule, Topology
+from ..sources.arrivals import keys_of
 from ..sources.detect import Data
 from ..sources.holdout import Side
+from ..sources.indexed import IndexedSource
+from .history import History, parts_of
 from .hooks import Hooks
 from .options import Options
+from .planned.changed import PlannedAfterChanges
 from .planned.data import PlannedData
 from .planned.opening import Opened, knows_its_length, open_data, plan_data
 from .stages.decode import Decode, to_batch, to_columns, to_records
@@ -60,6 +64,8 @@ class Spec:
     estimates: Estimates = Estimates()  # noqa: RUF009 - it is immutable
     epoch_steps: int | None = None
     """After a resume with another accumulation, this stands in for `steps_per_epoch`."""
+    history: History | None = None
+    """If the data has changed during the run."""
 
     def __post_init__(self) -> None:
         check_count("world_size", self.world_size, 1)
@@ -68,6 +74,11 @@ class Spec:
             raise OptionError(f"rank={self.rank} does not exist with world_size={self.world_size}. Ranks count from 0.")
         for name in "rank", "world_size", "seed":
             object.__setattr__(self, name, int(getattr(self, name)))
+        if (ranks := self.batch_ranks) % self.world_size:
+            sizes = ", ".join(str(size) for size in range(1, ranks + 1) if not ranks % size)
+            raise OptionError(
+                f"canonical_ranks={ranks} cannot be shared evenly among {self.world_size} ranks. It can among {sizes}."
+            )
 
     def with_seed(self, seed: int) -> "Spec":
         return self if seed == self.seed else replace(self, given=self.opened, seed=seed)
@@ -78,6 +89,9 @@ class Spec:
 
     def with_epoch_steps(self, steps: int | None) -> "Spec":
         return self if steps is None else replace(self, given=self.opened, epoch_steps=steps)
+
+    def with_history(self, history: History | None) -> "Spec":
+        return self if history == self.history else replace(self, given=self.opened, history=history)
 
     # The plan.
 
@@ -94,7 +108,17 @@ class Spec:
     def _data(self) -> PlannedData:
         # Ranks that agree on each step drop what is left at the end, which the plan cannot foresee.
         planned = replace(self.options, drop_last=False) if self.synced else self.options
-        return plan_data(self.opened, planned, self.hooks.split, self.seed, self.estimates.lengths)
+        data = plan_data(self.opened, planned, self.hooks.split, self.seed, self.estimates.lengths)
+        if self.history is None:
+            return data
+        assert isinstance(self.opened, IndexedSource)
+        return PlannedAfterChanges(data, self.opened, planned, self.seed, self.history)
+
+    @cached_property
+    def file_keys(self) -> dict[str, str | None]:
+        """By part."""
+        assert isinstance(self.opened, IndexedSource)
+        return {name: keys_of(part) for name, part in parts_of(self.opened).items()}
 
     @property
     def drops_everything(self) -> bool:
@@ -105,7 +129,7 @@ class Spec:
     def check_has_a_step(self) -> None:
         if self.drops_everything:
             raise OptionError(
-                f"drop_last=True leaves no step: {self._data.records:,} records cannot fill {self.world_size} x "
+                f"drop_last=True leaves no step: {self._data.records:,} records cannot fill {self.batch_ranks} x "
                 f"{self.options.batch_size} (ranks x batch_size). Lower batch_size, or turn drop_last off."
             )
 
@@ -115,6 +139,8 @@ class Spec:
         options, records = self.options, self.options.batch_size
         if options.batching:
             records = _RECORDS_PER_STEP_IN_BULK if self.hooks.transform_batch else _RECORDS_PER_STEP
+        if options.canonical_ranks:
+            return Topology(options.canonical_ranks, 1, records)
         return Topology(1 if self.dispatches else self.world_size, max(options.num_workers, 1), records)
 
     @property
@@ -122,9 +148,14 @@ class Spec:
         return self.options.sharding == "dispatch" and self.world_size > 1
 
     @property
-    def reading_rank(self) -> int | None:
-        """This rank's number in the plan, or None if it reads nothing."""
-        return self.rank if self.rank < self.topology.world_size else None
+    def batch_ranks(self) -> int:
+        """The number of batches in a step of the plan."""
+        return self.options.canonical_ranks or self.world_size
+
+    @property
+    def turns(self) -> int:
+        """How many of those each rank gets."""
+        return self.batch_ranks // self.world_size
 
     # The number of steps.
 
@@ -138,7 +169,7 @@ class Spec:
     def steps(self) -> int | None:
         """The number of batches that each rank gets in a whole pass, if that is known."""
         records = self.data.records
-        return self.schedule(records).steps if records is not None and self.has_length else None
+        return self.steps_for(records) if records is not None and self.has_length else None
 
     @property
     def estimates_steps(self) -> bool:
@@ -151,10 +182,10 @@ class Spec:
         given, rows = self.options.steps_per_epoch, self.estimates.rows
         if self.estimates_steps:
             return self.epoch_steps or (rows and max(self.steps_for(rows), 1))
-        return (self.epoch_steps or given) if isinstance(given, int) else None
+        return (self.epoch_steps or given * self.turns) if isinstance(given, int) else None
 
     def steps_for(self, rows: int) -> int:
-        return self.schedule(rows).steps
+        return self.schedule(rows).steps * self.turns
 
     def length(self) -> int:
         if self.steps is None:
@@ -167,11 +198,11 @@ class Spec:
             return None
         if self.dispatches:
             return self.schedule(self.data.plan.left_after((*position.past, position.as_past()))).steps
-        return self.data.schedule(position).steps - position.step
+        return (self.data.schedule(position).steps - position.step) * self.turns - position.played // self.world_size
 
     def schedule(self, records: int) -> Schedule:
         """Of the batches that so many records make."""
-        return Schedule(records, Topology(self.world_size, 1, self.options.batch_size), self.options.drop_last)
+        return Schedule(records, Topology(self.batch_ranks, 1, self.options.batch_size), self.options.drop_last)
 
     # The stages.
 
@@ -240,15 +271,26 @@ class Spec:
         """Samples that a rank has yet to collate are not worth pinning."""
         return replace(self.options, pin_memory=False) if self.synced else self.options
 
-    def batcher(self, workers: Workers, find_group: Callable[[], RankGroup | None]) -> Batcher:
-        """`find_group` may be a collective, and is called only if the ranks have to agree."""
+    def batcher(
+        self, workers_for: Callable[[Sequence[int]], Workers], find_group: Callable[[], RankGroup | None]
+    ) -> Batcher:
+        """`workers_for` takes the plan's ranks to read for. `find_group` may be a collective."""
+        options, turns = self.options, Turns(self.rank, self.world_size, self.batch_ranks)
         if not self.synced:
-            return PlannedBatcher(workers)
-        options, group = self.options, find_group()
-        if group is None and self.dispatches:
+            return PlannedBatcher(workers_for(turns.mine), turns)
+        reads_as: dict[int, int | None]
+        if group := find_group():
+            reads_as = {rank: rank if rank < self.topology.world_size else None for rank in turns.mine}
+        elif self.dispatches:
             raise OptionError('sharding="dispatch" needs the process group of its ranks, and there is none.')
+        elif options.canonical_ranks:
+            # A replay. This rank's batches depend on those of all others.
+            reads_as = {rank: rank for rank in range(turns.ranks)}
+        else:
+            turns, reads_as = Turns(0, 1, 1), {0: self.rank}
         settings = SyncSettings(
-            rank=self.reading_rank,
+            turns=turns,
+            reads_as=reads_as,
             seed=self.seed,
             records=self.data.records,
             shuffle=options.shuffle,
@@ -257,4 +299,5 @@ class Spec:
             seeds_collate=self.hooks.collate is not None and options.worker_type != "thread",
             pins=options.pins,
         )
-        return SyncedBatcher(workers, self.collator, settings, group)
+        workers = workers_for([rank for rank in reads_as.values() if rank is not None])
+        return SyncedBatcher(workers, self.collator, settings, group or SingleRank())

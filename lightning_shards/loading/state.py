@@ -1,18 +1,14 @@
 """A position in the data as plain values, for checkpoints. docs/resume.md describes the format."""
 
 import copy
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import astuple
 from typing import Any, NamedTuple
 
 from ..errors import START_AFRESH, ResumeError
-from ..plan.pieces import Item
-from ..plan.position import BufferState, PassPosition, PastPhase
+from ..plan.position import PassPosition
 from ..plan.schedule import Topology
-from ..sources.doubts import files_of
-from ..sources.listing_doubts import why_fewer_files
-from .estimates import with_saved_estimates
-from .planned.opening import OnRankZero
+from .position_values import dump_buffer, dump_phase, has_text, load_buffer, load_phase
 from .spec import Spec
 
 FORMAT_KEY = "lightning_shards_format"
@@ -28,48 +24,37 @@ class EpochPosition(NamedTuple):
 
 def dump_state(spec: Spec, at: EpochPosition) -> dict[str, Any]:
     position = at.position
-    estimates = {name: value for name, value in spec.estimates._asdict().items() if value is not None}
     state = {
-        # The lowest that will do, so that an earlier release can resume what it could have run.
-        FORMAT_KEY: 2 if spec.collator.policy.splits or estimates else 1,
+        FORMAT_KEY: 1,
         "seed": spec.seed,
         "options": order_options(spec),
         "data": spec.data.fingerprint(),
         "epoch": at.epoch,
         "done": at.done,
         "pass": position.pass_number,
-        "past": list(map(_dump_phase, position.past)),
+        "past": list(map(dump_phase, position.past)),
         "topology": list(astuple(position.topology)),
         "step": position.step,
         **spec.data.position_details(position),
     }
-    if estimates:
+    if estimates := {name: value for name, value in spec.estimates._asdict().items() if value is not None}:
         state["estimates"] = copy.deepcopy(estimates)
+    if spec.history and spec.history.holds_in(position.pass_number):
+        state["history"] = spec.history.dump()
+    elif spec.options.continues:
+        state["files"] = dict(spec.file_keys)
+    if spec.options.canonical_ranks:
+        state["canonical"] = {"world_size": spec.world_size, "played": position.played, "turn": position.turn}
     if position.buffers:
-        state["batching"] = _batching(spec)
-        state["holdings"] = [
-            [
-                held.steps_read,
-                [list(map(_lists, group)) for group in held.queue],
-                _lists(held.unbatched),
-                held.exhausted,
-            ]
-            for held in position.buffers
-        ]
+        state["batching"] = batching_of(spec)
+        state["holdings"] = [dump_buffer(held, whole_packs=position.played > 0) for held in position.buffers]
+        if len(position.buffers) < spec.batch_ranks:
+            state["only_rank"] = spec.rank
+    # The lowest format that will do, so that an earlier release can resume what it could have run.
+    is_short = has_text([*state["past"], *state.get("holdings", ())])
+    if is_short or spec.collator.policy.splits or state.keys() & {"estimates", "canonical", "history"}:
+        state[FORMAT_KEY] = 2
     return state
-
-
-def _dump_phase(phase: PastPhase) -> list[Any]:
-    begun = [_lists(phase.begun)] if phase.begun else []
-    return [list(astuple(phase.topology)), list(phase.steps), list(phase.unused), *begun]
-
-
-def _lists(items: Iterable[Item]) -> list[Any]:
-    return [list(item) if isinstance(item, tuple) else item for item in items]
-
-
-def _tuples(value: Any) -> Any:
-    return tuple(map(_tuples, value)) if isinstance(value, list | tuple) else value
 
 
 def order_options(spec: Spec) -> dict[str, Any]:
@@ -86,53 +71,20 @@ def check_format(state: Mapping[str, Any]) -> None:
         )
 
 
-def load_state(spec: Spec, state: Mapping[str, Any]) -> tuple[Spec, EpochPosition]:
-    """The spec with the saved seed and estimates, and the saved position on the saved topology."""
+def saved_position(state: Mapping[str, Any]) -> EpochPosition:
     check_format(state)
-    _compare_data(state["data"], spec)
-    _compare("An option that defines the order", state["options"], order_options(spec))
-    if spec.options.seed is not None:
-        _compare("The seed", {"seed": state["seed"]}, {"seed": spec.options.seed})
-    past = tuple(PastPhase(Topology(*topology), *rest) for topology, *rest in _tuples(state["past"]))
-    buffers = tuple(BufferState(*held) for held in _tuples(state.get("holdings", ())))
+    past = tuple(map(load_phase, state["past"]))
+    buffers = tuple(load_buffer(held, state["batching"][0]) for held in state.get("holdings", ()))
     position = PassPosition(state["pass"], Topology(*state["topology"]), state["step"], past, buffers)
-    spec = with_saved_estimates(spec.with_seed(state["seed"]), state.get("estimates", {}))
-    return spec, EpochPosition(state["epoch"], state["done"], position)
+    if within := state.get("canonical"):
+        position = position.within(within["played"], buffers, within["turn"])
+    return EpochPosition(state["epoch"], state["done"], position)
 
 
-def forms_batches_alike(state: Mapping[str, Any], spec: Spec) -> bool:
-    """Whether the batches that a state's ranks had formed are still good."""
-    return state.get("batching") == (_batching(spec) if spec.synced else None)
-
-
-def _batching(spec: Spec) -> list[Any]:
+def batching_of(spec: Spec) -> list[Any]:
     batching, policy = spec.options.batching, spec.collator.policy
     return [
         policy.batch_size,
         *([type(batching).__name__, int(policy.longest or 0), batching.too_long] if batching else []),
         *([] if policy.separator is None else [policy.separator]),
     ]
-
-
-def _compare_data(saved: Any, spec: Spec) -> None:
-    now = spec.data.fingerprint()
-    try:
-        _compare("The data", saved, now)
-    except ResumeError as error:
-        files = [] if isinstance(spec.opened, OnRankZero) else files_of(spec.opened)
-        if reason := why_fewer_files(files, saved, now):
-            raise ResumeError(f"{error} {reason}") from None
-        raise
-
-
-def _compare(what: str, saved: Mapping[str, Any], now: Mapping[str, Any]) -> None:
-    changes = [
-        f"{name} was {saved.get(name)!r} and is {now.get(name)!r}"
-        for name in {**saved, **now}
-        if saved.get(name) != now.get(name)
-    ]
-    if changes:
-        raise ResumeError(
-            f"{what} has changed since the checkpoint ({'; '.join(changes)}), so its place in the data no longer "
-            f"holds. Undo the change to resume exactly. {START_AFRESH}"
-        )

@@ -2,7 +2,7 @@
 
 import math
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import islice
 from typing import Any
 
@@ -14,8 +14,9 @@ from ..plan.hashing import Ints
 from ..plan.position import PassPosition
 from .estimates import with_estimates
 from .prefetcher import Prefetcher
+from .resume import resumed
 from .spec import Spec
-from .state import EpochPosition, dump_state, forms_batches_alike, load_state
+from .state import EpochPosition, saved_position
 from .stats import Stats
 
 _REMEMBERED_IDS = 1 << 20
@@ -48,12 +49,18 @@ class BatchStream:
         return max(per_epoch - at.done, 0) if per_epoch else self.spec.steps_left(at.position)
 
     def fresh_pass(self, epoch: int) -> EpochPosition:
+        history = self.spec.history
+        if history and (self.spec.steps_per_epoch or (epoch, 0) < history.versions[-1].start):
+            raise OptionError(
+                f"The data has changed in this run, so where epoch {epoch} starts cannot be worked out. Go through the "
+                "epochs in order, or load a state of that epoch."
+            )
         return EpochPosition(epoch, 0, PassPosition(epoch, self.spec.topology))
 
     def start_of(self, epoch: int) -> EpochPosition:
         check_count("epoch", epoch, 0)
         epoch, per_epoch = int(epoch), self.spec.steps_per_epoch
-        if not per_epoch or not epoch:
+        if not per_epoch or not epoch or self.spec.history:
             return self.fresh_pass(epoch)
         if self.spec.synced:
             raise OptionError(
@@ -61,7 +68,7 @@ class BatchStream:
                 "Go through the epochs in order from 0, or load a state."
             )
         pass_number, step = divmod(epoch * per_epoch, self.spec.length())
-        return EpochPosition(epoch, 0, PassPosition(pass_number, self.spec.topology, step))
+        return EpochPosition(epoch, 0, PassPosition(pass_number, self.spec.topology, step // self.spec.turns))
 
     def next_epoch(self, at: EpochPosition) -> EpochPosition:
         carries_on = self.spec.steps_per_epoch
@@ -87,27 +94,13 @@ class BatchStream:
         if not options.persistent_workers:
             self._stop_workers()
 
-    def state_at(self, at: EpochPosition) -> dict[str, Any]:
-        state = dump_state(self.spec, at)
-        alone = 0 < len(at.position.buffers) < self.spec.topology.world_size
-        return {**state, "only_rank": self.spec.rank} if alone else state
-
-    def load(self, state: Mapping[str, Any]) -> EpochPosition:
-        """Takes the state's seed, and gives its position on this topology."""
+    def load(self, state: Mapping[str, Any], next_epoch: bool = False) -> EpochPosition:
+        """Takes the state's seed, and gives its position on this topology, or that of the epoch after it."""
         self.close()
-        spec, at = load_state(self.spec, state)
-        if spec is not self.spec:
-            self.spec, self._prefetcher = spec, None
-        position = at.position
-        same = position.topology == spec.topology and forms_batches_alike(state, spec)
-        # Under dispatch the readers stay the same, but the last batches were cut for the old number of ranks.
-        same &= "only_rank" in state or len(position.buffers) in (0, spec.world_size)
-        if "only_rank" in state and not (same and state["only_rank"] == spec.rank):
-            raise ResumeError(
-                f"This state was taken without a process group, so it knows how far rank {state['only_rank']} got and "
-                "nothing of the others. It resumes only that rank, on the same topology and with the same batching."
-            )
-        return at if same else at._replace(position=position.new_phase(spec.topology))
+        at = saved_position(state)
+        self.spec, at = resumed(self.spec, state, self.next_epoch(at) if next_epoch else at)
+        self._prefetcher = None
+        return at
 
     def worker_pids(self) -> list[int]:
         return self._prefetcher.executor.pids() if self._prefetcher else []
@@ -129,20 +122,24 @@ class BatchStream:
                 'This pass has trained on the start of some documents, and only Packing(..., too_long="split") can '
                 f"give the rest of them. Keep that until the pass ends. {START_AFRESH}"
             )
-        prefetcher = self._prefetcher = self._prefetcher or Prefetcher(spec, self.stats)
-        batcher = self._batcher = self._batcher or spec.batcher(prefetcher, lambda: self.find_group(self))
-        tasks = prefetcher.tasks
-        tasks.left_in_epoch = math.inf if count is None else count
+        batcher = self._batcher = self._batcher or spec.batcher(self._workers_for, lambda: self.find_group(self))
+        assert self._prefetcher is not None
+        tasks, share = self._prefetcher.tasks, 1 / spec.turns
+        tasks.left_in_epoch = math.inf if count is None else count * share
         while True:
             ahead = self.expects_more and options.persistent_workers and spec.hooks.split == "train"
             tasks.last_pass = math.inf if spec.steps_per_epoch else position.pass_number + ahead
             for step in batcher.batches(position):
                 position = step[1]
-                tasks.left_in_epoch -= 1
+                tasks.left_in_epoch -= share
                 yield step
-            if not spec.steps_per_epoch or not (position.step or position.past):
+            if not spec.steps_per_epoch or not position.is_begun:
                 return
             position = position.next_pass()
+
+    def _workers_for(self, ranks: Sequence[int]) -> Prefetcher:
+        self._prefetcher = Prefetcher(self.spec, self.stats, ranks)
+        return self._prefetcher
 
     def _stop_workers(self) -> None:
         if self._prefetcher is not None:

@@ -98,6 +98,9 @@ def summarize(spec: Spec, training: TrainingData | None = None) -> Summary:
         )
     if options.batching:
         notes.append(("batching", f"{options.batching!r}, so the batch size is a limit"))
+    if options.canonical_ranks:
+        each = f"{spec.batch_ranks}, of which each rank plays {spec.turns}"
+        notes.append(("canonical ranks", f"{each}. Set accumulate_grad_batches={spec.turns}"))
     if spec.estimates_steps:
         notes.append(("epoch", f"{spec.steps_per_epoch:,} steps, which is the estimate for a pass"))
     elif spec.steps_per_epoch:
@@ -106,7 +109,7 @@ def summarize(spec: Spec, training: TrainingData | None = None) -> Summary:
     return Summary(
         split=f"{split} ({split.name})" if split.name else str(split),
         records=data.records,
-        steps=schedule.steps if schedule else None,
+        steps=spec.steps if schedule else None,
         world_size=spec.world_size,
         batch_size=options.batch_size,
         global_batch_size=spec.world_size * options.batch_size,

@@ -1,7 +1,7 @@
 """One worker's work: it reads a step, runs the stages, and hands the result to the batcher's half in the worker."""
 
 from collections import Counter
-from contextlib import nullcontext
+from contextlib import closing, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import accumulate, groupby, pairwise
@@ -18,17 +18,24 @@ from ..plan.position import PassPosition, plan_index_of
 from ..sources.chunk import Chunk, concat_chunks
 from ..sources.indexed import IndexedSource
 from ..torch_internals import pin_memory
+from .planned.data import PlannedData
 from .reader import Reader
 from .spec import Spec
 from .stages.runner import Skips, run_stages
 from .stats import Seconds, WorkerStatus, decoding_status, set_status_writer
 
+# Records. Skipping costs the planning of each window on the way.
+_MOST_SKIPPED = 1 << 22
+
 
 class Task(NamedTuple):
-    """Asks for the step at a position, and for the same worker's next `steps - 1`."""
+    """Asks for a rank's step at a position, and for the same reader's next `steps - 1`."""
 
     position: PassPosition
     steps: int
+    rank: int
+    """In the plan."""
+    worker: int = 0
 
 
 @dataclass
@@ -50,33 +57,68 @@ class Result:
         return self
 
 
-class Worker:
-    """Gives the same output for a position whatever came before, but is fast when tasks follow each other."""
+class _StepReader:
+    """Reads the steps of one reader of the plan, in ascending order."""
 
-    def __init__(self, spec: Spec, rank: int, status: WorkerStatus | None = None) -> None:
-        self._spec, self._rank, self._status = spec, rank, status
+    def __init__(self, data: PlannedData, start: PassPosition, rank: int) -> None:
+        self._data, self.start, self.rank = data, start, rank
+        self.schedule = data.schedule(start)
+        self._next_step = start.step
+        self._reader: Reader | None = None
+
+    @property
+    def ended(self) -> bool:
+        return self._reader is not None and self._reader.ended
+
+    def reaches(self, position: PassPosition) -> bool:
+        """Whether going on to that step is possible, and cheaper than starting there."""
+        steps, rest = divmod(position.step - self._next_step, position.topology.workers)
+        near = 0 <= steps * position.topology.batch_size <= _MOST_SKIPPED
+        return near and not rest and position.at(self.start.step) == self.start
+
+    def read(self, steps: range, count: int) -> list[Chunk]:
+        """The `count` records of these steps."""
+        topology = self.start.topology
+        if self._reader is None:
+            self._reader = self._data.reader(self.start.at(steps.start), self.rank)
+        elif steps.start > self._next_step:
+            between = self.schedule.taken(steps.start) - self.schedule.taken(self._next_step)
+            self._reader.skip(int(between[topology.reader(self.rank, steps.start)]))
+        self._next_step = steps[-1] + topology.workers
+        return self._reader.read(count, plan_index_of(topology, self.rank, steps.start, 0))
+
+    def close(self) -> None:
+        if self._reader is not None:
+            self._reader.close()
+
+
+class Worker:
+    """Gives the same output for a task whatever came before, but is fast when a rank's tasks follow each other."""
+
+    def __init__(self, spec: Spec, status: WorkerStatus | None = None) -> None:
+        self._spec, self._status = spec, status
         self._seeds, self._joins, self._pads = spec.seeds_steps, spec.joins_windows, not spec.synced
         self._stages, self._skips, self._finish = spec.stages, spec.skips, spec.batcher_type.in_worker
         self._at_once = spec.steps_at_once
-        self._reader: Reader | None = None
-        self._expected: PassPosition | None = None
+        self._readers: dict[int, _StepReader] = {}
 
     def run(self, task: Task) -> Result:
         result, position, stride = Result(task), task.position, task.position.topology.workers
         self._result, self._clock = result, perf_counter()
         self._decoding: IndexedSource | None = None
-        self._write_status = partial(self._status.write, position.step % stride) if self._status else lambda text: None
+        self._write_status = partial(self._status.write, task.worker) if self._status else lambda text: None
         set_status_writer(self._write_status)
         try:
-            if position != self._expected:
-                self.close()
-                self._schedule = self._spec.data.schedule(position)
+            if task.rank in self._readers and not self._readers[task.rank].reaches(position):
+                self._readers.pop(task.rank).close()
+            if task.rank not in self._readers:
+                self._readers[task.rank] = _StepReader(self._spec.data, position, task.rank)
+            reader = self._readers[task.rank]
             steps = range(position.step, position.step + task.steps * stride, stride)
             for first in range(0, task.steps, self._at_once):
-                self._steps(position, steps[first : first + self._at_once], result.outputs)
-            self._expected = position.at(steps.stop)
-            if steps.stop >= self._schedule.steps:
-                self.close()
+                self._steps(reader, steps[first : first + self._at_once], result.outputs)
+            if steps.stop >= reader.schedule.steps:
+                self._readers.pop(task.rank).close()
         except Exception as error:
             result.error = error
             self.close()
@@ -87,25 +129,24 @@ class Worker:
         with borrowed_generators() if self._seeds else nullcontext():
             return self.run(task)
 
-    def output_at(self, position: PassPosition) -> Any:
-        result = self.run_here(Task(position, 1))
+    def output_at(self, position: PassPosition, rank: int) -> Any:
+        result = self.run_here(Task(position, 1, rank))
         if result.error is not None:
             raise result.error
         return result.outputs[0]
 
     def close(self) -> None:
-        if self._reader is not None:
-            self._reader.close()
-        self._reader = self._expected = None
+        while self._readers:
+            self._readers.popitem()[1].close()
 
-    def _steps(self, phase: PassPosition, steps: range, outputs: list[Any]) -> None:
+    def _steps(self, reader: _StepReader, steps: range, outputs: list[Any]) -> None:
         """Reads and decodes the steps as one chunk, and then cuts that into batches."""
-        sizes = [self._schedule.size(step, self._rank) for step in steps]
+        sizes = [reader.schedule.size(step, reader.rank) for step in steps]
         if len(steps) == 1 or not all(sizes):
             for step, size in zip(steps, sizes, strict=True):
-                outputs.append(self._step(phase, step, size))
+                outputs.append(self._step(reader, step, size))
             return
-        (raw,) = self._read(phase, steps[0], sum(sizes))
+        (raw,) = self._read(reader, steps, sum(sizes))
         self._lap("read")
         skips = self._skips()
         try:
@@ -117,17 +158,16 @@ class Worker:
             outputs.append(self._finish(StepChunks([chunk], skips.counts), self._spec.collator))
         self._lap("collate")
 
-    def _step(self, phase: PassPosition, step: int, size: int) -> Any:
-        spec = self._spec
+    def _step(self, reader: _StepReader, step: int, size: int) -> Any:
+        spec, phase, steps = self._spec, reader.start, range(step, step + 1)
         if self._seeds:
-            split, place = spec.hooks.split, (phase.pass_number, len(phase.past), step, self._rank)
+            split, place = spec.hooks.split, (phase.pass_number, len(phase.past), step, reader.rank)
             seed_generators(key_of(spec.seed, split, split.name, *place))
-        chunks = self._read(phase, step, size) if size else self._padding(phase.at(step)) if self._pads else []
+        chunks = self._read(reader, steps, size) if size else self._padding(reader, steps) if self._pads else []
         self._lap("read")
         skips = self._skips()
         chunks = [done for chunk in chunks if len((done := self._through_stages(chunk, skips)).ids)]
-        ended = self._reader is not None and self._reader.ended
-        output = self._finish(StepChunks(chunks, skips.counts, not size, ended), spec.collator)
+        output = self._finish(StepChunks(chunks, skips.counts, not size, reader.ended), spec.collator)
         self._lap("collate")
         return output
 
@@ -137,21 +177,17 @@ class Worker:
             self._write_status(decoding_status(chunk.source))
         return run_stages(self._stages, chunk, skips, self._lap)
 
-    def _read(self, phase: PassPosition, step: int, size: int) -> list[Chunk]:
-        if self._reader is None:
-            self._reader = self._spec.data.reader(phase.at(step), self._rank)
-        chunks = self._reader.read(size, plan_index_of(phase.topology, self._rank, step, 0))
+    def _read(self, reader: _StepReader, steps: range, size: int) -> list[Chunk]:
+        chunks = reader.read(steps, size)
         if len(chunks) > 1 and self._joins:
             return [concat_chunks(list(some)) for _, some in groupby(chunks, attrgetter("source"))]
         return chunks
 
-    def _padding(self, position: PassPosition) -> list[Chunk]:
+    def _padding(self, own: _StepReader, steps: range) -> list[Chunk]:
         """The record of the last rank that has one at this step."""
-        rank = position.topology.world_size - self._schedule.padded - 1
-        reader = self._spec.data.reader(position, rank)
-        chunks = reader.read(1, plan_index_of(position.topology, rank, position.step, 0))
-        reader.close()
-        return chunks
+        rank = own.start.topology.world_size - own.schedule.padded - 1
+        with closing(_StepReader(self._spec.data, own.start, rank)) as reader:
+            return reader.read(steps, 1)
 
     def _lap(self, stage: str) -> None:
         """Books the time since the last call."""

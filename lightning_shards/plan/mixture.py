@@ -1,29 +1,29 @@
-"""Which part of a mixture fills each slot of a pass, and with which of its records.
+"""The plan of a mixture: `slots.py` says which part fills each slot of a pass, and `cycles.py` with which record.
 
-Part p has `counts[p]` slots in each pass, spread evenly. Its slots, counted through all passes, walk through
-its own shuffled *cycles*, so a record comes again only in the next cycle.
+A part's draws are counted through all passes, so a record comes again only in the next cycle.
 """
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
-from itertools import islice
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cache, partial
+from typing import Any
 
 import numpy as np
 
-from .hashing import Ints, key_of, permute, scramble
-from .orders import WindowOrder
-from .phases import StridePhase
-from .position import PassPosition, PastPhase, rows_by_step
-from .ranges import Ranges, find
+from .cycles import Cycles
+from .hashing import Ints, key_of
+from .position import PassPosition, PastPhase
+from .ranges import Ranges
 from .runs import ShuffledOrder
 from .schedule import Schedule, Topology
 from .shards import Shards
-from .source import Plan
+from .slots import Slots
+from .source import left_after
 
-_BATCHES_AT_ONCE = 1 << 18
-_MOST_SLABS = 64
+# So many values stay in the CPU's cache.
+_BATCHES_AT_ONCE = 1 << 14
 
-# A part and one of its cycles.
+# A part, and one of its cycles that goes to the readers in blocks.
 Segment = tuple[int, int]
 
 
@@ -38,219 +38,171 @@ def apportion(weights: Sequence[float], total: int) -> list[int]:
 
 @dataclass(frozen=True)
 class MixPlan:
-    parts: tuple[Plan, ...]
-    """Each with a seed of its own. A part that strides has one order for all readers."""
+    """Of one pass."""
+
+    pass_number: int
+    parts: tuple[Cycles | None, ...]
+    """Each with a seed of its own. None for a part that is not at hand, and whose slots are only counted."""
     counts: tuple[int, ...]
-    advances: bool
-    """False makes every pass the same, for evaluation."""
+    first_draws: tuple[int, ...]
     drop_last: bool
+    first_phase: int = 0
+    """The phases before it ran on other data."""
 
-    def before(self, slots: Ints) -> Ints:
-        """result[p, i] is the number of part p's slots below `slots[i]`."""
-        result = np.zeros((len(self.counts), len(slots)), np.int64)
-        rest, total = slots, sum(self.counts)
-        for part, count in enumerate(self.counts):
-            if count:
-                # rest * count may overflow. The remainder, which is small, survives the wrap-around.
-                near = (rest * (count / total)).astype(np.int64)
-                result[part] = near + (rest * count + total // 2 - near * total) // total
-                rest, total = rest - result[part], total - count
-        return result
-
-    def parts_at(self, slots: Ints) -> Ints:
-        return (self.before(slots + 1) - self.before(slots)).argmax(axis=0)
-
-    def first_draw(self, part: int, pass_number: int) -> int:
-        return pass_number * self.counts[part] * self.advances
+    def schedule(self, position: PassPosition) -> Schedule:
+        records = left_after(sum(self.counts), position.past[self.first_phase :], self.drop_last)
+        return Schedule(records, position.topology, self.drop_last)
 
     def phase(self, position: PassPosition) -> "MixPhase":
-        first, *later = [*(past.topology for past in position.past), position.topology]
-        phase = MixPhase(self, position.pass_number, first)
-        for past, topology in zip(position.past, later, strict=True):
-            phase = phase.after(past, topology)
+        return self.phase_after(position.past[self.first_phase :], position.topology)
+
+    def phase_after(self, phases: Sequence[PastPhase], topology: Topology) -> "MixPhase":
+        first, *later = [*(past.topology for past in phases), topology]
+        phase = MixPhase(self, first, Ranges.whole(sum(self.counts)), dict(self._segments()), self.first_phase)
+        for past, following in zip(phases, later, strict=True):
+            phase = phase.after(past, following)
         return phase
+
+    def stretches(self, part: int) -> Iterator[tuple[range, bool]]:
+        cycles, first = self.parts[part], self.first_draws[part]
+        return cycles.stretches(first, first + self.counts[part]) if cycles else iter(())
+
+    def cycles(self, part: int) -> Cycles:
+        cycles = self.parts[part]
+        assert cycles is not None
+        return cycles
+
+    def _segments(self) -> Iterator[tuple[Segment, Ranges]]:
+        for part, (first, count) in enumerate(zip(self.first_draws, self.counts, strict=True)):
+            for cycle in (cycle for cycles, in_blocks in self.stretches(part) if in_blocks for cycle in cycles):
+                (low, high), rest = self.cycles(part).span(cycle), self.cycles(part).rest(cycle)
+                yield (part, cycle), rest.left.between(max(first, low) - low, min(first + count, high) - low)
 
 
 class MixPhase:
     """Ranks stride over the slots. A large part's records go to the readers in blocks, as many as each has slots."""
 
     def __init__(
-        self,
-        mixture: MixPlan,
-        pass_number: int,
-        topology: Topology,
-        left: tuple[Ranges, dict[Segment, Ranges]] | None = None,
-        number: int = 0,
+        self, plan: MixPlan, topology: Topology, slots: Ranges, left: dict[Segment, Ranges], number: int
     ) -> None:
-        self._mixture, self._pass, self._number = mixture, pass_number, number
-        total = sum(mixture.counts)
-        self._slots, self._left = left or (Ranges.whole(total), dict(self._whole_segments()))
-        self.schedule = Schedule(self._slots.total, topology, mixture.drop_last)
-        self._stride = StridePhase(WindowOrder(total, total, None, False), self._slots, self.schedule, by_rank=False)
-        self._fronts = mixture.before(self._slots.starts)
-        in_ranges = mixture.before(self._slots.starts + self._slots.counts) - self._fronts
-        self._sums = np.pad(in_ranges.cumsum(axis=1), ((0, 0), (1, 0)))
-        self._bounds = {segment: self._bounds_of(segment, in_ranges) for segment in self._left}
-        self._shard_sizes = self._drawn(np.full(topology.world_size, self.schedule.steps))
-        self._recent: dict[int, tuple[int, ShuffledOrder, Shards]] = {}
+        self._plan, self._topology, self._left, self._number = plan, topology, left, number
+        self.slots = Slots(plan.counts, slots, Schedule(slots.total, topology, plan.drop_last))
+        self._spans: list[dict[int, tuple[int, int]]] = [{} for _ in plan.counts]
+        """For each part's segments: their draws, counted from the start of the pass."""
+        for part, cycle in left:
+            low, high = plan.cycles(part).span(cycle)
+            self._spans[part][cycle] = low - plan.first_draws[part], high - plan.first_draws[part]
+        self._shard_sizes: dict[Segment, Ints] | None = None
+        self._recent: dict[int, tuple[int, Shards]] = {}
 
-    def labels(self, rank: int, step: int) -> Iterator[Ints]:
-        """The part of each record in this batch and in its reader's later ones, some batches at a time."""
-        return map(self._mixture.parts_at, self._stride.windows(rank, step))
+    def windows(self, rank: int, step: int) -> Callable[[int], Iterator[Ints]]:
+        """Given a part: the ids, within it, of its records in this batch and in its reader's later ones."""
+        topology, reader = self._topology, self._topology.reader(rank, step)
+        earlier = range(reader, step * topology.world_size + rank, topology.readers)
+        given = cache(partial(self._count, earlier, np.zeros_like, 1))
 
-    def windows(self, part: int, rank: int, step: int) -> Iterator[Ints]:
-        """The ids, within the part, of those records that are this part's."""
-        if self._mixture.parts[part].stride:
-            return self._strided(part, rank, step)
-        return (order.ids(positions) for _, order, positions in self._sharded(part, rank, step))
+        def of_part(part: int) -> Iterator[Ints]:
+            for cycles, in_blocks in self._plan.stretches(part):
+                if in_blocks:
+                    for cycle in cycles:
+                        yield from self._in_blocks((part, cycle), reader, int(given()[part, cycle][0]))
+                else:
+                    draws = (self._plan.first_draws[part] + some for some in self.slots.draws(part, rank, step))
+                    yield from self._plan.cycles(part).strided(cycles, draws)
+
+        return of_part
 
     def drawn(self, past: PastPhase) -> list[int]:
         """How many records each part has given since the first pass, when this phase stops there."""
-        left = self._slots_left(past)
-        waiting = (self._mixture.before(left.starts + left.counts) - self._mixture.before(left.starts)).sum(axis=1)
-        ends = [self._mixture.first_draw(part, self._pass) + count for part, count in enumerate(self._mixture.counts)]
-        return (ends - waiting).tolist()
+        plan, left = self._plan, Slots(self._plan.counts, self.slots.left_by(past), self.slots.schedule)
+        parts = zip(plan.first_draws, plan.counts, left.waiting(), strict=True)
+        return [first + count - waiting.total for first, count, waiting in parts]
+
+    def cycles_left(self) -> Iterator[Cycles | None]:
+        """What each part has yet to give, at the start of this phase."""
+        plan = self._plan
+        for part, (cycles, waiting) in enumerate(zip(plan.parts, self.slots.waiting(), strict=True)):
+            first, left = plan.first_draws[part], {cycle: self._left[part, cycle] for cycle in self._spans[part]}
+            draws = Ranges(first + waiting.starts, waiting.counts)
+            yield cycles and cycles.after(draws, first + plan.counts[part], left)
 
     def after(self, past: PastPhase, topology: Topology) -> "MixPhase":
-        taken = self._drawn(np.broadcast_to(past.steps, past.topology.world_size))
-        unused: dict[Segment, list[int]] = {segment: [] for segment in self._left}
-        for (rank, step), rows in rows_by_step(past.topology, past.unused).items():
-            parts = np.sort(self._mixture.parts_at(self._stride.positions(rank, step)))
-            for part in {part for part, _ in self._left} & set(parts[rows].tolist()):
-                sharded = self._sharded(part, rank, step)
-                flat = ((cycle, int(position)) for cycle, _, positions in sharded for position in positions)
-                mine = np.flatnonzero(parts == part).tolist()
-                for row, (cycle, position) in zip(mine, islice(flat, len(mine)), strict=True):
-                    if row in rows:
-                        unused[part, cycle].append(position)
-        left = {
-            segment: self._shards(segment)[1].remaining(taken[segment]).plus(np.array(positions, np.int64))
-            for segment, positions in unused.items()
-        }
-        return MixPhase(self._mixture, self._pass, topology, (self._slots_left(past), left), self._number + 1)
+        ranks, readers = past.topology.world_size, past.topology.readers
+        steps = np.broadcast_to(past.steps, ranks)
 
-    def _slots_left(self, past: PastPhase) -> Ranges:
-        unused = [np.zeros(0, np.int64)]
-        for (rank, step), rows in rows_by_step(past.topology, past.unused).items():
-            slots = self._stride.positions(rank, step)
-            # Within a batch, records are grouped by part.
-            unused.append(slots[np.argsort(self._mixture.parts_at(slots), kind="stable")][rows])
-        return self._stride.remaining(np.broadcast_to(past.steps, past.topology.world_size)).plus(
-            np.concatenate(unused)
-        )
+        def owner_of(batches: Ints) -> Ints:
+            return batches % readers + readers * (batches // ranks >= steps[batches % ranks])
 
-    def _whole_segments(self) -> Iterator[tuple[Segment, Ranges]]:
-        for part, plan in enumerate(self._mixture.parts):
-            first, size = self._mixture.first_draw(part, self._pass), plan.records
-            end = first + self._mixture.counts[part]
-            for cycle in range(first // size, (end - 1) // size + 1) if end > first and not plan.stride else ():
-                begin, stop = max(first - cycle * size, 0), min(end - cycle * size, size)
-                yield (
-                    (part, cycle),
-                    plan.shuffled_order(cycle).everything().without(np.array([0, stop]), np.array([begin, size])),
-                )
+        # The taken records of each reader, and then its other ones.
+        counted = self._count(range(self.slots.schedule.steps * ranks), owner_of, 2 * readers)
+        self._shard_sizes = {segment: counts[:readers] + counts[readers:] for segment, counts in counted.items()}
+        left = {}
+        for segment, offsets in self._unused(past).items():
+            shards = self._shards(segment)
+            positions = [one for reader, some in offsets.items() for one in _positions_at(shards, reader, some)]
+            left[segment] = shards.remaining(counted[segment][:readers]).plus(np.array(positions, np.int64))
+        return MixPhase(self._plan, topology, self.slots.left_by(past), left, self._number + 1)
 
-    def _bounds_of(self, segment: Segment, in_ranges: Ints) -> tuple[int, int]:
-        """Which of the part's remaining slots, counted in order, belong to this cycle."""
-        part, cycle = segment
-        size, first = self._mixture.parts[part].records, self._mixture.first_draw(part, self._pass)
-        begin, end = (
-            np.clip(c * size - first - self._fronts[part], 0, in_ranges[part]).sum() for c in (cycle, cycle + 1)
-        )
-        return int(begin), int(end)
+    def _unused(self, past: PastPhase) -> dict[Segment, dict[int, Ints]]:
+        """Where each reader's unused records stand in its shard of each segment."""
+        unused: dict[Segment, dict[int, Ints]] = {segment: {} for segment in self._left}
+        for rows in self.slots.rows(past.unused if unused else ()):
+            earlier = range(rows.reader, int(rows.batches[-1]), self._topology.readers)
+            next_with_unused: Callable[..., Any] = partial(np.searchsorted, rows.batches, side="right")
+            given = self._count(earlier, next_with_unused, len(rows.batches))
+            for part in np.unique(rows.parts[rows.asked_for]).tolist():
+                for cycle, (low, high) in self._spans[part].items():
+                    its = np.flatnonzero((rows.parts == part) & (rows.draws >= low) & (rows.draws < high))
+                    batch = rows.batch[its]
+                    offsets = given[part, cycle].cumsum()[batch] + np.arange(len(its)) - batch.searchsorted(batch)
+                    unused[part, cycle][rows.reader] = offsets[np.isin(its, rows.asked_for)]
+        return unused
 
-    def _per_batch(self, batches: Ints) -> Iterator[tuple[Segment, Ints]]:
-        """How many slots of each segment these ascending batches have."""
+    def _count(self, batches: range, owner_of: Callable[[Ints], Ints], owners: int) -> dict[Segment, Ints]:
+        """How many slots of each segment these batches have, added up by their owners."""
+        counted = {segment: np.zeros(owners, np.int64) for segment in self._left}
+        for first in range(0, len(batches) if counted else 0, _BATCHES_AT_ONCE):
+            some = batches[first : first + _BATCHES_AT_ONCE]
+            numbers = np.arange(some.start, some.stop, some.step)
+            batch, belows = self.slots.stretches(numbers)
+            owner = np.append(owner_of(numbers), owners)[batch]
+            for part, below in enumerate(belows if len(batch) else ()):
+                for cycle, (low, high) in self._spans[part].items():
+                    if low < below[-1] and below[0] < high:
+                        inside = below if low <= below[0] and below[-1] <= high else below.clip(low, high)
+                        counts = np.bincount(owner, inside[1:] - inside[:-1], owners)
+                        counted[part, cycle] += counts[:owners].astype(np.int64)
+        return counted
 
-        def below(offsets: Ints) -> Ints:
-            item = np.minimum(find(self._slots.offsets, offsets), len(self._slots.starts) - 1)
-            slots = self._slots.starts[item] + offsets - self._slots.offsets[item]
-            return self._sums[:, item] + self._mixture.before(slots) - self._fronts[:, item]
+    def _sizes(self, segment: Segment) -> Ints:
+        if self._shard_sizes is None:
+            readers, batches = self._topology.readers, range(self.slots.schedule.steps * self._topology.world_size)
+            self._shard_sizes = self._count(batches, lambda numbers: numbers % readers, readers)
+        return self._shard_sizes[segment]
 
-        if len(batches) and self._bounds:
-            begins, ends = below(self.schedule.before(batches)), below(self.schedule.before(batches + 1))
-            for (part, cycle), (low, high) in self._bounds.items():
-                if begins[part, 0] < high and low < ends[part, -1]:
-                    yield (part, cycle), ends[part].clip(low, high) - begins[part].clip(low, high)
-
-    def _drawn(self, steps: Ints) -> dict[Segment, Ints]:
-        """How many records of each segment each reader has given, when each rank has done so many steps."""
-        topology = self.schedule.topology
-        drawn = {segment: np.zeros(topology.readers, np.int64) for segment in self._left}
-        end = int(steps.max()) * topology.world_size if drawn else 0
-        for first in range(0, end, _BATCHES_AT_ONCE):
-            batches = np.arange(first, min(first + _BATCHES_AT_ONCE, end))
-            batches = batches[batches // topology.world_size < steps[batches % topology.world_size]]
-            for segment, counts in self._per_batch(batches):
-                np.add.at(drawn[segment], batches % topology.readers, counts)
-        return drawn
-
-    def _shards(self, segment: Segment) -> tuple[ShuffledOrder, Shards]:
+    def _shards(self, segment: Segment) -> Shards:
         part, cycle = segment
         # Read once, since worker threads share this object and may be in different cycles.
         recent = self._recent.get(part)
         if recent is None or recent[0] != cycle:
-            plan = self._mixture.parts[part]
-            assert plan.buffer is not None
-            order, key = plan.shuffled_order(cycle), key_of(plan.seed, cycle, self._pass, self._number)
-            shards = Shards(order, self._left[segment], self._shard_sizes[segment], plan.buffer, key)
-            recent = self._recent[part] = cycle, order, shards
-        return recent[1:]
+            cycles = self._plan.cycles(part)
+            order, key = cycles.rest(cycle).order, key_of(cycles.plan.seed, cycle, self._plan.pass_number, self._number)
+            assert isinstance(order, ShuffledOrder)
+            shards = Shards(order, self._left[segment], self._sizes(segment), cycles.buffer, key)
+            recent = self._recent[part] = cycle, shards
+        return recent[1]
 
-    def _sharded(self, part: int, rank: int, step: int) -> Iterator[tuple[int, ShuffledOrder, Ints]]:
-        topology = self.schedule.topology
-        reader = topology.reader(rank, step)
-        given = dict(self._per_batch(np.arange(reader, step * topology.world_size + rank, topology.readers)))
-        for segment, shard_sizes in self._shard_sizes.items():
-            offset = int(given[segment].sum()) if segment in given else 0
-            while segment[0] == part and offset < shard_sizes[reader]:
-                order, shards = self._shards(segment)
-                span = shards.span(reader, offset)
-                yield segment[1], order, shards.positions(reader, span)[offset - span[0] :]
-                offset = span[1]
-
-    def _strided(self, part: int, rank: int, step: int) -> Iterator[Ints]:
-        plan, first = self._mixture.parts[part], self._mixture.first_draw(part, self._pass)
-        slabs = self._stride.windows(rank, step)
-        mine = (slots[self._mixture.parts_at(slots) == part] for slots in slabs)
-        draws = (first + self._mixture.before(slots)[part] for slots in mine if len(slots))
-        if plan.buffer is not None:
-            return _through_cycles(plan, draws)
-        return _scattered(plan, draws)
+    def _in_blocks(self, segment: Segment, reader: int, offset: int) -> Iterator[Ints]:
+        while offset < self._sizes(segment)[reader]:
+            shards = self._shards(segment)
+            span = shards.span(reader, offset)
+            yield shards.ids(reader, span)[offset - span[0] :]
+            offset = span[1]
 
 
-def part_plan(plan: Plan, small: int) -> Plan:
-    """A part of at most `small` bytes is held whole by each reader, so any order is as cheap as another."""
-    if plan.runs is not None and (np.diff(plan.runs.offsets) * plan.runs.weights).sum() <= small:
-        return replace(plan, stride=True, buffer=None)
-    return replace(plan, stride=plan.stride or not plan.shuffle)
-
-
-def _scattered(plan: Plan, draws: Iterator[Ints]) -> Iterator[Ints]:
-    for some in draws:
-        held = [some]
-        # Files are read whole for each window, so a window should be worth it.
-        while plan.runs and len(held) < _MOST_SLABS and sum(map(len, held)) < plan.records:
-            held.append(next(draws, some[:0]))
-        cycles, places = np.divmod(np.concatenate(held), plan.records)
-        sizes = np.full(len(places), plan.records)
-        yield permute(places, sizes, scramble(cycles, plan.seed)) if plan.shuffle else places
-
-
-def _through_cycles(plan: Plan, draws: Iterator[Ints]) -> Iterator[Ints]:
-    held, cycle, order = np.zeros(0, np.int64), -1, None
-    while True:
-        more = next(draws, None)
-        held = held if more is None else np.concatenate([held, more])
-        while len(held):
-            if order is None or held[0] // plan.records != cycle:
-                cycle = int(held[0]) // plan.records
-                order = plan.order(cycle)
-            base = cycle * plan.records
-            cut = np.searchsorted(held, base + min(order.window_end(int(held[0]) - base), plan.records))
-            if cut == len(held) and more is not None:
-                break
-            yield order.ids(held[:cut] - base)
-            held = held[cut:]
-        if more is None:
-            return
+def _positions_at(shards: Shards, reader: int, offsets: Ints) -> Iterator[int]:
+    while len(offsets):
+        span = shards.span(reader, int(offsets[0]))
+        here = offsets.searchsorted(span[1])
+        yield from shards.positions(reader, span)[offsets[:here] - span[0]].tolist()
+        offsets = offsets[here:]

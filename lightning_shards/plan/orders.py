@@ -62,7 +62,7 @@ class BlockOrder:
     """Shuffled blocks, in the order that a single reader would hand them over."""
 
     def __init__(self, runs: Runs, buffer: int, key: int) -> None:
-        self._order = ShuffledOrder(runs, key)
+        self._order = ShuffledOrder.of(runs, key)
         self._shards = Shards(self._order, self._order.everything(), np.array([runs.records]), buffer, key)
 
     def window_end(self, position: int) -> int:

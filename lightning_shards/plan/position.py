@@ -1,15 +1,13 @@
 """A position in a pass. It refers to the plan, so it holds numbers and never records."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from .pieces import Item, Piece, index_of_item, rejoined
+from .buffers import BufferState, pick
+from .pieces import Piece, rejoined
 from .schedule import Topology
-
-# A batch that is formed but not yet trained on: its packs, each with its samples.
-Group = tuple[tuple[Item, ...], ...]
 
 
 def plan_index_of(topology: Topology, rank: int, step: int, row: int) -> int:
@@ -24,30 +22,6 @@ def rows_by_step(topology: Topology, indexes: Iterable[int]) -> dict[tuple[int, 
         batch, row = divmod(index, topology.batch_size)
         slots[batch % topology.world_size, batch // topology.world_size].append(row)
     return dict(sorted(slots.items(), key=lambda slot: topology.reader(*slot[0])))
-
-
-class BufferState(NamedTuple):
-    """Where batches depend on the data: how far one rank has read, and what it has read but not trained on."""
-
-    steps_read: int = 0
-    """Steps of the plan."""
-    queue: tuple[Group, ...] = ()
-    unbatched: tuple[Item, ...] = ()
-    exhausted: int = 0
-    """How many of those steps, at their end, came from workers with nothing more to read."""
-
-    def items(self) -> list[Item]:
-        return [*(item for group in self.queue for pack in group for item in pack), *self.unbatched]
-
-    def indexes(self) -> list[int]:
-        """Plan indexes. One below 0 names a sample that an earlier phase began: see `PassPosition.carried`."""
-        return list(map(index_of_item, self.items()))
-
-    def without(self, place: int) -> "BufferState":
-        """After the batch at this place in the queue is taken."""
-        return BufferState(
-            self.steps_read, self.queue[:place] + self.queue[place + 1 :], self.unbatched, self.exhausted
-        )
 
 
 @dataclass(frozen=True)
@@ -70,21 +44,34 @@ class PassPosition(NamedTuple):
     topology: Topology
     step: int = 0
     past: tuple[PastPhase, ...] = ()
-    buffers: tuple[BufferState, ...] = ()
+    buffers: Sequence[BufferState] = ()
     """One for each rank, where batches depend on the data."""
+    played: int = 0
+    """With `canonical_ranks`: so many ranks have had this step already. Their `buffers` still hold its batch."""
+    turn: int | None = None
+    """With `played`: what picks that batch from a queue."""
+
+    @property
+    def is_begun(self) -> bool:
+        return bool(self.step or self.past or self.played)
 
     def new_phase(self, topology: Topology) -> "PassPosition":
         """The same place in the data, with what is left sharded anew."""
-        past = (*self.past, self.as_past()) if self.step else self.past
+        past = (*self.past, self.as_past()) if self.step or self.played else self.past
         return PassPosition(self.pass_number, topology, 0, past)
 
     def as_past(self) -> PastPhase:
         if not self.buffers:
-            return PastPhase(self.topology, (self.step,))
-        items = [item for buffer in self.buffers for item in buffer.items()]
+            ranks = range(self.topology.world_size if self.played else 1)
+            return PastPhase(self.topology, tuple(self.step + (rank < self.played) for rank in ranks))
+        buffers = [
+            buffer.without(pick(len(buffer.queue), self.turn)) if rank < self.played else buffer
+            for rank, buffer in enumerate(self.buffers)
+        ]
+        items = [item for buffer in buffers for item in buffer.items()]
         pieces = rejoined(sorted(item for item in items if isinstance(item, tuple)))
         unused = sorted(item for item in (*items, *pieces) if not isinstance(item, tuple))
-        steps_read = tuple(buffer.steps_read for buffer in self.buffers[: self.topology.world_size])
+        steps_read = tuple(buffer.steps_read for buffer in buffers[: self.topology.world_size])
         return PastPhase(
             self.topology, steps_read, tuple(unused), tuple(one for one in pieces if isinstance(one, tuple))
         )
@@ -107,9 +94,13 @@ class PassPosition(NamedTuple):
         topology = self.past[number].topology if number < len(self.past) else self.topology
         return PassPosition(self.pass_number, topology, 0, self.past[:number])
 
-    def at(self, step: int, buffers: tuple[BufferState, ...] = ()) -> "PassPosition":
+    def at(self, step: int, buffers: Sequence[BufferState] = ()) -> "PassPosition":
         """Another step in this phase."""
         return PassPosition(self.pass_number, self.topology, step, self.past, buffers)
+
+    def within(self, played: int, buffers: Sequence[BufferState] = (), turn: int | None = None) -> "PassPosition":
+        """This step, once so many of its ranks have had it."""
+        return PassPosition(self.pass_number, self.topology, self.step, self.past, buffers, played, turn)
 
     def next_pass(self) -> "PassPosition":
         return PassPosition(self.pass_number + 1, self.topology)

@@ -49,6 +49,10 @@ class Ranges:
     def total(self) -> int:
         return int(self.offsets[-1])
 
+    @property
+    def ends(self) -> Ints:
+        return self.starts + self.counts
+
     def at(self, offsets: Ints) -> Ints:
         item = find(self.offsets, offsets)
         return self.starts[item] + (offsets - self.offsets[item])
@@ -72,6 +76,22 @@ class Ranges:
         here = parts.offsets[:-1]
         inside = np.searchsorted(np.sort(begins), here, "right") > np.searchsorted(np.sort(ends), here, "right")
         return Ranges.of(parts.starts, np.where(inside, 0, parts.counts))
+
+    def slices(self, begins: Ints, ends: Ints) -> tuple["Ranges", Ints]:
+        """The positions at the offsets `begins[i]:ends[i]`, and for each resulting range its `i`."""
+        first = find(self.offsets, begins)
+        pieces = np.where(ends > begins, find(self.offsets, ends - 1) + 1 - first, 0)
+        item, owner = Ranges(first, pieces).positions(), np.repeat(np.arange(len(begins)), pieces)
+        low, high = np.maximum(self.offsets[item], begins[owner]), np.minimum(self.offsets[item + 1], ends[owner])
+        return Ranges(self.starts[item] + low - self.offsets[item], high - low), owner
+
+    def between(self, begin: int, end: int) -> "Ranges":
+        return self.slices(np.array([begin]), np.array([end]))[0]
+
+    def joined(self) -> "Ranges":
+        """The same positions, with ranges that touch made one."""
+        opens = np.flatnonzero(self.starts != np.append(-1 + self.starts[:1], self.ends[:-1]))
+        return Ranges(self.starts[opens], np.diff(np.append(self.offsets[opens], self.total)))
 
     def plus(self, positions: Ints) -> "Ranges":
         """These ranges and some single positions that are not in them."""

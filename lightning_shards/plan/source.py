@@ -42,15 +42,11 @@ class Plan:
         return Schedule(self.left_after(position.past), position.topology, self.drop_last)
 
     def left_after(self, phases: tuple[PastPhase, ...]) -> int:
-        records = self.records
-        for past in phases:
-            taken = Schedule(records, past.topology, self.drop_last).taken(np.array(past.steps))
-            records -= int(taken.sum()) - len(past.unused)
-        return records
+        return left_after(self.records, phases, self.drop_last)
 
     def shuffled_order(self, pass_number: int) -> ShuffledOrder:
         assert self.runs is not None
-        return ShuffledOrder(self.runs, key_of(self.seed, pass_number))
+        return ShuffledOrder.of(self.runs, key_of(self.seed, pass_number))
 
     def order(self, pass_number: int) -> Order:
         key = key_of(self.seed, pass_number)
@@ -59,21 +55,34 @@ class Plan:
             return WindowOrder(self.records, window, key if self.shuffle else None, self.buffer is not None)
         return BlockOrder(self.runs, self.buffer, key) if self.shuffle else FileOrder(self.runs, self.buffer)
 
-    def _build(self, position: PassPosition) -> Phase:
+    def left_of(self, pass_number: int, phases: tuple[PastPhase, ...]) -> tuple[ShuffledOrder | Order, Ranges]:
+        """A pass's order, and the positions in it that these phases leave."""
         by_blocks = self.runs is not None and self.shuffle and not self.stride
-        base = self.shuffled_order(position.pass_number) if by_blocks else self.order(position.pass_number)
-
-        def phase_over(remaining: Ranges, topology: Topology, number: int) -> Phase:
-            schedule = Schedule(remaining.total, topology, self.drop_last)
-            if not isinstance(base, ShuffledOrder):
-                return StridePhase(base, remaining, schedule, by_rank=not self.stride)
-            assert self.buffer is not None
-            return BlockPhase(base, remaining, schedule, self.buffer, key_of(self.seed, position.pass_number, number))
-
+        base = self.shuffled_order(pass_number) if by_blocks else self.order(pass_number)
         remaining = base.everything() if isinstance(base, ShuffledOrder) else Ranges.whole(self.records)
-        for number, past in enumerate(position.past):
-            remaining = _left_by(phase_over(remaining, past.topology, number), past)
-        return phase_over(remaining, position.topology, len(position.past))
+        for number, past in enumerate(phases):
+            remaining = _left_by(self._phase_over(base, remaining, past.topology, pass_number, number), past)
+        return base, remaining
+
+    def _build(self, position: PassPosition) -> Phase:
+        base, remaining = self.left_of(position.pass_number, position.past)
+        return self._phase_over(base, remaining, position.topology, position.pass_number, len(position.past))
+
+    def _phase_over(
+        self, base: ShuffledOrder | Order, remaining: Ranges, topology: Topology, pass_number: int, number: int
+    ) -> Phase:
+        schedule = Schedule(remaining.total, topology, self.drop_last)
+        if not isinstance(base, ShuffledOrder):
+            return StridePhase(base, remaining, schedule, by_rank=not self.stride)
+        assert self.buffer is not None
+        return BlockPhase(base, remaining, schedule, self.buffer, key_of(self.seed, pass_number, number))
+
+
+def left_after(records: int, phases: tuple[PastPhase, ...], drop_last: bool) -> int:
+    for past in phases:
+        taken = Schedule(records, past.topology, drop_last).taken(np.array(past.steps))
+        records -= int(taken.sum()) - len(past.unused)
+    return records
 
 
 def _left_by(phase: Phase, past: PastPhase) -> Ranges:

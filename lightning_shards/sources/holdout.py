@@ -3,6 +3,7 @@
 import copy
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from functools import partial
 from numbers import Real
 from pathlib import Path
 from typing import Any
@@ -116,9 +117,8 @@ class Side:
 
     def _of(self, whole: IndexedSource, cache_dir: Path) -> Subset:
         held = self._held(whole, cache_dir) if whole.records else Held(*np.zeros((2, 0), np.int64))
-        if self.name == "train":
-            return Subset(whole, np.union1d(*held), leaves_out=True)
-        return Subset(whole, held.val if self.name == "val" else held.test, leaves_out=False)
+        listed = np.union1d(*held) if self.name == "train" else held.val if self.name == "val" else held.test
+        return Subset(whole, listed, leaves_out=self.name == "train", alike=partial(self._of, cache_dir=cache_dir))
 
     def _held(self, whole: IndexedSource, cache_dir: Path) -> Held:
         any_one: Any = self.val or self.test

@@ -1,7 +1,7 @@
 """A source together with its index: the form in which the rest of the package holds data."""
 
 import hashlib
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -111,14 +111,16 @@ class IndexedSource:
 class Subset(IndexedSource):
     """Some records of a source, as the plan sees them. A reader reads the `whole`, at the ids that `ids` gives."""
 
-    def __init__(self, whole: IndexedSource, listed: Ints, leaves_out: bool) -> None:
-        """It has the listed ids, which ascend, or with `leaves_out` all the others."""
+    def __init__(
+        self, whole: IndexedSource, listed: Ints, leaves_out: bool, alike: Callable[[IndexedSource], "Subset"]
+    ) -> None:
+        """It has the listed ids, which ascend, or with `leaves_out` all the others. `alike` chooses from other data."""
         vars(self).update(vars(whole))
-        self.whole, self._leaves_out = whole, leaves_out
+        self.whole, self.listed, self.alike, self._leaves_out = whole, listed, alike, leaves_out
         self._digest = hashlib.blake2b(listed.astype("<i8").data, digest_size=8).hexdigest()
         counts = np.diff(listed.searchsorted(whole.offsets))
         # How many records stay before each that is left out.
-        self._listed = listed - np.arange(len(listed)) if leaves_out else listed
+        self._before = listed - np.arange(len(listed)) if leaves_out else listed
         counts = whole.counts - counts if leaves_out else counts
         blocks = np.flatnonzero(counts)
         # A block's size stays, since it is read whole.
@@ -128,7 +130,12 @@ class Subset(IndexedSource):
         self.records = int(self.offsets[-1])
 
     def ids(self, numbers: Ints) -> Ints:
-        return numbers + self._listed.searchsorted(numbers, "right") if self._leaves_out else self._listed[numbers]
+        return numbers + self._before.searchsorted(numbers, "right") if self._leaves_out else self.listed[numbers]
+
+    def below(self, ids: Ints) -> Ints:
+        """How many of its records have a lower id in the whole."""
+        listed: Ints = self.listed.searchsorted(ids)
+        return ids - listed if self._leaves_out else listed
 
     def fingerprint(self) -> dict[str, int | str]:
         return {**self.whole.fingerprint(), "holdout": f"{self.records} records, {self._digest}"}

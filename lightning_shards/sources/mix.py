@@ -13,6 +13,9 @@ from .contract.source import Index, Source
 from .detect import Data, as_source
 from .indexed import IndexedSource, MadeOf
 
+# Of a fingerprint.
+COUNTS_FACT, WEIGHTS_BY_FACT = "records per pass by weight", "weights by"
+
 
 @dataclass(frozen=True)
 class MixLayout(MadeOf):
@@ -85,10 +88,10 @@ def index_of_mix(
     counts = apportion(shares, int(length or sum(sizes)))
     facts = {f"{name} {fact}": value for name, part in parts.items() for fact, value in part.fingerprint().items()}
     if by_tokens := bool(weights) and mix._by == "tokens":  # noqa: SLF001 - this module's own
-        facts["weights by"] = "tokens"
+        facts[WEIGHTS_BY_FACT] = "tokens"
     return Index(
         counts=[sum(counts)],
-        fingerprint={"records per pass by weight": str(dict(zip(parts, counts, strict=True))), **facts},
+        fingerprint={COUNTS_FACT: str(dict(zip(parts, counts, strict=True))), **facts},
         details=MixLayout(parts, counts, shares, by_tokens),
     )
 

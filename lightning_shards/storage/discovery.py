@@ -51,7 +51,7 @@ def find_files(
     tables = IndexCache(cache_dir or default_cache_dir(), "members of zips")
     finder = _Finder(suffixes, storage_options or {}, retry_for, remote_cache, whole_zips, tables, listings, pool)
     try:
-        files = finder.find(paths)
+        files = [file for file in finder.find(paths) if file.name not in listings.left_out]
     finally:
         pool.shutdown(cancel_futures=True)
     seen: set[str] = set()

@@ -52,6 +52,8 @@ class Listings:
         self._remote: dict[bytes, tuple[str, dict[_Suffixes, list[RemoteFile]]]] = {}
         self._zips: dict[_Version, ZipDirectory | None] = {}
         self._adopted: SharedListings = {}
+        self.left_out: set[str] = set()
+        """The names of files that `find_files` is to pass over."""
 
     @contextmanager
     def in_use(self) -> Iterator[None]:

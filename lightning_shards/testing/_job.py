@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from ..batching.rank_group import RankError
+from ..batching.rank_group import RankError, RankGroup
 from ..datamodule import ShardedDataModule
 from ..loading.loader import Loader
 
@@ -52,13 +52,13 @@ def play(
         for loader in loaders:
             loader.load_state_dict(state)
     lengths = [len(loader) if loader.stream.epoch_steps else None for loader in loaders]
-    ranks = _Turns(world_size).run(loaders, steps)
+    ranks = _RankThreads(world_size).run(loaders, steps)
     file = io.BytesIO()
     torch.save(loaders[0].state_dict(), file)
     return Played(ranks, lengths, torch.load(io.BytesIO(file.getvalue()), weights_only=True))
 
 
-class _Turns:
+class _RankThreads:
     """Ranks as threads, of which one runs at a time, because hooks use the global generators."""
 
     def __init__(self, size: int) -> None:
@@ -101,21 +101,22 @@ class _Turns:
         self.turn.wait_for(until)
 
 
-class _PlayedGroup:
-    def __init__(self, turns: _Turns, rank: int) -> None:
-        self._turns, self.rank, self.size = turns, rank, turns.size
+class _PlayedGroup(RankGroup):
+    def __init__(self, threads: _RankThreads, rank: int) -> None:
+        self._threads, self.rank, self.size = threads, rank, threads.size
 
-    def exchange(self, value: Any) -> list[Any]:
+    def reduce(self, value: Any, merge: Callable[[Any], Any], for_others: Callable[[Any], Any] | None = None) -> Any:
         for rank in range(self.size):
             self.send(copy.deepcopy(value), rank)
-        return [self.receive(rank) for rank in range(self.size)]
+        result = merge([self.receive(rank) for rank in range(self.size)])
+        return for_others(result) if for_others and self.rank else result
 
     def send(self, data: Any, rank: int) -> None:
-        self._turns.mail[self.rank, rank].append(data)
+        self._threads.mail[self.rank, rank].append(data)
 
     def receive(self, rank: int) -> Any:
-        box = self._turns.mail[rank, self.rank]
-        self._turns.wait(lambda: box or rank in self._turns.finished)
+        box = self._threads.mail[rank, self.rank]
+        self._threads.wait(lambda: box or rank in self._threads.finished)
         if not box:
             raise RankError(f"Rank {self.rank} waits for rank {rank}, which has finished. A real job would hang.")
         return box.pop(0)

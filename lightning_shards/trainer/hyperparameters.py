@@ -4,7 +4,8 @@ import os
 from collections.abc import Callable
 from copy import copy
 from functools import partial
-from typing import Any
+from pathlib import Path
+from typing import IO, Any, Self
 
 from lightning.pytorch import LightningDataModule, Trainer
 
@@ -12,6 +13,29 @@ from ..arguments import holds_objects, restored, storable
 from . import loops
 
 _VALUES = LightningDataModule.CHECKPOINT_HYPER_PARAMS_KEY
+
+
+class SafeHyperparameters:
+    """A base of the DataModule, ahead of Lightning's."""
+
+    @classmethod
+    def load_from_checkpoint(
+        cls,
+        checkpoint_path: str | Path | IO[bytes],
+        map_location: Any = None,
+        hparams_file: str | Path | None = None,
+        weights_only: bool | None = None,
+        **kwargs: Any,
+    ) -> Self:
+        """As Lightning's. Sources and batching objects are made again, without their credentials."""
+        objects = {} if hparams_file else saved_objects(checkpoint_path, weights_only, kwargs)
+        load: Any = super().load_from_checkpoint  # type: ignore[misc]
+        return load(checkpoint_path, map_location, hparams_file, weights_only, **objects, **kwargs)
+
+    @property
+    def hparams_initial(self) -> Any:
+        """What loggers get, so it holds no credentials."""
+        return safe_copy(super().hparams_initial, as_text=True)  # type: ignore[misc]
 
 
 def store_safely(trainer: Trainer, kind: type) -> None:

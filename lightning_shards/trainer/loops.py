@@ -126,6 +126,11 @@ def reloads(trainer: Trainer) -> bool:
     return bool(trainer.reload_dataloaders_every_n_epochs)  # type: ignore[attr-defined]
 
 
+def is_reloading(trainer: Trainer) -> bool:
+    """Whether Lightning is about to replace the training loader, as it does on all ranks together."""
+    return trainer.fit_loop._combined_loader is not None and bool(trainer.fit_loop._should_reload_train_dl)
+
+
 def unclaimed_loader_states(trainer: Trainer) -> list[dict[str, Any]]:
     """Lightning never hands these to a loader that was built for `estimated_stepping_batches`."""
     states, trainer.fit_loop._combined_loader_states_to_load = trainer.fit_loop._combined_loader_states_to_load, []

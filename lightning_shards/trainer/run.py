@@ -1,6 +1,7 @@
 """What a DataModule holds for the length of one `fit`, `validate`, `test` or `predict`."""
 
 import uuid
+from collections.abc import Iterable
 from typing import Any, TypeVar
 from weakref import WeakSet
 
@@ -17,12 +18,22 @@ from ..loading.spec import Spec
 from ..loading.stream import BatchStream
 from ..sources.detect import Data
 from ..sources.holdout import Side
+from ..sources.indexed import IndexedSource
+from ..storage.listings import current_listings, listing_once
 from .agreement import SharedEstimates
+from .growing import files_that_a_rank_lacks, warn_of_new_files
 from .limit import StepLimit
 from .loops import loaders_in_use, strategy_timeout
 from .quirks import has_process_group
 
 L = TypeVar("L", bound=Loader)
+
+_MOST_RANKS_THAT_ALL_KNOW = 64
+
+
+def only_first_saves(world_size: int) -> bool:
+    """In a large job, telling every rank what each other one holds would slow the steps. Checkpoints are rank 0's."""
+    return world_size > _MOST_RANKS_THAT_ALL_KNOW
 
 
 class Run:
@@ -42,7 +53,7 @@ class Run:
         self._opened: dict[tuple[str, str | None], tuple[Any, Opened]] = {}
         self._loaders: WeakSet[Loader] = WeakSet()
         self._gloo: GlooGroup | None = None
-        self._dispatches = False
+        self._dispatches = self._has_told_of_files = False
 
     def opened(self, split: Split, data: Data | Side, options: Options) -> Opened:
         """Indexed once in a run, unless the split is given other data."""
@@ -54,6 +65,23 @@ class Run:
             )
             self._opened[key] = given, opened
         return self._opened[key][1]
+
+    def open_together(self, sets: Iterable[tuple[Split, Data | Side, Options]]) -> None:
+        """A collective. It lists the data anew, and opens it with the files that all ranks see."""
+        sets = list(sets)
+        with listing_once():
+            self._opened.clear()
+            opened = [one for its in sets if isinstance(one := self.opened(*its), IndexedSource)]
+            listings = current_listings()
+            if listings and self.trainer.world_size > 1 and (lacking := files_that_a_rank_lacks(self.trainer, opened)):
+                listings.left_out |= lacking
+                self._opened.clear()
+                for its in sets:
+                    self.opened(*its)
+
+    def look_for_new_files(self, spec: Spec) -> None:
+        if self.trainer.is_global_zero and not self._has_told_of_files and isinstance(spec.opened, IndexedSource):
+            self._has_told_of_files = warn_of_new_files(spec.opened, spec.options.cache_path)
 
     def open_already(self, spec: Spec) -> Opened | None:
         """The run's own form of a spec's data. Unlike `opened`, it never waits for another rank."""
@@ -76,6 +104,7 @@ class Run:
             )
         if self._gloo is None:
             self._gloo = GlooGroup(self.rank, self.world_size, strategy_timeout(self.trainer))
+            self._gloo.only_first_saves = only_first_saves(self.world_size)
         return self._gloo
 
     def check_ranks_agree(self) -> None:

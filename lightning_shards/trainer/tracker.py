@@ -13,7 +13,7 @@ from ..errors import START_AFRESH, ResumeError
 from ..loading.estimates import with_saved_estimates
 from ..loading.loader import Loader
 from ..loading.spec import Spec
-from ..loading.state import FORMAT_KEY, EpochPosition, check_format, dump_state, order_options
+from ..loading.state import FORMAT_KEY, EpochPosition, check_format, dump_state
 from ..plan.position import PassPosition
 from . import loops
 from .epoch import Epoch
@@ -22,6 +22,7 @@ from .failure import HALF_APPLIED
 from .guard import Guard
 from .loops import Progress
 from .quirks import accumulated_by_strategy, is_scaling_batch_size
+from .reloading import carried_over, like_the_last
 from .train_loader import TrainLoader
 
 _NOT_STARTED = {FORMAT_KEY: 1}
@@ -74,24 +75,12 @@ class Tracker:
 
     def carry_over(self, spec: Spec) -> Spec:
         """With the estimates and the length of an epoch that the checkpoint, or else the last loader, went by."""
-        if self._loaded is not None:
-            if self._loaded.get("data") == spec.data.fingerprint():
-                spec = with_saved_estimates(spec, self._loaded.get("estimates", {}))
-            saved = EpochLength.saved_in(self._loaded)
-            return spec.with_epoch_steps(saved and saved.steps_on(EpochLength.of(self.trainer, spec)))
-        if self.loader is None:
-            return spec
-        last = self.loader.stream.spec
-        same_data = last.data.fingerprint() == spec.data.fingerprint()
-        if same_data:
-            spec = with_saved_estimates(spec, last.estimates._asdict())
-        if spec.options.steps_per_epoch == "auto" and not (same_data and last.options == spec.options):
-            return spec
-        return (
-            spec.with_epoch_steps(last.epoch_steps)
-            if last.options.steps_per_epoch == spec.options.steps_per_epoch
-            else spec
-        )
+        if self._loaded is None:
+            return spec if self.loader is None else like_the_last(spec, self.loader.stream.spec)
+        if self._loaded.get("data") == spec.data.fingerprint():
+            spec = with_saved_estimates(spec, self._loaded.get("estimates", {}))
+        saved = None if spec.options.canonical_ranks else EpochLength.saved_in(self._loaded)
+        return spec.with_epoch_steps(saved and saved.steps_on(EpochLength.of(self.trainer, spec)))
 
     def begin_epoch(self, loader: TrainLoader, epoch: int) -> None:
         trainer = self.trainer
@@ -146,13 +135,7 @@ class Tracker:
             at = before.loader.stream.next_epoch(before.position_after(before.steps()))
         else:
             return loader.first_position(epoch)
-        last = before.loader
-        if last is not loader and not _same_order(last, loader):
-            fresh = at.position.next_pass() if at.position.step or at.position.past else at.position
-            at = at._replace(position=fresh)
-        old, new = last.stream.spec, loader.stream.spec
-        moved = old.topology != new.topology or old.options != new.options
-        return at._replace(position=at.position.new_phase(new.topology)) if moved else at
+        return at if before.loader is loader else carried_over(self.trainer, before.loader, loader, at)
 
     def _resume(self, loader: TrainLoader, epoch: int) -> tuple[EpochPosition, Progress | None]:
         trainer = self.trainer
@@ -167,24 +150,31 @@ class Tracker:
                     "super()'s. Pass restore_position=False if that is intended.",
                     stacklevel=1,
                 )
+            elif state is not None and not is_scaling_batch_size():
+                warnings.warn(
+                    "restore_position=False goes back to the start of a pass, in the order that it had before, so "
+                    "records that were trained on may come again. To go on with other data or weights, pass "
+                    'on_change="continue" in its place.',
+                    stacklevel=1,
+                )
             loops.rewrite_loops(trainer, epoch, 0, loops.current_progress(trainer))
             return loader.stream.fresh_pass(epoch), None
         _check_is_whole(state)
         progress = Progress(**state["trainer"])
         try:
-            at = loader.stream.load(state)
+            at = loader.stream.load(state, next_epoch=progress.closed)
         except ResumeError:
-            if not (progress.closed and loops.reloads(trainer)):
+            if loader.stream.spec.options.continues or not (progress.closed and loops.reloads(trainer)):
                 raise
             # The unbroken run, too, would have started afresh on the data that it reloaded for this epoch.
-            at = EpochPosition(state["epoch"], 0, PassPosition(state["pass"], loader.stream.spec.topology))
-            at = at._replace(position=at.position.next_pass()) if loader.stream.spec.steps_per_epoch else at
-        if (saved := EpochLength.saved_in(state)) and loader.stream.spec.steps_per_epoch:
-            now = EpochLength.of(trainer, loader.stream.spec)
+            at = EpochPosition(state["epoch"] + 1, 0, PassPosition(state["pass"] + 1, loader.stream.spec.topology))
+        spec = loader.stream.spec
+        if (saved := EpochLength.saved_in(state)) and spec.steps_per_epoch and not spec.options.canonical_ranks:
+            now = EpochLength.of(trainer, spec)
             at = at._replace(done=saved.done_on(now, at.done))
             _tell_of_epoch_length(saved, now)
         if progress.closed:
-            at, progress = loader.stream.next_epoch(at), Progress(progress.batches, progress.logged_steps)
+            progress = Progress(progress.batches, progress.logged_steps)
         left = 0 if progress.ended else loader.stream.steps_left(at)
         whole, total = loader.stream.epoch_steps, trainer.num_training_batches
         if whole is not None and left is not None:
@@ -244,11 +234,3 @@ def _check_is_whole(state: Mapping[str, Any]) -> None:
         raise ResumeError(
             f"This checkpoint cannot resume exactly: {HALF_APPLIED}. Resume from an earlier one. {START_AFRESH}"
         )
-
-
-def _same_order(one: Loader, other: Loader) -> bool:
-    orders = [
-        (spec.seed, order_options(spec), spec.data.fingerprint(), spec.estimates.lengths)
-        for spec in (one.stream.spec, other.stream.spec)
-    ]
-    return orders[0] == orders[1]

@@ -89,8 +89,8 @@ def test_without_workers_ranks_work_at_the_same_steps_whatever_their_first_tasks
     loader = ShardedDataModule(FromDataset(range(128)), batch_size=1).loader("train", world_size=2)
     for first, later in [(1, 8), (3, 11), (5, 15)]:
         tasks, steps = Tasks(loader.stream.spec.data, inline=True), []
-        tasks.start, tasks.steps = loader.stream.start.position.at(3), first
-        for task in tasks:
+        tasks.steps = first
+        for task in tasks.starting_at(loader.stream.start.position.at(3), 0, [0]):
             steps.append(range(task.position.step, task.position.step + task.steps))
             tasks.steps = later
         assert [step for task in steps for step in task] == list(range(3, 64))

@@ -69,6 +69,17 @@ class _FilesReader:
 
     def read(self, count: int, plan_index: int) -> list[Chunk]:
         chunks: list[Chunk] = []
+        for reader, some in self._next(count):
+            chunks += reader.read(some, plan_index)
+            plan_index += some
+        return chunks
+
+    def skip(self, count: int) -> None:
+        for reader, some in self._next(count):
+            reader.skip(some)
+
+    def _next(self, count: int) -> Iterator[tuple[Reader, int]]:
+        """The readers that have the next records, and how many each has."""
         while count and not self.ended:
             if not self._left:
                 self.close()
@@ -76,9 +87,8 @@ class _FilesReader:
                 self.ended = self._reader is None
             if self._reader is not None:
                 some = min(count, self._left)
-                chunks += self._reader.read(some, plan_index)
-                count, plan_index, self._left = count - some, plan_index + some, self._left - some
-        return chunks
+                count, self._left = count - some, self._left - some
+                yield self._reader, some
 
     def close(self) -> None:
         if self._reader is not None:

@@ -1,13 +1,15 @@
 """A `Mix`."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from ...plan.cycles import Cycles
 from ...plan.hashing import key_of
-from ...plan.mixture import MixPhase, MixPlan, part_plan
+from ...plan.mixture import MixPhase, MixPlan
 from ...plan.position import PassPosition
+from ...plan.ranges import Ranges
 from ...plan.schedule import Topology
 from ...plan.source import Plan
 from ...sources.chunk import Chunk
@@ -33,47 +35,51 @@ class PlannedMix(PlannedData):
         self._parts: dict[str, IndexedSource] = parts
         buffer = options.buffer_bytes
         self.plan = Plan(mix.records, None, buffer, True, options.shuffle, options.drop_last, seed)
-        # The parts share the buffer: by weight, but not so unevenly that a rare part mixes badly.
-        buffers = [max(buffer * count // mix.records, buffer // (4 * len(counts)), 1) for count in counts]
-        plans = [
-            part_plan(plan_of(part, options, size, key_of(seed, name)), small=size // 4)
-            for (name, part), size in zip(parts.items(), buffers, strict=True)
-        ]
-        self._mix_plan = MixPlan(tuple(plans), tuple(counts), advances, options.drop_last)
+        self._counts, self._advances = tuple(counts), advances
+        self._cycles = tuple(
+            cycles_of(part, options, share_of_buffer(buffer, count, counts), key_of(seed, name))
+            for (name, part), count in zip(parts.items(), counts, strict=True)
+        )
         self._recent: tuple[PassPosition, MixPhase] | None = None
-        self.sharding = "stride" if all(plan.stride for plan in plans) else "blocks"
+        self.sharding = "stride" if all(cycles.plan.stride for cycles in self._cycles) else "blocks"
         self.decodes_randomly = any(decoding_of(part.source).random for part in parts.values())
 
     def fingerprint(self) -> dict[str, Any]:
         return self._mix.fingerprint()
 
     def plans(self) -> list[tuple[IndexedSource, Plan]]:
-        parts = zip(self._parts.values(), self._mix_plan.parts, self._mix_plan.counts, strict=True)
-        return [(part, plan) for part, plan, count in parts if count]
+        parts = zip(self._parts.values(), self._cycles, self._counts, strict=True)
+        return [(part, cycles.plan) for part, cycles, count in parts if count]
 
     def drawn_per_pass(self) -> dict[str | None, int]:
-        return dict(zip(self._parts, self._mix_plan.counts, strict=True))
+        return dict(zip(self._parts, self._counts, strict=True))
 
     def explain_parts(self, topology: Topology) -> dict[str, tuple[str, float]]:
         """As `explain`, for each part."""
-        parts = zip(self._parts.items(), self._mix_plan.parts, self._mix_plan.counts, strict=True)
+        parts = zip(self._parts.items(), self._cycles, self._counts, strict=True)
         return {
-            name: explain_reading(part, plan, topology) if count else ("it is not read", 0.0)
-            for (name, part), plan, count in parts
+            name: explain_reading(part, cycles.plan, topology) if count else ("it is not read", 0.0)
+            for (name, part), cycles, count in parts
         }
 
     def position_details(self, position: PassPosition) -> dict[str, Any]:
-        """Not read back yet. It is what a resume with other weights would have to start from."""
-        return {"drawn": dict(zip(self._parts, self._phase(position).drawn(position.as_past()), strict=True))}
+        """`drawn` is for people to read."""
+        details = {"counts": list(self._counts)} if self.weighs_tokens else {}
+        if 0 < len(position.buffers) < position.topology.world_size:
+            return details
+        return {
+            "drawn": dict(zip(self._parts, self._slots(position).drawn(position.as_past()), strict=True)),
+            **details,
+        }
 
     def reader(self, position: PassPosition, rank: int) -> Reader:
-        return _MixReader(self._phase(position), self._parts, rank, position.step)
+        return MixReader(
+            self._phase(position), [PartToRead(*part) for part in self._parts.items()], rank, position.step
+        )
 
     def explain(self, topology: Topology) -> tuple[str, float]:
         reasons, cost = [], 0.0
-        for (name, (reason, times)), count in zip(
-            self.explain_parts(topology).items(), self._mix_plan.counts, strict=True
-        ):
+        for (name, (reason, times)), count in zip(self.explain_parts(topology).items(), self._counts, strict=True):
             reasons.append(f"{name!r} gives {count:,} records of its {self._parts[name].records:,}, and {reason}")
             cost += times * count / self._mix.records
         return "; ".join(reasons), cost
@@ -81,32 +87,67 @@ class PlannedMix(PlannedData):
     def _phase(self, position: PassPosition) -> MixPhase:
         recent = self._recent
         if recent is None or recent[0] != position.at(0):
-            recent = self._recent = position.at(0), self._mix_plan.phase(position)
+            recent = self._recent = position.at(0), self._plan_of(position, self._cycles).phase(position)
         return recent[1]
 
+    def _slots(self, position: PassPosition) -> MixPhase:
+        """A phase that only counts, which is quick."""
+        return self._plan_of(position, (None,) * len(self._counts)).phase(position)
 
-class _MixReader:
+    def _plan_of(self, position: PassPosition, parts: tuple[Cycles | None, ...]) -> MixPlan:
+        """In evaluation, every pass is the same."""
+        first_draws = tuple(position.pass_number * count * self._advances for count in self._counts)
+        return MixPlan(position.pass_number, parts, self._counts, first_draws, self.plan.drop_last)
+
+
+def share_of_buffer(buffer: int, count: int, counts: Collection[int]) -> int:
+    """By weight, but not so unevenly that a rare part mixes badly."""
+    return max(buffer * count // sum(counts), buffer // (4 * len(counts)), 1)
+
+
+def cycles_of(part: IndexedSource, options: Options, buffer: int, seed: int) -> Cycles:
+    return Cycles.of(plan_of(part, options, buffer, seed), buffer, small=buffer // 4)
+
+
+class PartToRead(NamedTuple):
+    name: str | None
+    source: IndexedSource
+    ids: Ranges | None = None
+    """The source's ids, if the plan numbers its records in another order."""
+
+
+class MixReader:
+    """It reads a step at a time. The records of a part that is None are left out."""
+
     ended = False
 
-    def __init__(self, phase: MixPhase, parts: dict[str, IndexedSource], rank: int, step: int) -> None:
-        self._phase, self._parts, self._start = phase, list(parts.items()), (rank, step)
-        self._labels, self._held = phase.labels(rank, step), np.zeros(0, np.int64)
+    def __init__(self, phase: MixPhase, parts: Sequence[PartToRead | None], rank: int, step: int) -> None:
+        self._parts, self._steps, self._windows = parts, phase.slots.by_part(rank, step), phase.windows(rank, step)
         self._readers: dict[int, WindowReader] = {}
+        self._skipped = np.zeros(len(parts), np.int64)
 
     def read(self, count: int, plan_index: int) -> list[Chunk]:
-        while len(self._held) < count:
-            self._held = np.concatenate([self._held, next(self._labels)])
-        labels, self._held = self._held[:count], self._held[count:]
         chunks: list[Chunk] = []
-        for number, some in enumerate(np.bincount(labels).tolist()):
-            if some:
-                if number not in self._readers:
-                    name, source = self._parts[number]
-                    self._readers[number] = WindowReader(source, self._phase.windows(number, *self._start), name)
-                chunks += self._readers[number].read(some, plan_index)
-                plan_index += some
+        for number, some in enumerate(next(self._steps).tolist()):
+            if some and (part := self._parts[number]):
+                chunks += self._reader(number, part).read(some, plan_index)
+            plan_index += some
         return chunks
+
+    def skip(self, count: int) -> None:
+        while count:
+            self._skipped += (by_part := next(self._steps))
+            count -= int(by_part.sum())
 
     def close(self) -> None:
         for reader in self._readers.values():
             reader.close()
+
+    def _reader(self, number: int, part: PartToRead) -> WindowReader:
+        if number not in self._readers:
+            windows = self._windows(number) if part.ids is None else map(part.ids.at, self._windows(number))
+            self._readers[number] = WindowReader(part.source, windows, part.name)
+        if self._skipped[number]:
+            self._readers[number].skip(int(self._skipped[number]))
+            self._skipped[number] = 0
+        return self._readers[number]

@@ -64,6 +64,12 @@ class _StreamReader:
             count, plan_index = count - len(ids), plan_index + len(ids)
         return chunks
 
+    def skip(self, count: int) -> None:
+        while count and not self.ended:
+            if not len(self._ids):
+                self._load(next(self._windows))
+            count, self._ids, self._order = max(count - len(self._ids), 0), self._ids[count:], self._order[count:]
+
     def close(self) -> None:
         self._blocks, self._rows = iter(()), Records([])
 

@@ -1,5 +1,6 @@
 """What all file formats share: finding the files, and reading them only while they are unchanged."""
 
+import copy
 import os
 from abc import abstractmethod
 from collections import deque
@@ -18,7 +19,7 @@ from ...storage.remote.cache import RemoteCache
 from ...storage.remote.urls import redact
 from ...storage.sizes import format_bytes, parse_bytes
 from ...storage.stored import StoredFile
-from ...storage.unpacked import Content
+from ...storage.unpacked import Content, UnpackedFile
 from .doubt import Doubt
 from .index_key import IndexKey, declared_beside, index_name, keyed_options
 from .indexing import Block, FileLayout, index_of
@@ -52,6 +53,8 @@ class FileSource(Source):
     """True if this class's own `read_blocks` spends its time in native code, and can run in several threads at once."""
     _index_key = IndexKey("lightning_shards.sources.files", ("max_record_bytes",))
     _unpack = False
+    _only_files: list[StoredFile] | None = None
+    """In place of those that the paths name."""
     _is_detected = False
     """True if the user gave only paths, and the extensions chose the format."""
 
@@ -176,6 +179,8 @@ class FileSource(Source):
 
 def list_files(source: FileSource, cache_dir: Path) -> list[StoredFile]:
     """The files that are not empty."""
+    if source._only_files is not None:  # noqa: SLF001
+        return source._only_files  # noqa: SLF001
     options, limit = source._storage_options, source._remote_cache  # noqa: SLF001 - this module's own
     found = find_files(
         source.paths,
@@ -190,6 +195,17 @@ def list_files(source: FileSource, cache_dir: Path) -> list[StoredFile]:
     if len(files) < len(found):
         refuse_empty_shards(found)
     return source._after_listing(files)  # noqa: SLF001
+
+
+def with_only(source: FileSource, files: Iterable[StoredFile]) -> FileSource:
+    """A copy that has just these of its files, in this order."""
+    some = copy.copy(source)
+    some._only_files = list(map(as_listed, files))  # noqa: SLF001
+    return some
+
+
+def as_listed(file: StoredFile) -> StoredFile:
+    return file.packed if isinstance(file, UnpackedFile) else file
 
 
 def _whole_zips(source: FileSource) -> WholeZips:

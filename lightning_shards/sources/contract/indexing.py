@@ -56,6 +56,8 @@ class FileLayout:
     first_blocks: list[int]
     table: Ints
     samples: list[str]
+    digests: list[str]
+    """Of each file's content, as a resume compares it."""
 
     def contents(self) -> list[int]:
         """A hash of some bytes of each file."""
@@ -84,6 +86,7 @@ def index_of(stored: list[StoredFile], scan: Scan, codec_of: CodecOf, cache: Ind
             DataFile(file, entry.codec, cache, entry.notes, entry.findings)
             for file, entry in zip(stored, entries, strict=True)
         ]
+    digests = [entry.digest for entry in entries]
     return Index(
         counts=table[:, 0],
         sizes=table[:, 2],
@@ -91,11 +94,16 @@ def index_of(stored: list[StoredFile], scan: Scan, codec_of: CodecOf, cache: Ind
         fingerprint={
             "files": len(files),
             "bytes": sum(file.size for file in stored),
-            "content": _digest("".join(entry.digest for entry in entries).encode()),
+            "content": content_of(digests),
         },
         concurrency=max((file.concurrency for file in stored), default=1),
-        details=FileLayout(files, first_blocks.tolist(), table, [entry.sample for entry in entries]),
+        details=FileLayout(files, first_blocks.tolist(), table, [entry.sample for entry in entries], digests),
     )
+
+
+def content_of(digests: Iterable[str]) -> str:
+    """The fingerprint of several files."""
+    return _digest("".join(digests).encode())
 
 
 def progress_bar(label: str, total: int | None, quiet: bool) -> tqdm:

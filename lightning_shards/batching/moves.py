@@ -1,0 +1,83 @@
+"""Moves samples between the ranks' buffers. Every process makes the same calls, and does its own buffers' part."""
+
+from collections import deque
+from collections.abc import Iterable
+from typing import Any
+
+from ..plan.buffers import Group, pick
+from ..sources.chunk import Chunk
+from .buffer import SampleBuffer, items_in
+from .messages import Message, pack
+from .rank_group import RankGroup
+
+
+class Buffers:
+    """Of `size` buffers, the one of rank n is in process `n % group.size`."""
+
+    def __init__(self, own: dict[int, SampleBuffer], size: int, group: RankGroup) -> None:
+        self.own, self._size, self._group = own, size, group
+        self._sent_here: deque[bytes] = deque()
+
+    def even_out(self, ready: list[int], turn: int | None) -> None:
+        """Each rank without a batch gets one from the rank that has the most, while that one can spare it."""
+        for receiver in [rank for rank, count in enumerate(ready) if not count]:
+            sender = ready.index(max(ready))
+            if ready[sender] > 1:
+                if buffer := self.own.get(sender):
+                    self._send(buffer.export([buffer.queue.pop(pick(ready[sender], turn))], []), receiver)
+                self._deliver(sender, receiver)
+                ready[sender] -= 1
+
+    def team_up(self, teams: list[list[int]]) -> None:
+        for leader, *others in teams:
+            buffer = self._gather(leader, others)
+            formed = iter(buffer.form_for(1 + len(others)) if buffer else ())
+            for rank in others:
+                if buffer:
+                    self._send(buffer.export(next(formed), []), rank)
+                self._deliver(leader, rank)
+
+    def form_last(self, drop_last: bool) -> None:
+        if buffer := self._gather(0, range(1, self._size)):
+            buffer.form_last(self._size, drop_last)
+
+    def take(self, ready: list[int], turn: int | None) -> dict[int, tuple[Group, Chunk]]:
+        """A batch for each of this process's ranks. One that has none pads with a sample of the last that has."""
+        taken = {}
+        for rank, buffer in self.own.items():
+            if ready[rank]:
+                group = buffer.queue.pop(pick(ready[rank], turn))
+                taken[rank] = group, buffer.samples(items_in([group]))
+        if not all(ready):
+            sender = max(rank for rank, count in enumerate(ready) if count)
+            for receiver in (rank for rank, count in enumerate(ready) if not count):
+                if sender in self.own:
+                    first = taken[sender][0][0][0]
+                    self._send((((first,),), self.own[sender].samples([first])), receiver)
+                if receiver in self.own:
+                    taken[receiver] = self._receive(sender)
+        return taken
+
+    def _gather(self, leader: int, others: Iterable[int]) -> SampleBuffer | None:
+        """Moves all of the others' samples to the leader. It gives the leader's buffer, if that is here."""
+        for rank in others:
+            if rank in self.own:
+                self._send(self.own[rank].export_all(), leader)
+            self._deliver(rank, leader)
+        return self.own.get(leader)
+
+    def _deliver(self, sender: int, receiver: int) -> None:
+        if receiver in self.own:
+            self.own[receiver].receive(self._receive(sender))
+
+    def _send(self, value: Any, rank: int) -> None:
+        # Pickled within a process too, so that no two ranks share a sample that a hook could change.
+        body = pack(value, share=False).body
+        if rank in self.own:
+            self._sent_here.append(body)
+        else:
+            self._group.send(body, rank % self._group.size)
+
+    def _receive(self, rank: int) -> Any:
+        body = self._sent_here.popleft() if rank in self.own else self._group.receive(rank % self._group.size)
+        return Message(body, []).open()

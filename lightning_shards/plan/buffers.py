@@ -1,0 +1,44 @@
+"""What a rank holds where batches depend on the data, as plan indexes."""
+
+from typing import NamedTuple
+
+from .pieces import Item, index_of_item
+
+# A batch that is formed but not yet trained on: its packs, each with its samples.
+Group = tuple[tuple[Item, ...], ...]
+
+_GOLDEN = 0x9E3779B97F4A7C15
+
+
+def pick(length: int, turn: int | None) -> int:
+    """Which batch of a queue to take: the first, or with a `turn`, the same quantile on every rank.
+
+    Queues that take turns are sorted from the costliest down, and turn 0 takes the costliest.
+    """
+    return 0 if turn is None else (turn * _GOLDEN % 2**64) * length >> 64
+
+
+class BufferState(NamedTuple):
+    """How far one rank has read, and what it has read but not trained on."""
+
+    steps_read: int = 0
+    """Steps of the plan."""
+    queue: tuple[Group, ...] = ()
+    unbatched: tuple[Item, ...] = ()
+    exhausted: int = 0
+    """How many of those steps, at their end, came from workers with nothing more to read."""
+    repacks: bool = False
+    """True if packing all its samples anew gives the same packs, so a checkpoint need not list each pack."""
+    loose: tuple[int, ...] = ()
+    """From such a checkpoint: all samples but the first of each pack in the queue, which is all that those have."""
+
+    def items(self) -> list[Item]:
+        return [*(item for group in self.queue for pack in group for item in pack), *self.loose, *self.unbatched]
+
+    def indexes(self) -> list[int]:
+        """Plan indexes. One below 0 names a sample that an earlier phase began: see `PassPosition.carried`."""
+        return list(map(index_of_item, self.items()))
+
+    def without(self, place: int) -> "BufferState":
+        """After the batch at this place in the queue is taken."""
+        return self._replace(queue=self.queue[:place] + self.queue[place + 1 :])

@@ -1,0 +1,134 @@
+"""Which part of a mixture fills each slot of a pass. Part p has `counts[p]` slots, spread evenly.
+
+A part's *draws* are its slots, counted in order. Work goes by the ends of batches and not by their slots, and one part
+at a time, so that hundreds of parts cost little time and no memory.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from itertools import islice
+from typing import NamedTuple
+
+import numpy as np
+
+from .hashing import Ints
+from .orders import WindowOrder
+from .phases import StridePhase
+from .position import PastPhase, rows_by_step
+from .ranges import Ranges, offsets_of
+from .schedule import Schedule
+
+# Draws are handed over in slabs of so many slots of the pass. Random draws in `decode` can tell where one ends.
+_SLAB = 1 << 16
+_MOST_BATCHES = 2048
+
+
+def draws_below(counts: Sequence[int], slots: Ints) -> Iterator[Ints]:
+    """For each part, the number of its slots below each of these."""
+    rest, total = slots, sum(counts)
+    for count in counts:
+        if not count:
+            yield np.zeros_like(slots)
+            continue
+        if total * count < 1 << 62:
+            below = rest * count
+            below += total // 2
+            below //= total
+        else:
+            # rest * count may overflow. The remainder, which is small, survives the wrap-around.
+            near = (rest * (count / total)).astype(np.int64)
+            below = near + (rest * count + total // 2 - near * total) // total
+        yield below
+        rest, total = rest - below, total - count
+
+
+class BatchRows(NamedTuple):
+    """The records of some batches of one reader, in the order of their rows: within a batch, by part."""
+
+    reader: int
+    batches: Ints
+    batch: Ints
+    """For each record, a place in `batches`."""
+    slots: Ints
+    parts: Ints
+    draws: Ints
+    asked_for: Ints
+    """Places among the records."""
+
+
+class Slots:
+    """Those that are `left` for a phase. Ranks stride over them."""
+
+    def __init__(self, counts: Sequence[int], left: Ranges, schedule: Schedule) -> None:
+        self._counts, self._left, self.schedule = counts, left.joined(), schedule
+
+    def waiting(self) -> Iterator[Ranges]:
+        """The draws of each part that are left."""
+        for below in draws_below(self._counts, np.stack([self._left.starts, self._left.ends])):
+            yield Ranges.of(below[0], below[1] - below[0])
+
+    def left_by(self, past: PastPhase) -> Ranges:
+        stride = StridePhase(WindowOrder(0, 1, None, False), self._left, self.schedule, by_rank=False)
+        unused = [rows.slots[rows.asked_for] for rows in self.rows(past.unused)]
+        remaining = stride.remaining(np.broadcast_to(past.steps, past.topology.world_size))
+        return remaining.plus(np.concatenate(unused)) if unused else remaining
+
+    def stretches(self, batches: Ints) -> tuple[Ints, Iterator[Ints]]:
+        """Cuts the pass where these ascending batches start and end.
+
+        It gives the place in `batches` of the one that has each stretch, or -1, and each part's draws below the cuts.
+        """
+        pieces, batch = self._pieces(batches)
+        cuts, owners = np.stack([pieces.starts, pieces.ends], 1).ravel(), np.stack([batch, batch * 0 - 1], 1).ravel()
+        needed = np.diff(cuts, append=-1) != 0
+        return owners[needed][:-1], draws_below(self._counts, cuts[needed])
+
+    def rows(self, plan_indexes: Sequence[int]) -> Iterator[BatchRows]:
+        """For each reader, the batches that hold any of these records."""
+        topology = self.schedule.topology
+        by_reader: dict[int, dict[int, list[int]]] = defaultdict(dict)
+        for (rank, step), rows in rows_by_step(topology, plan_indexes).items():
+            by_reader[topology.reader(rank, step)][step * topology.world_size + rank] = rows
+        for reader, by_batch in by_reader.items():
+            batches = np.array(list(by_batch))
+            pieces, batch = self._pieces(batches)
+            slots, batch = pieces.positions(), np.repeat(batch, pieces.counts)
+            parts, draws = np.zeros((2, len(slots)), np.int64)
+            for part, (below, through) in enumerate(draws_below(self._counts, np.stack([slots, slots + 1]))):
+                its = np.flatnonzero(through > below)
+                parts[its], draws[its] = part, below[its]
+            order, firsts = np.lexsort((parts, batch)), offsets_of(self.schedule.sizes(batches))
+            asked_for = np.concatenate([first + rows for first, rows in zip(firsts, by_batch.values(), strict=False)])
+            yield BatchRows(reader, batches, batch, slots[order], parts[order], draws[order], asked_for)
+
+    def by_part(self, rank: int, step: int) -> Iterator[Ints]:
+        """How many records each part has in this batch, and in each of its reader's later ones."""
+        for batches in self._batches(rank, step):
+            owners, belows = self.stretches(batches)
+            counts = [np.bincount(owners + 1, np.diff(below), len(batches) + 1)[1:] for below in belows]
+            yield from np.stack(counts, 1).astype(np.int64)
+
+    def draws(self, part: int, rank: int, step: int) -> Iterator[Ints]:
+        """A part's in this batch and in its reader's later ones, a slab at a time."""
+        held, slabs = np.zeros((2, 0), np.int64)
+        for batches in self._batches(rank, step):
+            pieces = self._pieces(batches)[0]
+            pieces = pieces.cut(np.flatnonzero(pieces.positions() % _SLAB == 0))
+            below = next(islice(draws_below(self._counts, np.stack([pieces.starts, pieces.ends])), part, None))
+            its = Ranges(below[0], below[1] - below[0])
+            held = np.concatenate([held, its.positions()])
+            slabs = np.concatenate([slabs, np.repeat(pieces.starts // _SLAB, its.counts)])
+            *whole, held = np.split(held, np.flatnonzero(np.diff(slabs)) + 1)
+            slabs = slabs[len(slabs) - len(held) :]
+            yield from whole
+        if len(held):
+            yield held
+
+    def _batches(self, rank: int, step: int) -> Iterator[Ints]:
+        batches = self.schedule.batches(rank, step)
+        at_once = min(_SLAB // self.schedule.topology.batch_size + 1, _MOST_BATCHES)
+        while len(some := np.fromiter(islice(batches, at_once), np.int64)):
+            yield some
+
+    def _pieces(self, batches: Ints) -> tuple[Ranges, Ints]:
+        return self._left.slices(self.schedule.before(batches), self.schedule.before(batches + 1))

@@ -1,0 +1,196 @@
+"""Tells which of a source's files a checkpoint knew, and which have arrived since."""
+
+import base64
+import copy
+import hashlib
+import os
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import count
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..errors import START_AFRESH, ResumeError, printable
+from ..plan.hashing import Ints
+from ..plan.ranges import Ranges, offsets_of
+from ..storage.stored import StoredFile
+from .contract.files import FileSource, as_listed, with_only
+from .contract.indexing import FileLayout, content_of
+from .indexed import IndexedSource, Subset
+
+# Bytes of a file's key: the digest of its content, and then a hash of its name.
+_CONTENT, _KEY = 8, 12
+_GONE = -1
+
+
+class Arrival(NamedTuple):
+    """Files that joined a source together, as a checkpoint holds them."""
+
+    facts: dict[str, Any]
+    """The fingerprint of a source of only those."""
+    keys: str | None
+    """Each file's key, in base85. None if there are no files, or the run did not have `on_change="continue"`."""
+
+
+class Arrived(NamedTuple):
+    """The same files, found in the data of this run."""
+
+    source: IndexedSource
+    """Of only those, as it was planned with then."""
+    ids: Ranges
+    """What its records are in the source of all files."""
+
+
+def keys_of(source: IndexedSource) -> str | None:
+    return base64.b85encode(b"".join(_keys(source))).decode() if _has_files(source) else None
+
+
+def arrival_of(source: IndexedSource) -> Arrival:
+    return Arrival(source.fingerprint(), keys_of(source))
+
+
+def differences(saved: Mapping[str, Any], now: Mapping[str, Any]) -> str:
+    names = (name for name in {**saved, **now} if saved.get(name) != now.get(name))
+    return "; ".join(f"{name} was {saved.get(name)!r} and is {now.get(name)!r}" for name in names)
+
+
+def find_arrivals(saved: Sequence[Arrival], now: IndexedSource, cache_dir: Path) -> list[Arrived]:
+    """One for each that is saved, and one more if there are new files."""
+    if not saved or [arrival.facts for arrival in saved] == [now.fingerprint()]:
+        return [Arrived(now, Ranges.whole(now.records))]
+    if not _has_files(now) or "content" not in saved[0].facts:
+        raise _differs(now, saved[0].facts, now.fingerprint(), "Only a source of files may grow.")
+    if saved[0].keys is None:
+        groups = [_first_files(saved[0].facts, now)]
+    else:
+        groups = _by_key(saved, now)
+        if gone := sum(group.count(_GONE) for group in groups):
+            raise ResumeError(
+                f"{now.label} lacks {gone:,} of the {sum(map(len, groups)):,} files that it had at the checkpoint, so "
+                "the place in it no longer holds. Put them back, or give what is left as a Mix part with a new name. "
+                f"{START_AFRESH}"
+            )
+    new = sorted(set(range(len(now.index.details.files))).difference(*groups))
+    found = [_of_files(now, numbers, cache_dir) for numbers in [*groups, *[new] * bool(new)]]
+    for arrival, (source, _) in zip(saved, found, strict=False):
+        if arrival.facts != source.fingerprint():
+            raise _differs(now, arrival.facts, source.fingerprint(), "Those are of the files that it knew.")
+    return found
+
+
+def check_unchanged(saved: Sequence[Arrival], now: IndexedSource) -> None:
+    """Files may have come and gone."""
+    if _has_files(now):
+        _by_key(saved, now)
+
+
+def in_order_of_arrival(arrived: Sequence[Arrived]) -> Arrived:
+    """All of them as one. Its source is only for planning."""
+    if len(arrived) == 1:
+        return arrived[0]
+    sources, ids = zip(*arrived, strict=True)
+    whole = copy.copy(sources[0])
+    whole.counts, whole.sizes, whole.joined = (
+        np.concatenate([getattr(source, name) for source in sources]) for name in ("counts", "sizes", "joined")
+    )
+    whole.offsets, whole.records = offsets_of(whole.counts), int(whole.counts.sum())
+    return Arrived(
+        whole, Ranges(*(np.concatenate([getattr(one, name) for one in ids]) for name in ("starts", "counts")))
+    )
+
+
+def _has_files(source: IndexedSource) -> bool:
+    return isinstance(source.source, FileSource) and isinstance(source.index.details, FileLayout)
+
+
+def _keys(source: IndexedSource) -> list[bytes]:
+    layout: FileLayout = source.index.details
+    names = (short_name(file.stored).encode(errors="replace") for file in layout.files)
+    hashes = (hashlib.blake2b(name, digest_size=_KEY - _CONTENT).digest() for name in names)
+    return [bytes.fromhex(digest) + name for digest, name in zip(layout.digests, hashes, strict=True)]
+
+
+def short_name(file: StoredFile) -> str:
+    """It stays the same when the folder moves."""
+    return file.name.removeprefix(file.origin.root) if file.origin else os.path.basename(file.name)
+
+
+def _by_key(saved: Sequence[Arrival], now: IndexedSource) -> list[list[int]]:
+    """The numbers of the files of each arrival. Names only decide between files of the same content."""
+    packed = [base64.b85decode(arrival.keys or "") for arrival in saved]
+    groups = [[keys[start : start + _KEY] for start in range(0, len(keys), _KEY)] for keys in packed]
+    wanted, free = dict(enumerate(key for group in groups for key in group)), dict(enumerate(_keys(now)))
+    found = {}
+    for length in _KEY, _CONTENT:
+        numbers = defaultdict(list)
+        for number in reversed(free):
+            numbers[free[number][:length]].append(number)
+        for place, key in list(wanted.items()):
+            if numbers[key[:length]]:
+                found[place] = numbers[key[:length]].pop()
+                del wanted[place], free[found[place]]
+    names = {key[_CONTENT:] for key in wanted.values()}
+    for number in (number for number, key in free.items() if key[_CONTENT:] in names):
+        raise ResumeError(
+            f"{printable(now.index.details.files[number].name)} has changed since the checkpoint, so which of its "
+            f"records were seen is no longer known. Put it back, and write new records to a new file. {START_AFRESH}"
+        )
+    places = count()
+    return [[found.get(next(places), _GONE) for _ in group] for group in groups]
+
+
+def _first_files(facts: Mapping[str, Any], now: IndexedSource) -> list[int]:
+    """Of a checkpoint that has only a fingerprint of all its files together."""
+    layout: FileLayout = now.index.details
+    sizes = np.array([file.stored.size for file in layout.files], np.int64)
+    for numbers in _guesses(layout, sizes, facts["files"], facts["bytes"]):
+        if content_of(layout.digests[number] for number in numbers) == facts["content"]:
+            return numbers
+    raise _differs(
+        now,
+        facts,
+        now.fingerprint(),
+        'A file has changed or is gone, or the new ones cannot be told apart: a run without on_change="continue" does '
+        "not list its files. In that case, resume on the old files with it, save, and then add the new ones.",
+    )
+
+
+def _guesses(layout: FileLayout, sizes: Ints, files: int, size: int) -> Iterator[list[int]]:
+    """All but one stretch of neighbours, or else the oldest."""
+    added, before = len(sizes) - files, offsets_of(sizes)
+    if added >= 0:
+        for first in np.flatnonzero(before[added:] - before[: files + 1] == before[-1] - size)[::-1].tolist():
+            yield [*range(first), *range(first + added, len(sizes))]
+        versions = [as_listed(file.stored).version for file in layout.files]
+        # That of a local file is its time, in digits.
+        yield sorted(sorted(range(len(sizes)), key=lambda number: (len(versions[number]), versions[number]))[:files])
+
+
+def _of_files(now: IndexedSource, numbers: list[int], cache_dir: Path) -> Arrived:
+    assert isinstance(now.source, FileSource)
+    layout: FileLayout = now.index.details
+    some = IndexedSource(with_only(now.source, (layout.files[number].stored for number in numbers)), cache_dir)
+    bounds, chosen = (
+        (now.whole if isinstance(now, Subset) else now).offsets[layout.first_blocks],
+        np.array(numbers, int),
+    )
+    ids = Ranges(bounds[chosen], np.diff(bounds)[chosen])
+    if isinstance(now, Subset):
+        some = now.alike(some)
+        held = np.diff(now.listed.searchsorted(bounds))[chosen].sum()
+        if held != len(some.listed) or not np.isin(ids.at(some.listed), now.listed).all():
+            raise ResumeError(
+                f"With the new files of {now.label}, the holdout takes other records of the old ones, as it does with "
+                f"stratify. Give the new files as a Mix part of their own. {START_AFRESH}"
+            )
+        ids = Ranges(now.below(ids.starts), now.below(ids.ends) - now.below(ids.starts))
+    return Arrived(some, Ranges(ids.starts[ids.counts > 0], ids.counts[ids.counts > 0]))
+
+
+def _differs(source: IndexedSource, saved: Mapping[str, Any], now: Mapping[str, Any], why: str) -> ResumeError:
+    return ResumeError(
+        f"{source.label} has changed since the checkpoint ({differences(saved, now)}), so the place in it no longer "
+        f"holds. {why} {START_AFRESH}"
+    )
