@@ -1,6 +1,7 @@
 """Trains a small language model on a weighted mixture of sources, with whole documents packed into rows.
 
 python examples/language_model.py fit --config examples/language_model.yaml
+python examples/language_model.py fit --config examples/anneal.yaml   # goes on with another mixture
 """
 
 import lightning as L
@@ -16,7 +17,7 @@ START, END, HEADS = 256, 257, 2
 class Documents(ShardedDataModule):
     def transform(self, record, split):
         # split.name is the part of the mixture that the record came from.
-        text = record["text"] if split.name == "prose" else record
+        text = record if split.name == "sums" else record["text"]
         return [START, *text.encode(), END]
 
 

@@ -8,6 +8,8 @@ trainer:
   log_every_n_steps: 10
   callbacks:
     - class_path: lightning_shards.DataMonitor
+    - class_path: ModelCheckpoint # anneal.yaml goes on from this.
+      init_args: {dirpath: sample_data, filename: phase_one, enable_version_counter: false}
 model:
   length: &length 64
 data:

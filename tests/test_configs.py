@@ -32,6 +32,8 @@ OPTIONS = {
     "steps_per_epoch": 9,
     "on_error": "skip",
     "max_bad_share": 0.5,
+    "canonical_ranks": 8,
+    "on_change": "continue",
     "restore_position": False,
     "cache_dir": "indexes",
     "train": "a/*.jsonl",

@@ -18,7 +18,7 @@ from tests.ranks import free_port, on_ranks, write_records
 
 ROOT = Path(__file__).parent.parent
 EXAMPLES = ROOT / "examples"
-TRAINED = ["byte_model", "language_model", "translate"]
+TRAINED = ["byte_model", "translate"]
 
 
 def python(*arguments, cwd=ROOT):
@@ -71,7 +71,7 @@ def losses(version=0, name="loss"):
 
 
 def test_every_config_is_tested():
-    others = "classify", "finetune", "generate", "pretrain", "pretrain_tokens", "regress"
+    others = "anneal", "classify", "finetune", "generate", "language_model", "pretrain", "pretrain_tokens", "regress"
     assert {path.stem for path in EXAMPLES.glob("*.yaml")} == {*TRAINED, *others}
 
 
@@ -80,6 +80,20 @@ def test_a_config_learns(run, name):
     run(name, "fit")
     first, second, third = losses()
     assert third < second < first
+
+
+def test_a_second_phase_goes_on_with_another_mixture(run, tmp_path):
+    run("language_model", "fit")
+    first, second, third = losses()
+    assert third < second < first
+    run("language_model", "fit", config="anneal")
+    assert len(losses(1)) == 2 and max(losses(1)) < first
+    (checkpoint,) = tmp_path.glob("lightning_logs/version_1/checkpoints/*.ckpt")
+    versions = torch.load(checkpoint)["Documents"]["history"]["versions"]
+    assert [[share[:2] for share in version["shares"]] for version in versions] == [
+        [["prose", 1120], ["sums", 280]],
+        [["prose", 450], ["sums", 900], ["stories", 150]],
+    ]
 
 
 def test_a_config_resumes_within_an_epoch(run, tmp_path):
