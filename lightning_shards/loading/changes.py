@@ -11,7 +11,7 @@ from typing import Any
 from ..errors import START_AFRESH, ResumeError, printable
 from ..plan.mixture import MixPhase, apportion
 from ..plan.position import PassPosition
-from ..sources.arrivals import Arrived, arrival_of, check_unchanged, find_arrivals
+from ..sources.arrivals import Arrived, arrival_of, change_between_passes, find_arrivals, what_is_new
 from ..sources.indexed import IndexedSource
 from ..sources.mix import Mix
 from .history import SOLE_PART, History, Share, Version, parts_of
@@ -37,11 +37,13 @@ def continued(spec: Spec, state: Mapping[str, Any], position: PassPosition) -> t
             f"name. {START_AFRESH}"
         )
     if not is_mix and not position.is_begun:
-        _tell(spec, [_files_for_new_pass(history, data)], "This pass has each of its records once.")
+        change = change_between_passes(history.arrivals[SOLE_PART], data, cache_dir)
+        _tell(spec, [change], "This pass has each of its records once." + _of_length(spec, history))
         return spec.with_history(None), position
     if is_mix and not history.versions[-1].is_mix:
+        is_at_stake = position.is_begun or "holdout" in state["data"]
         history = _with_sole_part_named(history, parts, cache_dir)
-        if position.is_begun and history.arrivals.keys().isdisjoint(parts):
+        if is_at_stake and history.arrivals.keys().isdisjoint(parts):
             raise ResumeError(
                 f"The checkpoint's data was no Mix, and none of the parts ({', '.join(parts)}) has all its files, "
                 f"unchanged. Keep it as a part, if need be with a weight of 0. {START_AFRESH}"
@@ -50,16 +52,12 @@ def continued(spec: Spec, state: Mapping[str, Any], position: PassPosition) -> t
     version = _next_version(spec, history, position, arrived)
     arrivals = {name: tuple(arrival_of(one.source) for one in some) for name, some in arrived.items()}
     position, lost = _without_pieces_of_others(position, history, version, spec.options.drop_last)
-    _tell(spec, list(_changes(history, version, arrived)), "Each part goes on from its place." + lost)
+    _tell(
+        spec,
+        list(_changes(history, version, arrived)),
+        "Each part goes on from its place." + _of_length(spec, history) + lost,
+    )
     return spec.with_history(History((*history.versions, version), history.arrivals | arrivals)), position
-
-
-def _files_for_new_pass(history: History, data: IndexedSource) -> str:
-    """Between two passes any file may come or go."""
-    saved = history.arrivals[SOLE_PART]
-    check_unchanged(saved, data)
-    had, has = sum(arrival.facts.get("files", 0) for arrival in saved), data.fingerprint().get("files")
-    return f"it had {had:,} files and has {has:,}" if has else f"it is now {data.label}"
 
 
 def _with_sole_part_named(history: History, parts: Mapping[str, IndexedSource], cache_dir: Path) -> History:
@@ -133,8 +131,14 @@ def _changes(history: History, version: Version, arrived: Mapping[str, list[Arri
         elif (was := f"{last[name].per_pass / old_total:.1%}") != now:
             yield f"{subject} goes from {was} to {now} of the records"
         if 0 < len(history.arrivals.get(name, ())) < share.arrivals:
-            new = arrived[name][-1].source
-            yield f"{subject} has {new.records:,} more records, in {new.fingerprint()['files']:,} new file(s)"
+            yield f"{subject} has {what_is_new(arrived[name][-1])}"
+
+
+def _of_length(spec: Spec, history: History) -> str:
+    had, has = sum(share.per_pass for share in history.versions[-1].shares.values()), spec.data.records
+    if spec.steps_per_epoch or had == has:
+        return ""
+    return f" An epoch had {had:,} records and has {has:,}, which a scheduler's total steps do not follow."
 
 
 def _tell(spec: Spec, changes: list[str], outcome: str) -> None:

@@ -114,6 +114,10 @@ class Spec:
         assert isinstance(self.opened, IndexedSource)
         return PlannedAfterChanges(data, self.opened, planned, self.seed, self.history)
 
+    def fingerprint(self) -> dict[str, Any]:
+        """Also of data that fills no step."""
+        return self._data.fingerprint()
+
     @cached_property
     def file_keys(self) -> dict[str, str | None]:
         """By part."""

@@ -65,7 +65,7 @@ class BatchStream:
         if self.spec.synced:
             raise OptionError(
                 f"With steps_per_epoch, where epoch {epoch} starts depends on the batches before it. "
-                "Go through the epochs in order from 0, or load a state."
+                "Go through the epochs in order from 0, or leave epoch out and load a state."
             )
         pass_number, step = divmod(epoch * per_epoch, self.spec.length())
         return EpochPosition(epoch, 0, PassPosition(pass_number, self.spec.topology, step // self.spec.turns))

@@ -4,25 +4,17 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import groupby
-from typing import NamedTuple
 
 import numpy as np
 
 from .hashing import Ints, permute, scramble
-from .orders import Order
 from .ranges import Ranges, find, offsets_of
+from .rests import Renumbered, Rest, mixed
 from .runs import ShuffledOrder
 from .source import Plan
 
 _MOST_SLABS = 64
 _IDS_AT_ONCE = 1 << 16
-
-
-class Rest(NamedTuple):
-    """What is left of a cycle. A `ShuffledOrder` is dealt to the readers in blocks, and they stride over any other."""
-
-    order: ShuffledOrder | Order
-    left: Ranges
 
 
 @dataclass(frozen=True)
@@ -98,7 +90,7 @@ class Cycles:
         while waiting.total:
             number = self.number_at(int(waiting.starts[0]))
             (low, high), rest = self.span(number), self.rest(number)
-            its = waiting.between(0, _below(waiting, high))
+            its = waiting.between(0, waiting.below(high))
             if number in left:
                 later = rest.left.between(min(end, high) - low, high - low)
                 starts, counts = (
@@ -113,13 +105,12 @@ class Cycles:
 
     def with_added(self, added: "Cycles", first_id: int) -> "Cycles":
         """New records, numbered from `first_id`, join the last cycle that is begun."""
-        last = self.rests[-1] if self.rests else None
-        if last and isinstance(last.order, ShuffledOrder):
-            merged = last.order.merged(last.left, added.plan.shuffled_order(0).renumbered(first_id))
-            return replace(self, rests=(*self.rests[:-1], Rest(*merged)))
         order, left = added.rest(0)
-        order = order.renumbered(first_id) if isinstance(order, ShuffledOrder) else _Renumbered(order, first_id)
-        return replace(self, rests=(*self.rests, Rest(order, left)))
+        order = order.renumbered(first_id) if isinstance(order, ShuffledOrder) else Renumbered(order, first_id)
+        rests = [*self.rests[-1:], Rest(order, left)]
+        if len(rests) == 2 and self.plan.shuffle:
+            rests = [mixed(rests[0], rests[1], added.plan, first_id)]
+        return replace(self, rests=(*self.rests[:-1], *rests))
 
     def _by_window(self, draws: Iterator[Ints]) -> Iterator[Ints]:
         held, low, high = np.zeros(0, np.int64), 0, None
@@ -131,21 +122,13 @@ class Cycles:
                     number = self.number_at(int(held[0]))
                     (low, high), (order, left) = self.span(number), self.rest(number)
                 assert not isinstance(order, ShuffledOrder)
-                cut = np.searchsorted(held, low + _below(left, order.window_end(int(left.at(held[:1] - low)[0]))))
+                cut = np.searchsorted(held, low + left.below(order.window_end(int(left.at(held[:1] - low)[0]))))
                 if cut == len(held) and more is not None:
                     break
                 yield order.ids(left.at(held[:cut] - low))
                 held = held[cut:]
             if more is None:
                 return
-
-
-def _below(ranges: Ranges, position: int) -> int:
-    """How many positions of these ascending ranges are lower."""
-    item = int(ranges.starts.searchsorted(position))
-    return (
-        int(ranges.offsets[item] - max(ranges.starts[item - 1] + ranges.counts[item - 1] - position, 0)) if item else 0
-    )
 
 
 def _within(draws: Iterator[Ints], low: int, high: int) -> Iterator[Ints]:
@@ -155,18 +138,6 @@ def _within(draws: Iterator[Ints], low: int, high: int) -> Iterator[Ints]:
             yield some[begin:end]
         if end < len(some):
             return
-
-
-@dataclass(frozen=True)
-class _Renumbered:
-    order: Order
-    first_id: int
-
-    def window_end(self, position: int) -> int:
-        return self.order.window_end(position)
-
-    def ids(self, positions: Ints) -> Ints:
-        return self.order.ids(positions) + self.first_id
 
 
 @dataclass(frozen=True)

@@ -85,6 +85,11 @@ class Ranges:
         low, high = np.maximum(self.offsets[item], begins[owner]), np.minimum(self.offsets[item + 1], ends[owner])
         return Ranges(self.starts[item] + low - self.offsets[item], high - low), owner
 
+    def below(self, position: int) -> int:
+        """How many positions are lower, if the ranges ascend."""
+        item = int(self.starts.searchsorted(position))
+        return int(self.offsets[item] - max(self.starts[item - 1] + self.counts[item - 1] - position, 0)) if item else 0
+
     def between(self, begin: int, end: int) -> "Ranges":
         return self.slices(np.array([begin]), np.array([end]))[0]
 

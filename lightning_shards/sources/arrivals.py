@@ -76,14 +76,25 @@ def find_arrivals(saved: Sequence[Arrival], now: IndexedSource, cache_dir: Path)
     found = [_of_files(now, numbers, cache_dir) for numbers in [*groups, *[new] * bool(new)]]
     for arrival, (source, _) in zip(saved, found, strict=False):
         if arrival.facts != source.fingerprint():
-            raise _differs(now, arrival.facts, source.fingerprint(), "Those are of the files that it knew.")
+            raise _differs(now, arrival.facts, source.fingerprint(), "New files are left out of that comparison.")
     return found
 
 
-def check_unchanged(saved: Sequence[Arrival], now: IndexedSource) -> None:
-    """Files may have come and gone."""
-    if _has_files(now):
-        _by_key(saved, now)
+def change_between_passes(saved: Sequence[Arrival], now: IndexedSource, cache_dir: Path) -> str:
+    """Checks and describes it. No place is at stake, so files may also go, unless a holdout has to be held to them."""
+    if "holdout" not in saved[0].facts and not isinstance(now, Subset):
+        if not (_has_files(now) and "content" in saved[0].facts):
+            return f"it is now {now.label}"
+        known = [number for group in _by_key(saved, now) for number in group]
+        if gone := known.count(_GONE):
+            new = now.index.fingerprint["files"] + gone - len(known)  # type: ignore[operator]
+            return f"{gone:,} of its {len(known):,} files are gone, and {new:,} are new"
+    arrived = find_arrivals(saved, now, cache_dir)
+    return f"it has {what_is_new(arrived[-1])}" if len(arrived) > len(saved) else "its files have another order"
+
+
+def what_is_new(arrived: Arrived) -> str:
+    return f"{arrived.source.records:,} more records, in {arrived.source.index.fingerprint['files']:,} new file(s)"
 
 
 def in_order_of_arrival(arrived: Sequence[Arrived]) -> Arrived:

@@ -37,13 +37,13 @@ def check(
 
     Args:
         data: A DataModule, whose hooks and options are checked along with its source, or a Source.
-            Its `keep` must not be random.
+            Its `keep` must not be random. `canonical_ranks` is left out, so that any topology can be tried.
         split: The DataModule's split to check.
         name: The key, if that split is a dict of sets.
         topologies: Pairs of (world size, workers). Each is also resumed on the next.
     """
     module = ShardedDataModule(data, batch_size=8) if isinstance(data, Source) else copy.copy(data)
-    module.steps_per_epoch = None
+    module.steps_per_epoch = module.canonical_ranks = None
     try:
         checker = _Checker(module, "train" if isinstance(data, Source) else split, name)
         checker.check_records(topologies)

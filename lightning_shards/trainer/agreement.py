@@ -25,7 +25,8 @@ class SharedEstimates:
                 self._answers[key] = (agree or partial(self._first, key))(question, estimate)
             return self._answers[key]
 
-        return with_estimates(spec, remembered)
+        # The Tuner may try such a batch size, which the loader deals with.
+        return spec if spec.drops_everything else with_estimates(spec, remembered)
 
     def _first(self, key: int, question: Any, estimate: Callable[[], Any]) -> Any:
         """The first rank's answer. It is no collective, since a user may ask for a loader on one rank only."""

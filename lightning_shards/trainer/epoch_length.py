@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from lightning.pytorch import Trainer
 
 from ..loading.spec import Spec
+from . import loops
 
 
 class EpochLength(NamedTuple):
@@ -23,10 +24,6 @@ class EpochLength(NamedTuple):
         global_batch = int(spec.world_size * spec.collator.policy.capacity * accumulate)
         return cls(spec.options.steps_per_epoch, spec.steps_per_epoch or 0, accumulate, global_batch)
 
-    @classmethod
-    def saved_in(cls, state: Mapping[str, Any]) -> "EpochLength | None":
-        return cls(**state["epoch_length"]) if "epoch_length" in state else None
-
     def steps_on(self, now: "EpochLength") -> int | None:
         """How long an epoch is after a resume. None means as the option says."""
         if now.given != self.given:
@@ -42,3 +39,23 @@ class EpochLength(NamedTuple):
         if now.given == "auto":
             return done * now.steps // self.steps // now.accumulate * now.accumulate
         return done
+
+
+def length_to_keep(trainer: Trainer, state: Mapping[str, Any], spec: Spec) -> EpochLength | None:
+    """None also where the unbroken run, too, would have estimated anew: at a reload of other data."""
+    if "epoch_length" not in state or not (spec.steps_per_epoch or spec.estimates_steps):
+        return None
+    is_reload = state["trainer"]["closed"] and loops.reloads(trainer) and state["data"] != spec.fingerprint()
+    return None if is_reload and spec.estimates_steps else EpochLength(**state["epoch_length"])
+
+
+def steps_after_resume(trainer: Trainer, state: Mapping[str, Any], spec: Spec) -> int | None:
+    """In an epoch. None means as the option says."""
+    saved = length_to_keep(trainer, state, spec)
+    if saved is None or not (ranks := spec.options.canonical_ranks):
+        return saved and saved.steps_on(EpochLength.of(trainer, spec))
+    had: int = state.get("canonical", {}).get("world_size", 0)
+    is_alike = (
+        state["topology"][0] == ranks and saved.global_batch == had * spec.collator.policy.capacity * saved.accumulate
+    )
+    return saved.steps * had // spec.world_size if is_alike and saved.given == "auto" and spec.estimates_steps else None

@@ -11,7 +11,7 @@ from .run import only_first_saves
 
 def like_the_last(spec: Spec, last: Spec) -> Spec:
     """With its estimates and its length of an epoch, where those still hold."""
-    same_data = last.data.fingerprint() == spec.data.fingerprint()
+    same_data = last.fingerprint() == spec.fingerprint()
     if same_data:
         spec = with_saved_estimates(spec, last.estimates._asdict())
     if spec.options.steps_per_epoch == "auto" and not (same_data and last.options == spec.options):
@@ -35,4 +35,4 @@ def carried_over(trainer: Trainer, last: Loader, loader: Loader, at: EpochPositi
 
 
 def _order_of(spec: Spec) -> object:
-    return spec.seed, order_options(spec), spec.data.fingerprint(), spec.estimates.lengths
+    return spec.seed, order_options(spec), spec.fingerprint(), spec.estimates.lengths

@@ -17,7 +17,7 @@ from ..loading.state import FORMAT_KEY, EpochPosition, check_format, dump_state
 from ..plan.position import PassPosition
 from . import loops
 from .epoch import Epoch
-from .epoch_length import EpochLength
+from .epoch_length import EpochLength, length_to_keep, steps_after_resume
 from .failure import HALF_APPLIED
 from .guard import Guard
 from .loops import Progress
@@ -77,10 +77,9 @@ class Tracker:
         """With the estimates and the length of an epoch that the checkpoint, or else the last loader, went by."""
         if self._loaded is None:
             return spec if self.loader is None else like_the_last(spec, self.loader.stream.spec)
-        if self._loaded.get("data") == spec.data.fingerprint():
+        if self._loaded.get("data") == spec.fingerprint():
             spec = with_saved_estimates(spec, self._loaded.get("estimates", {}))
-        saved = None if spec.options.canonical_ranks else EpochLength.saved_in(self._loaded)
-        return spec.with_epoch_steps(saved and saved.steps_on(EpochLength.of(self.trainer, spec)))
+        return spec.with_epoch_steps(steps_after_resume(self.trainer, self._loaded, spec))
 
     def begin_epoch(self, loader: TrainLoader, epoch: int) -> None:
         trainer = self.trainer
@@ -134,6 +133,12 @@ class Tracker:
         elif before is not None and epoch == before.start.epoch + 1 and before.steps() >= 0:
             at = before.loader.stream.next_epoch(before.position_after(before.steps()))
         else:
+            if before is None and loader.stream.spec.options.continues and loops.batches_processed(self.trainer):
+                warnings.warn(
+                    "This Trainer has trained with another DataModule, which has the place in the data, so records may "
+                    "come again. Assign the new data to that one's `train`, or resume from a checkpoint.",
+                    stacklevel=1,
+                )
             return loader.first_position(epoch)
         return at if before.loader is loader else carried_over(self.trainer, before.loader, loader, at)
 
@@ -169,7 +174,7 @@ class Tracker:
             # The unbroken run, too, would have started afresh on the data that it reloaded for this epoch.
             at = EpochPosition(state["epoch"] + 1, 0, PassPosition(state["pass"] + 1, loader.stream.spec.topology))
         spec = loader.stream.spec
-        if (saved := EpochLength.saved_in(state)) and spec.steps_per_epoch and not spec.options.canonical_ranks:
+        if (saved := length_to_keep(trainer, state, spec)) and not spec.options.canonical_ranks:
             now = EpochLength.of(trainer, spec)
             at = at._replace(done=saved.done_on(now, at.done))
             _tell_of_epoch_length(saved, now)

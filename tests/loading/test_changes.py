@@ -173,7 +173,8 @@ def test_a_state_of_a_run_without_the_option_goes_on_with_one_message(folders, k
     assert [str(one.message) for one in told] == [
         "The training data has changed: 'tiny' is gone; 'large' goes from 75.1% to 49.8% of the records; 'large' has "
         "50 more records, in 1 new file(s); 'medium' goes from 24.9% to 49.8% of the records; 'dataset' is new, with "
-        "0.5% of the records. Each part goes on from its place."
+        "0.5% of the records. Each part goes on from its place. An epoch had 770 records and has 860, which a "
+        "scheduler's total steps do not follow."
     ]
     assert set(seen_in(first, second).values()) == {1}
 
@@ -222,6 +223,20 @@ def test_new_files_are_mixed_into_the_rest_and_keep_the_ids_of_their_place(folde
     assert all(step.ids == [(i + 300) % 900 for _, i in step.value] for step in rest.ranks[0])
 
 
+@pytest.mark.parametrize(
+    ("added", "options"),
+    [(170, {"shuffle_buffer": "1MB"}), (900, {"shuffle_buffer": "80KB"}), (170, {"sharding": "stride"})],
+)
+def test_new_files_are_mixed_into_a_part_that_is_held_whole_or_strided_over(folders, added, options):
+    data = Named(Mix({"medium": folders.root / "medium"}), batch_size=10, **OPTIONS | options)
+    first = play(data, (1, 0), steps=2)
+    folders.add("medium", added, "a")
+    steps = by_step(rest := play(data, (2, 0), state=first.state))
+    early = [i >= 170 for step in steps[: len(steps) // 2] for _, i in step]
+    assert sum(early) / len(early) == pytest.approx(added / (added + 150), abs=0.15)
+    assert ids_in(first, rest) == list(range(170 + added))
+
+
 def test_without_weights_the_pass_still_has_each_record_once(folders):
     parts = {name: folders.root / name for name in ("large", "tiny")}
     first = play(Named(Mix(parts), batch_size=4, **OPTIONS), (2, 0), steps=3)
@@ -253,13 +268,16 @@ def test_a_holdout_stays_out_as_files_arrive(folders):
     assert ids_in(first, play(data, (3, 0), state=first.state), play(data, (1, 0), "val")) == list(range(800))
 
 
-def test_a_holdout_that_would_move_records_is_refused(tmp_path):
+@pytest.mark.parametrize("steps", [1, None], ids=["within a pass", "between passes"])
+def test_a_holdout_that_would_move_records_is_refused(tmp_path, steps):
     def write(name, start):
         (tmp_path / name).write_text("".join(f'{{"id": {i}, "label": {i % 7}}}\n' for i in range(start, start + 150)))
 
     write("b.jsonl", 0)
     data = Named(f"{tmp_path}/*.jsonl", val=Holdout(0.3, stratify="label"), **OPTIONS)
-    state = play(data, (1, 0), steps=1).state
+    state = play(data, (1, 0), steps=steps).state
+    with pytest.raises(ResumeError, match="holdout was"):
+        play(Named(data.train, val=Holdout(0.3, stratify="label", seed=1), **OPTIONS), (1, 0), state=state)
     write("a.jsonl", 150)
     with pytest.raises(ResumeError, match="as it does with stratify"):
         play(data, (1, 0), state=state)
@@ -335,7 +353,11 @@ def test_a_changed_or_missing_file_is_still_an_error(folders):
     path.unlink()
     with pytest.raises(ResumeError, match="lacks 1 of the 2 files"):
         play(data, (1, 0), state=within)
-    assert ids_in(play(data, (1, 0), state=at_the_end)) == list(range(599))
+    with pytest.warns(UserWarning, match="1 of its 2 files are gone, and 0 are new"):
+        assert ids_in(play(data, (1, 0), state=at_the_end)) == list(range(599))
+    write_records(folders.root / "large" / "c0.jsonl", 600)
+    with pytest.raises(ResumeError, match="A file has changed or is gone"):
+        play(data, (1, 0), state={key: value for key, value in at_the_end.items() if key != "files"})
     state = play(Named(FromDataset([{"id": 0}] * 99), **OPTIONS), (1, 0), steps=1).state
     with pytest.raises(ResumeError, match="Only a source of files may grow"):
         play(Named(FromDataset([{"id": 0}] * 100), **OPTIONS), (1, 0), state=state)

@@ -28,14 +28,14 @@ class Firsts(ShardedDataModule):
 
 def cases(folder):
     """By name: the DataModule of each of three runs in a row."""
-    for name, numbers in ("a", range(900)), ("b", range(900, 1000)), ("c", range(1000, 4000)):
+    for name, numbers in ("a", range(900)), ("b", range(900, 1000)), ("c", range(1000, 4000)), ("d", range(4000, 4050)):
         (folder / f"{name}.jsonl").write_bytes("".join(f"{number}\n" for number in numbers).encode())
         np.arange(12 * numbers.start, 12 * numbers.stop, dtype="<u2").tofile(folder / f"{name}.bin")
-    a, b, c = (folder / f"{name}.jsonl" for name in "abc")
+    a, b, c, d = (folder / f"{name}.jsonl" for name in "abcd")
 
     def firsts(data, **options):
         usual = {"batch_size": 2, "seed": 11, "shuffle_buffer": "16KB", "worker_type": "thread", "cache_dir": folder}
-        return Firsts(data, **usual, **options)
+        return Firsts(data, **usual | options)
 
     by_tokens = Mix({"a": a, "b": Tokens(folder / "b.bin", 5, dtype="uint16")}, {"a": 3, "b": 1}, by="tokens")
     mixes = [
@@ -50,6 +50,9 @@ def cases(folder):
         "sets as text": [firsts([a, b, c], batching=Packing(300))] * 3,
         "canonical": [firsts(b, batching=TokenBudget(100), canonical_ranks=6)] * 3,
         "changed mix": [firsts(mix, on_change="continue") for mix in mixes],
+        "a part that is held whole": [
+            firsts(Mix({"x": files}), on_change="continue", shuffle_buffer="64KB") for files in (b, [b, d], [c, b, d])
+        ],
         "new files": [firsts(files, on_change="continue") for files in (a, [b, a], [b, c, a])],
     }
 

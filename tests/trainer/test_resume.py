@@ -227,7 +227,7 @@ def test_changed_data_is_refused_unless_the_position_is_ignored(data, stopped):
         data.restore_position = False
         return run(data, stopped[0])["steps"]
 
-    assert ids_of(on_ranks(1, without_warnings(rank))) == list(range(RECORDS + 1))
+    assert ids_of(on_ranks(1, without_warnings(rank, but="restore_position=False goes"))) == list(range(RECORDS + 1))
 
 
 def test_a_checkpoint_without_our_state_warns_and_starts_a_whole_pass(data, stopped):

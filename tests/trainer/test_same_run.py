@@ -191,7 +191,7 @@ def test_a_growing_folder_is_picked_up_and_the_ranks_agree_on_a_file_that_appear
     for epoch, ids in enumerate([range(100), range(120), range(170)]):
         assert sorted(ids_of(steps, epoch) + [i for its in validations for _, i in its[epoch]["seen"]]) == list(ids)
     assert sum("Not all ranks see" in text and "z.jsonl" in text for text in told[late]) == 1
-    assert sum("it had 2 files and has 4" in text for text in told[0]) == 1
+    assert sum("in 2 new file(s)" in text for text in told[0]) == 1
 
 
 def test_without_the_option_a_reload_keeps_the_files_and_says_so_once(tmp_path):
@@ -201,6 +201,35 @@ def test_without_the_option_a_reload_keeps_the_files_and_says_so_once(tmp_path):
         trainer.fit(model := Evaluates(), ShardedDataModule(tmp_path))
     assert ids_of([model.steps], 2) == list(range(100))
     assert sum("new-0.jsonl has appeared" in str(one.message) for one in told) == 1
+
+
+class Odd(ShardedDataModule):
+    def keep(self, record, split):
+        return record["id"] % 2
+
+
+@pytest.mark.filterwarnings("ignore:The training data has changed")
+@pytest.mark.parametrize(("reloads", "canonical_ranks", "steps"), [(1, None, 20), (0, None, 10), (0, 2, 10)])
+def test_an_estimated_epoch_follows_new_files_only_where_a_reload_would(tmp_path, reloads, canonical_ranks, steps):
+    def fit(epochs, **resume):
+        trainer = make_trainer(max_epochs=epochs, reload_dataloaders_every_n_epochs=reloads)
+        options = {"steps_per_epoch": "auto", "on_change": "continue", "canonical_ranks": canonical_ranks}
+        trainer.fit(Evaluates(), Odd(f"{tmp_path}/*.jsonl", batch_size=5, **options), **resume)
+        trainer.save_checkpoint(tmp_path / "last.ckpt")
+        return trainer.global_step
+
+    write_records(tmp_path / "a.jsonl", 100)
+    assert fit(1) == 10
+    write_records(tmp_path / "b.jsonl", 100, 100)
+    assert fit(3, ckpt_path=tmp_path / "last.ckpt") == 10 + 2 * steps
+
+
+def test_a_second_fit_with_another_datamodule_says_that_it_has_no_place(tmp_path):
+    path, trainer = write_records(tmp_path / "a.jsonl", 100), make_trainer()
+    trainer.fit(Evaluates(), ShardedDataModule(path))
+    trainer.fit_loop.max_epochs = 2
+    with pytest.warns(UserWarning, match="trained with another DataModule"):
+        trainer.fit(Evaluates(), ShardedDataModule(path, on_change="continue"))
 
 
 def test_starting_afresh_names_the_way_to_go_on(tmp_path):

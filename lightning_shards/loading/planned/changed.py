@@ -4,10 +4,11 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from ...plan.cycles import Cycles, Rest
+from ...plan.cycles import Cycles
 from ...plan.hashing import key_of
 from ...plan.mixture import MixPhase
 from ...plan.position import PassPosition
+from ...plan.rests import Rest
 from ...plan.schedule import Schedule, Topology
 from ...plan.source import Plan
 from ...sources.arrivals import Arrived, find_arrivals, in_order_of_arrival
