@@ -1,19 +1,24 @@
-"""DataMonitor's verdict on planted causes, on 2 ranks, and its cost in a step of 10 ms."""
+"""DataMonitor's verdict on 8 planted cases, on 2 ranks, and its cost in a step of 10 ms. It is laid out for 2 cores."""
 
 import json
 import logging
 import os
+import sys
 import tempfile
 import time
 import warnings
 from pathlib import Path
+from statistics import median
 
 import lightning as L
 import torch
 from lightning.pytorch.loggers import CSVLogger
 from ranks import on_ranks
 
-from lightning_shards import DataMonitor, JsonLines, ShardedDataModule
+from lightning_shards import DataMonitor, Files, ShardedDataModule
+
+sys.path.insert(0, str(Path(__file__).parents[1]))
+from tests.storage.http_server import HttpServer
 
 STEPS, BATCH = 200, 8
 
@@ -31,17 +36,37 @@ class Model(L.LightningModule):
         return torch.optim.SGD(self.parameters(), lr=0.1)
 
 
-class SlowTransform(ShardedDataModule):
+def compute(seconds):
+    end = time.thread_time() + seconds
+    while time.thread_time() < end:
+        pass
+
+
+class Decodes(ShardedDataModule):
+    def transform(self, record, split):
+        compute(0.002)
+        return record
+
+
+class Waits(ShardedDataModule):
     def transform(self, record, split):
         time.sleep(0.002)
         return record
 
 
-class SlowStorage(JsonLines):
-    def read_blocks(self, file, blocks):
-        for records in super().read_blocks(file, blocks):
-            time.sleep(0.1)
-            yield records
+class Collates(ShardedDataModule):
+    def keep(self, record, split):
+        return True
+
+    def collate(self, samples, split):
+        compute(0.01)
+        return len(samples)
+
+
+class ByTheByte(ShardedDataModule):
+    def transform(self, record, split):
+        compute(len(record["text"]) * 2e-7)
+        return record["id"]
 
 
 class Timed(DataMonitor):
@@ -76,24 +101,55 @@ def fit(data, seconds, folder):
     return on_ranks(2, rank)
 
 
+def cost_of_timing(path):
+    """What timing the stages and each record adds to a step of 32 records, without workers."""
+
+    class Passes(ShardedDataModule):
+        def transform(self, record, split):
+            return record["id"]
+
+    def a_step(is_timed):
+        loader = Passes(path, batch_size=32, cache_dir=path.parent).loader("train")
+        loader.stream.stats.is_timed, began = is_timed, time.perf_counter()
+        steps = sum(1 for _ in range(5) for _ in loader)
+        return (time.perf_counter() - began) / steps
+
+    return median(a_step(True) - a_step(False) for _ in range(9))
+
+
+def write(path, huge=None):
+    records = ({"id": i, "text": "x" * (5_000_000 if i == huge else 100)} for i in range(2 * STEPS * BATCH))
+    path.write_text("".join(json.dumps(record) + "\n" for record in records))
+    return path
+
+
 def main():
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "data.jsonl")
-        path.write_text("".join(json.dumps({"id": i, "text": "x" * 100}) + "\n" for i in range(2 * STEPS * BATCH)))
-        options = {"batch_size": BATCH, "num_workers": 1, "shuffle_buffer": "16KB", "cache_dir": folder}
+    with tempfile.TemporaryDirectory() as temporary, HttpServer(folder := Path(temporary)) as server:
+        path, huge = write(folder / "data.jsonl"), write(folder / "huge.jsonl", huge=1000)
+        (folder / "files").mkdir()
+        for number in range(STEPS * BATCH):
+            (folder / "files" / f"{number}.jpg").write_bytes(b"x" * 100)
+        server.delay = 0.4
+        options, quick = {"batch_size": BATCH, "num_workers": 1, "cache_dir": folder}, (0.005, 0.005)
+        slow_store = ShardedDataModule(Files(f"{server.url}/files/"), **options)
         cases = {
-            "slow transform": (SlowTransform(path, **options), (0.005, 0.005), "The transform is slow"),
-            "slow storage": (ShardedDataModule(SlowStorage(path), **options), (0.005, 0.005), "Storage is slow"),
-            "slow rank": (ShardedDataModule(path, **options), (0.005, 0.015), "Rank 1 is slow"),
-            "slow model": (ShardedDataModule(path, **options), (0.01, 0.01), "Loading is not the limit"),
+            "slow store": (slow_store, quick, "Storage is slow"),
+            "slow decoding in a hook": (Decodes(path, **options), quick, "The transform is slow, and computes"),
+            "a hook that waits": (Waits(path, **options), quick, "The transform is slow, and waits"),
+            "slow collate": (Collates(path, **options), quick, "Collation is slow"),
+            "one huge record": (ByTheByte(huge, shuffle=False, **options), quick, "huge.jsonl, line 1001"),
+            "one slow rank": (ShardedDataModule(path, **options), (0.005, 0.015), "Rank 1 is slow"),
+            "too many workers": (Decodes(path, **options | {"num_workers": 4}), quick, "more workers than cores"),
+            "none": (ShardedDataModule(path, **options), (0.01, 0.01), ""),
         }
-        for name, (data, seconds, _) in cases.items():
+        for name, (data, seconds, expected) in cases.items():
             (verdict, spent), (_, other) = fit(data, seconds, folder)
-            named = [cause for cause, case in cases.items() if case[2] in verdict]
-            right = named in ([name], [name, "slow model"])
-            print(f"{name}: {'right' if right else 'WRONG'}\n  " + verdict.replace("\n", "\n  "))
-        cost = max(spent, other) / STEPS
-        print(f"\nThe monitor takes {cost * 1e6:.0f} us of a step, {cost / 0.01:.2%} of 10 ms.")
+            cause = verdict.partition("Cause: ")[2].partition("\n")[0]
+            is_right = expected in cause if expected else not cause
+            print(f"{name}: {'right' if is_right else 'WRONG'}\n  " + verdict.replace("\n", "\n  "), flush=True)
+        hooks, timing = max(spent, other) / STEPS, cost_of_timing(path)
+        print(f"\nIts hooks take {hooks * 1e6:.0f} us of a step, and the timers {timing * 1e6:.0f} us: ", end="")
+        print(f"{(hooks + timing) / 0.01:.2%} of 10 ms.")
 
 
 if __name__ == "__main__":

@@ -8,11 +8,13 @@ _HOMES = {
     "Aligned": "sources.aligned",
     "Arrays": "formats.numpy.source",
     "Arrow": "formats.arrow.source",
+    "BadRecord": "errors",
     "Block": "sources.contract.indexing",
     "Csv": "formats.csv.source",
     "DataFile": "storage.datafile",
     "DataMonitor": "callbacks.monitor",
     "FileSource": "sources.contract.files",
+    "Files": "formats.files.source",
     "FromDataset": "sources.from_dataset",
     "FromIterable": "sources.from_iterable",
     "Holdout": "sources.holdout",
@@ -31,7 +33,9 @@ _HOMES = {
     "TextLines": "formats.text.source",
     "TokenBudget": "batching.token_budget",
     "Tokens": "formats.tokens.source",
+    "Weighted": "sources.weighted",
     "decoder": "sources.contract.source",
+    "read_files": "storage.whole_files",
 }
 __all__ = list(_HOMES)
 
@@ -42,9 +46,11 @@ if TYPE_CHECKING:
     from .callbacks.predictions import PredictionWriter as PredictionWriter
     from .datamodule import ShardedDataModule as ShardedDataModule
     from .dataset import ShardedDataset as ShardedDataset
+    from .errors import BadRecord as BadRecord
     from .errors import ShardsError as ShardsError
     from .formats.arrow.source import Arrow as Arrow
     from .formats.csv.source import Csv as Csv
+    from .formats.files.source import Files as Files
     from .formats.json.source import JsonLines as JsonLines
     from .formats.numpy.source import Arrays as Arrays
     from .formats.parquet.source import Parquet as Parquet
@@ -62,7 +68,9 @@ if TYPE_CHECKING:
     from .sources.holdout import Holdout as Holdout
     from .sources.mix import Mix as Mix
     from .sources.shared import Shared as Shared
+    from .sources.weighted import Weighted as Weighted
     from .storage.datafile import DataFile as DataFile
+    from .storage.whole_files import read_files as read_files
 else:
 
     def __getattr__(name: str) -> Any:

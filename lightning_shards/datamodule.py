@@ -15,6 +15,7 @@ from .batching.policy import Batching
 from .batching.rank_group import default_group
 from .default_hooks import DefaultHooks
 from .errors import OptionError
+from .formats.files.source import Files
 from .loading.data_stats import DataStats, stats_of
 from .loading.doubts import warn_on_rank_zero
 from .loading.estimates import from_rank_zero, with_estimates
@@ -53,7 +54,7 @@ class ShardedDataModule(DefaultHooks, SafeHyperparameters, LightningDataModule):
         batch_size: Records per batch on each rank.
         eval_batch_size: The same for val, test and predict. None means batch_size.
         num_workers: Workers per rank. The order of a shuffled epoch depends on it.
-        worker_type: Threads need no shared memory, but their random augmentations are not reproducible.
+        worker_type: Threads need no shared memory, but their augmentations repeat only with `split.rng`.
         pin_memory: As on DataLoader.
         prefetch_factor: As on DataLoader, where None means 2. Small batches travel several to a message.
         persistent_workers: Keep workers between epochs. They do not see later changes to this object.
@@ -66,17 +67,19 @@ class ShardedDataModule(DefaultHooks, SafeHyperparameters, LightningDataModule):
         steps_per_epoch: An epoch is this many steps, and the stream carries on across epochs. "auto" estimates
             the steps in a pass, which gives filters and `batching` a length.
         batching: TokenBudget(...) or Packing(...), to batch by length; or a dict with one for each split.
-        on_error: "skip" leaves out records that cannot be decoded, and reports them.
-        max_bad_share: With "skip", a larger share of bad records than this is an error after all.
+        collate_in_workers: With `keep`, `batching` or "skip", workers collate too, beside the training step.
+        on_error: "skip" leaves bad records out and reports them. "shrink" does so within each batch, and keeps `len`.
+        max_bad_share: With those, a larger share of bad records than this is an error after all.
         canonical_ranks: Train on the batches of a job with this many ranks, on any number of ranks that divides it.
         on_change: "continue" lets a resume or reload go on with other `Mix` weights or parts, and with new files.
         restore_position: False ignores a checkpoint's place in the data, and starts a fresh pass.
         cache_dir: Where indexes go. None means the user's cache folder.
     """
 
-    splits_from: FileSource | str | Path | None = None
+    splits_from: FileSource | Files | str | Path | None = None
     canonical_ranks: int | None = None
     on_change: Literal["raise", "continue"] = "raise"
+    collate_in_workers: bool = False
     _shards_guard: Guard | None = None
     _shards_run: Run | None = None
     if not TYPE_CHECKING:
@@ -90,7 +93,7 @@ class ShardedDataModule(DefaultHooks, SafeHyperparameters, LightningDataModule):
         test: EvaluationSets | None = None,
         predict: ManySets | None = None,
         *,
-        splits_from: FileSource | str | Path | None = None,
+        splits_from: FileSource | Files | str | Path | None = None,
         batch_size: int = 32,
         eval_batch_size: int | None = None,
         num_workers: int = 0,
@@ -106,7 +109,8 @@ class ShardedDataModule(DefaultHooks, SafeHyperparameters, LightningDataModule):
         sharding: Literal["auto", "blocks", "stride", "files", "dispatch"] = "auto",
         steps_per_epoch: int | Literal["auto"] | None = None,
         batching: Batching | dict[str, Batching | None] | None = None,
-        on_error: Literal["raise", "skip"] = "raise",
+        collate_in_workers: bool = False,
+        on_error: Literal["raise", "skip", "shrink"] = "raise",
         max_bad_share: float = 0.1,
         canonical_ranks: int | None = None,
         on_change: Literal["raise", "continue"] = "raise",
@@ -123,7 +127,7 @@ class ShardedDataModule(DefaultHooks, SafeHyperparameters, LightningDataModule):
         self.sharding, self.steps_per_epoch = sharding, steps_per_epoch
         self.batching, self.on_error, self.max_bad_share = batching, on_error, max_bad_share
         self.splits_from, self.restore_position, self.cache_dir = splits_from, restore_position, cache_dir
-        splits.set_newer_options(self, canonical_ranks, on_change)
+        splits.set_newer_options(self, canonical_ranks, on_change, collate_in_workers)
         self._shards_tracker: Tracker | None = None
         splits.check_splits(self)
 

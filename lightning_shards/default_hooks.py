@@ -39,10 +39,11 @@ class DefaultHooks:
         """Turns a record into a sample. It runs once per record, on the reader that owns it."""
         return record
 
-    def sample_length(self, sample: Any) -> int:
+    def sample_length(self, sample: Any) -> float:
         """For `batching`, `stats` and `Mix(by="tokens")`.
 
-        The default is the length of a list, array or tensor, or of `sample["input_ids"]`.
+        The default is the length of a list, array or tensor, or of `sample["input_ids"]`. Yours may give a
+        float, such as seconds.
         """
         return default_sample_length(sample)
 
@@ -50,6 +51,6 @@ class DefaultHooks:
         """Turns samples into a batch, as torch's `default_collate` does. With `batching`, it pads or packs.
 
         With `Packing`, `samples` is a list of packs, each a list of samples. Where the number of batches depends
-        on the data, this runs in the training process, since samples may move between ranks until then.
+        on the data, this runs in the training process, unless `collate_in_workers` is set.
         """
         return policy_of(splits.batching_for(self, split), self.batch_size).collate(samples)

@@ -30,6 +30,17 @@ class DataError(_OneLineError):
     """A file is missing, unreadable, malformed or has changed."""
 
 
+class BadRecord(_OneLineError):
+    """Raise it in a hook to make that record a bad one, which `on_error` then deals with.
+
+    Example:
+        try:
+            image = Image.open(io.BytesIO(record["bytes"])).convert("RGB")
+        except OSError as error:
+            raise BadRecord(error) from error
+    """
+
+
 class BadValuesError(ValueError):
     """Some of the records in a `Rows` cannot be converted. The stages turn it into a `DataError`, or skip them."""
 
@@ -48,5 +59,5 @@ class ResumeError(_OneLineError):
 
 def cause_of(error: Exception) -> str:
     """Why a record could not be decoded, as a sentence. A plain `ValueError` is a source's own wording."""
-    cause = str(error) if type(error) in (ValueError, BadValuesError) else f"{type(error).__name__}: {error}"
-    return f"{cause.rstrip('.')}."
+    cause = str(error) if type(error) in (ValueError, BadValuesError, BadRecord) else f"{type(error).__name__}: {error}"
+    return f"{cause.rstrip('.') or type(error).__name__}."

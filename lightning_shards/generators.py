@@ -1,5 +1,6 @@
 """The global random generators of `random`, NumPy and torch, which users' code draws on."""
 
+import hashlib
 import random
 import sys
 import threading
@@ -11,6 +12,19 @@ import numpy as np
 
 # A worker thread sets `is_worker`: it runs beside training, so it must not seed or restore the generators.
 THIS_THREAD = threading.local()
+
+
+def set_place(*place: Any) -> None:
+    """Names what this thread's hooks are about to work on. `own_generator` is seeded from that, if it is asked for."""
+    THIS_THREAD.place, THIS_THREAD.generator = place, None
+
+
+def own_generator() -> np.random.Generator:
+    if (generator := getattr(THIS_THREAD, "generator", None)) is None:
+        place = getattr(THIS_THREAD, "place", None)
+        seed = place and int.from_bytes(hashlib.blake2b(ascii(place).encode(), digest_size=16).digest(), "little")
+        generator = THIS_THREAD.generator = np.random.Generator(np.random.PCG64(seed))
+    return generator
 
 
 def seed_generators(key: int) -> None:

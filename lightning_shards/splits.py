@@ -2,19 +2,21 @@
 
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from .checks import check_choice, check_count
 from .errors import OptionError
+from .formats.files.source import Files, share_classes
 from .loading.hooks import Split
 from .loading.options import Options
 from .sources.contract.files import FileSource
 from .sources.contract.source import Source
 from .sources.detect import Data, check_data
-from .sources.found_splits import found_splits
+from .sources.found_splits import found_splits, take_classes_from_training
 from .sources.holdout import AbstractHoldout, Holdout, Side, check_holdouts, is_holdout
+from .sources.overlap import files_sources
 from .storage import redact
 
 SPLITS = ("train", "val", "test", "predict")
@@ -38,13 +40,15 @@ def check_initialized(module: Any) -> None:
         )
 
 
-def set_newer_options(module: Any, canonical_ranks: int | None, on_change: str) -> None:
+def set_newer_options(module: Any, canonical_ranks: int | None, on_change: str, collate_in_workers: bool) -> None:
     """Only those that are given, since a subclass may have something of its own by such a name."""
     check_choice("on_change", on_change, "raise", "continue")
     if canonical_ranks is not None:
         module.canonical_ranks = canonical_ranks
     if on_change != "raise":
         module.on_change = on_change
+    if collate_in_workers:
+        module.collate_in_workers = True
 
 
 def continues(module: Any) -> bool:
@@ -57,12 +61,20 @@ def check_splits(module: Any) -> None:
         options_for(module, split, overfits=False)
         _given(module, split)
     check_holdouts(_holdout(module, "val"), _holdout(module, "test"))
-    _folder_of_splits(module)
+    if isinstance(folder := _folder_of_splits(module), Files):
+        take_classes_from_training(folder)
+    _share_classes(module.train, [data for split in SPLITS[1:] for data in _given(module, split).values()])
+
+
+def _share_classes(training: object, evaluation: Iterable[object]) -> None:
+    share_classes(list(files_sources(training)), [files for data in evaluation for files in files_sources(data)])
 
 
 def sets_of(module: Any, split: str) -> Sets:
     """By name. A split that was not given as a dict has one set, named None, or none."""
     sets = _given_or_found(module, split)
+    if any(next(files_sources(data), None) for data in sets.values()):
+        _share_classes(training_data(module), sets.values() if split != "train" else ())
     val, test = _holdout(module, "val"), _holdout(module, "test")
     if split == "train" and (val or test):
         return {name: Side(data, split, val, test) for name, data in sets.items()}
@@ -186,9 +198,9 @@ def _given_or_found(module: Any, split: str) -> dict[str | None, Any]:
 
 def _folder_of_splits(module: Any) -> Any:
     folder = module.splits_from
-    if isinstance(folder, FileSource) and len(folder.paths) > 1:
+    if isinstance(folder, FileSource | Files) and len(folder.paths) > 1:
         raise OptionError(f"splits_from takes one folder, and {folder!r} has several paths.")
-    if not isinstance(folder, str | os.PathLike | FileSource | None):
+    if not isinstance(folder, str | os.PathLike | FileSource | Files | None):
         raise OptionError(
             f'splits_from takes a folder, or a file format such as Csv("folder", ...), not {type(folder).__name__}.'
         )

@@ -10,6 +10,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from lightning.pytorch import cli  # noqa: F401  (Imported once here, not in every rank.)
@@ -72,7 +73,7 @@ def losses(version=0, name="loss"):
 
 def test_every_config_is_tested():
     others = "anneal", "classify", "finetune", "generate", "language_model", "pretrain", "pretrain_tokens", "regress"
-    assert {path.stem for path in EXAMPLES.glob("*.yaml")} == {*TRAINED, *others}
+    assert {path.stem for path in EXAMPLES.glob("*.yaml")} == {*TRAINED, *others, "images", "speech", "video"}
 
 
 @pytest.mark.parametrize("name", TRAINED)
@@ -80,6 +81,21 @@ def test_a_config_learns(run, name):
     run(name, "fit")
     first, second, third = losses()
     assert third < second < first
+
+
+@pytest.mark.parametrize(("name", "folder"), [("images", "images"), ("speech", "speech"), ("video", "videos")])
+def test_a_media_example_learns(run, tmp_path, name, folder):
+    def make():
+        write = runpy.run_path(str(EXAMPLES / "make_media.py"))[f"write_{folder}"]
+        write(tmp_path / "sample_data" / folder, np.random.default_rng(0))
+
+    on_ranks(1, make)  # This process forks for other tests, so it must not use PyAV.
+    run(name, "fit")
+    if name == "images":
+        assert losses(name="accuracy")[-1] == 1
+    else:
+        first, second, third = losses()
+        assert third < second < first
 
 
 def test_a_second_phase_goes_on_with_another_mixture(run, tmp_path):

@@ -2,11 +2,13 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
+from ..generators import borrowed_generators, seed_generators, set_place
 from ..plan.buffers import Group
-from ..plan.hashing import Ints
+from ..plan.hashing import Ints, key_of
 from ..plan.position import PassPosition
 from ..sources.chunk import Chunk
 from ..sources.contract.rows import Rows
@@ -31,6 +33,19 @@ class Batch(NamedTuple):
     is_padding: bool = False
     lengths: Ints | None = None
     """Where samples are split: how many tokens of each record the batch has."""
+    bad: tuple[str, ...] = ()
+    """With `on_error="shrink"`: the place and the fault of each record that it lacks."""
+
+
+class CollateJob(NamedTuple):
+    """A batch that the ranks have agreed on."""
+
+    rows: Rows
+    group: Group
+    place: tuple[Any, ...]
+    """What its random draws are seeded from."""
+    seeds: bool
+    """Whether that goes for the global generators too."""
 
 
 @dataclass(frozen=True)
@@ -53,9 +68,19 @@ class Collator:
                 error.add_note(self.hint)
             raise
 
+    def run(self, job: CollateJob) -> Any:
+        set_place(*job.place)
+        with borrowed_generators() if job.seeds else nullcontext():
+            if job.seeds:
+                seed_generators(key_of(*job.place))
+            return self(job.rows, job.group)
+
 
 class Workers(Protocol):
     """A rank's workers, as a batcher sees them."""
+
+    collates_ahead: int
+    """How many batches to hand to `collate` beyond the one that is needed."""
 
     def steps(self, position: PassPosition) -> int:
         """How many steps the plan has for each rank in this phase."""
@@ -69,8 +94,10 @@ class Workers(Protocol):
     def read_again(self, position: PassPosition, rank: int, steps: list[int]) -> Iterator[Any]:
         """The same for some steps of any rank, made in this process."""
 
-    def spent(self, stage: str, seconds: float) -> None:
-        """Counts time that the rank spent with that of its workers."""
+    def collate(self, job: CollateJob) -> Callable[[], Any]:
+        """Call the answer for the batch."""
+
+    def waited_for_ranks(self, seconds: float) -> None: ...
 
 
 class Turns(NamedTuple):

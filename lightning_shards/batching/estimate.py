@@ -22,7 +22,7 @@ def rows_in_pass(policy: Policy, lengths: Ints, weights: NDArray[Any], per_step:
         return samples
     if policy.splits:
         return math.ceil(round(float(lengths @ weights)) / policy.longest)
-    lengths, count = np.clip(lengths, 1, policy.longest), min(samples, _MOST_TRIED)
+    lengths, count = np.minimum(np.where(lengths > 0, lengths, 1), policy.longest), min(samples, _MOST_TRIED)
     order = lengths.argsort(kind="stable")
     places = np.cumsum(weights[order]).searchsorted((np.arange(count) + 0.5) * (weights.sum() / count))
     tried = lengths[order][np.minimum(places, len(order) - 1)][shuffled(count, 0)]

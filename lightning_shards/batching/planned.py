@@ -1,26 +1,52 @@
 """Equal steps where the plan knows every batch beforehand: a step of the plan is a batch, and no rank waits."""
 
+import warnings
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import torch
 
+from ..errors import printable
 from ..formats.tokens.rows import TokenRows
 from ..plan.position import PassPosition
 from ..sources.chunk import concat_chunks
 from .batcher import Batch, Batcher, Collator, StepChunks, Turns, Workers
+from .skips import SkipCounts
+
+_MOST_NAMED = 1000
+
+
+class Shrinking(NamedTuple):
+    """For `on_error="shrink"`."""
+
+    split: str
+    max_bad_share: float
+    records: float
+    """What that is a share of."""
 
 
 class PlannedBatcher(Batcher):
-    def __init__(self, workers: Workers, turns: Turns) -> None:
-        self._workers, self._turns = workers, turns
+    def __init__(self, workers: Workers, turns: Turns, shrinking: Shrinking | None) -> None:
+        self._workers, self._turns, self._shrinking = workers, turns, shrinking
+        self._skipped = SkipCounts()
+        self._known: set[int] = set()
+        self._expected: PassPosition | None = None
 
     @staticmethod
     def in_worker(step: StepChunks, collator: Collator) -> Batch:
         chunk = concat_chunks(step.chunks)
         is_late = type(chunk.rows) is TokenRows and collator.hook is None
-        return Batch(chunk.rows if is_late else collator(chunk.rows), chunk.ids, step.is_padding)
+        return Batch(
+            chunk.rows if is_late else collator(chunk.rows),
+            chunk.ids,
+            step.is_padding,
+            None,
+            tuple(step.skipped.examples),
+        )
 
     def batches(self, position: PassPosition) -> Iterator[tuple[Batch, PassPosition]]:
+        if position is not self._expected:
+            self.report()
         played, position = position.played, position.at(position.step)
         turns, all_turns = self._turns.left(played), self._turns.left(0)
         for rank, _ in turns:
@@ -29,13 +55,33 @@ class PlannedBatcher(Batcher):
             following = position.at(step + 1)
             for rank, after in turns:
                 batch = finished(self._workers.get(position, rank))
-                batch = batch._replace(is_padding=True) if rank < played else batch
-                yield batch, position.within(after) if after else following
+                if self._shrinking:
+                    self._note(batch, self._shrinking)
+                self._expected = position.within(after) if after else following
+                yield batch._replace(is_padding=True) if rank < played else batch, self._expected
             position, played, turns = following, 0, all_turns
+        self.report()
+
+    def report(self) -> None:
+        skipped, self._skipped, self._known = self._skipped, SkipCounts(), set()
+        if self._shrinking and skipped.bad > _MOST_NAMED:
+            skipped.report(self._shrinking.split)
+
+    def _note(self, batch: Batch, shrinking: Shrinking) -> None:
+        """A record that is drawn again counts once."""
+        split, max_bad_share, records = shrinking
+        bad = tuple(text for text in dict.fromkeys(batch.bad) if hash(text) not in self._known)
+        self._known.update(map(hash, bad))
+        for text in bad[: max(_MOST_NAMED - self._skipped.bad, 0)]:
+            warnings.warn(printable(f"A bad {split} record is left out of its batch. {text}"), stacklevel=1)
+        self._skipped.add(
+            SkipCounts(read=len(bad) + len(batch.ids) * (not batch.is_padding), bad=len(bad), examples=list(bad))
+        )
+        self._skipped.check(max_bad_share, records, finished=False)
 
 
 def finished(batch: Batch) -> Batch:
     """Tokens become int64 only when their batch is taken. Until then they have as little as a quarter of the size."""
     if type(batch.value) is TokenRows:
-        return Batch(torch.from_numpy(batch.value.column()), batch.ids, batch.is_padding)
+        return Batch(torch.from_numpy(batch.value.column()), batch.ids, batch.is_padding, None, batch.bad)
     return batch

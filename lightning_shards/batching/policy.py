@@ -32,6 +32,8 @@ class Policy(ABC):
     """The length that no sample may exceed. None if samples are not measured."""
     too_long = "raise"
     separator: int | None = None
+    pool_size: int | None = None
+    """The samples in a pool, if the user has set that."""
     by_cost = False
     """Whether the ranks should take batches of similar cost at each step."""
     repacks = False

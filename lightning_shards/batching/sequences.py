@@ -30,14 +30,14 @@ def default_sample_length(sample: Any) -> int:
     )
 
 
-def cut(sample: Any, length: int, start: int, stop: int) -> Any:
+def cut(sample: Any, length: float, start: int, stop: int) -> Any:
     """A part of a sequence, or a dict with that part of each field of that length. Anything else stays as it is."""
     if isinstance(sample, _MAPPINGS):
         return {key: cut(value, length, start, stop) for key, value in sample.items()}
     return sample[start:stop] if _length(sample) == length else sample
 
 
-def can_be_cut(sample: Any, length: int) -> bool:
+def can_be_cut(sample: Any, length: float) -> bool:
     if isinstance(sample, _MAPPINGS):
         return any(can_be_cut(value, length) for value in sample.values())
     return _length(sample) == length

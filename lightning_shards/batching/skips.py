@@ -18,8 +18,8 @@ class SkipCounts:
     """Samples that are truncated or skipped for their length."""
     samples: int = 0
     """Those that were measured, with their `tokens` before any was cut."""
-    tokens: int = 0
-    cut_tokens: int = 0
+    tokens: float = 0
+    cut_tokens: float = 0
     examples: list[str] = field(default_factory=list)
 
     def add(self, other: "SkipCounts") -> None:
@@ -29,9 +29,9 @@ class SkipCounts:
         self.samples += other.samples
         self.tokens += other.tokens
         self.cut_tokens += other.cut_tokens
-        self.examples += other.examples[: _SHOWN - len(self.examples)]
+        self.examples += other.examples[: max(_SHOWN - len(self.examples), 0)]
 
-    def check(self, max_bad_share: float, records: int | None, finished: bool) -> None:
+    def check(self, max_bad_share: float, records: float | None, finished: bool) -> None:
         """Bad records often lie together, so they are held against all the data where its size is known."""
         whole = records or (self.read if finished else max(self.read, _FEW_READ))
         if self.bad > max(max_bad_share * whole, _FEW_BAD):
@@ -44,17 +44,17 @@ class SkipCounts:
         if self.bad:
             warnings.warn(f"Skipped {self.bad:,} bad of {self.read:,} {split} records. {self._listed()}", stacklevel=1)
 
-    def describe_cuts(self, split: str, too_long: str, longest: int | None, when: str) -> str:
+    def describe_cuts(self, split: str, too_long: str, longest: float | None, when: str) -> str:
         return (
             f"{'Skipped' if too_long == 'skip' else 'Truncated'} {self.too_long:,} {split} samples that are too "
             f"long for {longest:,}. {when}, that is {_percent(self.too_long, self.samples)} of the "
-            f"{self.samples:,} samples, and loses {_percent(self.cut_tokens, self.tokens)} of their {self.tokens:,} "
+            f"{self.samples:,} samples, and loses {_percent(self.cut_tokens, self.tokens)} of their {self.tokens:,.0f} "
             'tokens. Packing(..., too_long="split") loses none.'
         )
 
     def _listed(self) -> str:
-        return "The first:\n" + "\n".join(self.examples)
+        return "The first:\n" + "\n".join(self.examples[:_SHOWN])
 
 
-def _percent(part: int, whole: int) -> str:
+def _percent(part: float, whole: float) -> str:
     return f"{part / whole:.1%}" if 1000 * part >= whole else "under 0.1%"

@@ -7,21 +7,19 @@ depends only on the states of the buffers, so a run that is resumed from those m
 """
 
 import warnings
+from collections import deque
 from collections.abc import Iterator
-from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from time import perf_counter
-from typing import Any
+from typing import Literal
 
 from ..errors import DataError
-from ..generators import borrowed_generators, seed_generators
-from ..plan.buffers import BufferState, Group
+from ..plan.buffers import BufferState
 from ..plan.hashing import key_of
 from ..plan.position import PassPosition
-from ..sources.chunk import Chunk
 from ..torch_internals import pin_memory
-from .batcher import Batch, Batcher, Collator, StepChunks, Turns, Workers
+from .batcher import Batch, Batcher, CollateJob, Collator, StepChunks, Turns, Workers
 from .buffer import SampleBuffer
 from .held import read_held
 from .moves import Buffers
@@ -51,6 +49,9 @@ class SyncedBatcher(Batcher):
         self._policy, self._split, self._size = collator.policy, collator.split, settings.turns.ranks
         self._kind = PieceBuffer if self._policy.splits else SampleBuffer
         self._expected: PassPosition | None = None
+        self._ahead: deque[tuple[Batch, PassPosition]] = deque()
+        """Batches that are agreed on, up to `_front`. Their values are functions that wait for the collated ones."""
+        self._end: Exception | Literal[True] | None = None
         self._unreported, self._skipped = SkipCounts(), SkipCounts()
         self._has_told_of_cuts, self._pass_number = False, 0
 
@@ -60,21 +61,49 @@ class SyncedBatcher(Batcher):
         return step._replace(chunks=[chunk.detached() for chunk in step.chunks])
 
     def batches(self, position: PassPosition) -> Iterator[tuple[Batch, PassPosition]]:
-        settings = self._settings
+        if position is not self._expected:
+            self._ahead.clear()
+            self._front, self._restarts, self._end = position, True, None
+        while True:
+            self._expected = None
+            while self._end is None and len(self._ahead) <= self._workers.collates_ahead:
+                try:
+                    self._end = None if self._add_step() else True
+                except Exception as error:
+                    self._end = error  # The batches before it come first.
+            if not self._ahead:
+                break
+            batch, position = self._ahead.popleft()
+            value = pin_memory(batch.value()) if self._settings.pins else batch.value()
+            self._expected = position
+            yield Batch(value, *batch[1:]), position
+        if isinstance(self._end, Exception):
+            try:
+                raise self._end
+            finally:
+                self._end = None
+        self._finish(self._front)
+
+    def _add_step(self) -> bool:
+        """Agrees on the step at the front, and has this rank's batches of it collated. False at the end of the pass."""
+        settings, position, split = self._settings, self._front, self._split
         turn_at = partial(_turn_at, self._policy.by_cost, settings.shuffle, settings.seed, position.pass_number)
-        while any(ready := self._agree(position, turn := turn_at(position.step))):
-            taken, reports = self._buffers.take(ready, turn), tuple(self._reports.values())
-            for rank, played in settings.turns.left(position.played):
-                group, chunk = taken.pop(rank)
-                value = self._collate(chunk, group, position, rank)
-                batch = self._kind.batch_of(value, chunk, is_padding=not ready[rank] or rank < position.played)
-                if played:
-                    yield batch, position.within(played, ReportedBuffers(reports, position.step, turn_at), turn)
-                else:
-                    step = position.step + 1
-                    position = self._expected = position.at(step, ReportedBuffers(reports, step, turn_at))
-                    yield batch, position
-        self._finish(position)
+        if not any(ready := self._agree(position, turn := turn_at(position.step))):
+            return False
+        taken, reports = self._buffers.take(ready, turn), tuple(self._reports.values())
+        self._front = position.at(position.step + 1, ReportedBuffers(reports, position.step + 1, turn_at))
+        place = settings.seed, "collate", split, split.name, position.pass_number, len(position.past), position.step
+        for rank, played in settings.turns.left(position.played):
+            group, chunk = taken[rank]
+            job = CollateJob(chunk.rows, group, (*place, settings.reads_as[rank], rank), settings.seeds_collate)
+            batch = self._kind.batch_of(self._workers.collate(job), chunk, not ready[rank] or rank < position.played)
+            after = (
+                position.within(played, ReportedBuffers(reports, position.step, turn_at), turn)
+                if played
+                else self._front
+            )
+            self._ahead.append((batch, after))
+        return True
 
     def report(self) -> None:
         skipped, self._skipped = self._skipped, SkipCounts()
@@ -85,7 +114,7 @@ class SyncedBatcher(Batcher):
 
     def _agree(self, position: PassPosition, turn: int | None) -> list[int]:
         """Makes the moves before a step, and gives the number of batches that each rank then has."""
-        restart, self._expected = position is not self._expected, None
+        restart, self._restarts = self._restarts, False
         size, formed_last, may_team_up = self._size, False, not position.step
         wanted = dict.fromkeys(self._settings.reads_as, 1)
         while True:
@@ -120,7 +149,9 @@ class SyncedBatcher(Batcher):
         except Exception as error:
             group.reduce(StepReport.of_error(group.rank, error), StepReport.merged, for_others)
             raise
+        began = perf_counter()
         report = group.reduce(own, StepReport.merged, for_others)
+        self._workers.waited_for_ranks(perf_counter() - began)
         for rank, text in sorted(report.errors.items()):
             raise RankError(f"Rank {rank} failed while loading data. {text}")
         for rank, state in (report.changed or own.changed).items():
@@ -180,17 +211,6 @@ class SyncedBatcher(Batcher):
             key = key_of(settings.seed, position.pass_number, len(position.past), reads_as)
             buffers[rank] = self._kind(self._policy, key, settings.shuffle, state, chunks)
         self._buffers = Buffers(buffers, self._size, group)
-
-    def _collate(self, chunk: Chunk, group: Group, position: PassPosition, rank: int) -> Any:
-        settings, began = self._settings, perf_counter()
-        with borrowed_generators() if settings.seeds_collate else nullcontext():
-            if settings.seeds_collate:
-                place = position.pass_number, len(position.past), position.step, settings.reads_as[rank], rank
-                seed_generators(key_of(settings.seed, "collate", self._split, self._split.name, *place))
-            value = self._collator(chunk.rows, group)
-        value = pin_memory(value) if settings.pins else value
-        self._workers.spent("collate", perf_counter() - began)
-        return value
 
     def _finish(self, position: PassPosition) -> None:
         skipped = self._skipped

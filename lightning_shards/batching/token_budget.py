@@ -1,9 +1,13 @@
 """Batches of samples of similar length."""
 
+import math
+import warnings
 from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal
+
+import numpy as np
 
 from ..checks import check_choice, check_count
 from ..plan.buffers import Group
@@ -14,6 +18,10 @@ from .sequences import collate_padded
 _POOL_SAMPLES = 2048
 # With so many batches to sort into, a rank pads too little for it to be worth moving samples.
 _ENOUGH_BATCHES = 32
+_DEFAULT_BATCH_SIZE = 32
+_BUDGETS_TRIED = 1024
+# So that three times 0.1 fits in 0.3.
+_ROUNDING = 1e-12
 
 
 @dataclass(frozen=True)
@@ -21,20 +29,25 @@ class TokenBudget(Batching):
     """Batches of samples of similar length, with at most `batch_size` samples.
 
     Args:
-        max_tokens: The most that a batch's padded size (count x longest) may be.
+        max_tokens: The most that a batch's padded size (count x longest) may be, in the unit of `sample_length`.
         too_long: What to do with a sample that is longer than that on its own.
         pad_id: What the default collate pads `input_ids` with.
         padding_side: "left" is for generation, which goes on from the end of each row.
+        pool_size: The samples that a rank sorts at a time, or a batch if more. None means 2,048, or 16 batches.
     """
 
-    max_tokens: int
+    max_tokens: int | float
     too_long: Literal["raise", "truncate", "skip"] = "raise"
     pad_id: int = 0
     _: KW_ONLY
     padding_side: Literal["right", "left"] = "right"
+    pool_size: int | None = None
 
     def __post_init__(self) -> None:
-        check_count("max_tokens", self.max_tokens, 1)
+        if not (isinstance(self.max_tokens, float) and 0 < self.max_tokens < math.inf):
+            check_count("max_tokens", self.max_tokens, 1)
+        if self.pool_size is not None:
+            check_count("pool_size", self.pool_size, 1)
         check_choice("too_long", self.too_long, "raise", "truncate", "skip")
         check_choice("padding_side", self.padding_side, "right", "left")
 
@@ -45,21 +58,28 @@ class _BudgetPolicy(Policy):
 
     def __init__(self, options: TokenBudget, batch_size: int) -> None:
         super().__init__(batch_size)
-        self.longest, self.too_long, self._options = options.max_tokens, options.too_long, options
+        self.too_long, self._options = options.too_long, options
+        self.longest = options.max_tokens if options.max_tokens % 1 else int(options.max_tokens)  # type: ignore[assignment]
+        self.pool_size = options.pool_size and int(options.pool_size)
+        self._may_warn = batch_size == _DEFAULT_BATCH_SIZE
 
     @property
     def capacity(self) -> int:
         return self.longest
 
     def is_pool(self, samples: int, tokens: int) -> bool:
+        if self.pool_size:
+            return samples >= self.pool_size
         return samples >= _POOL_SAMPLES and (samples >= 16 * self.batch_size or tokens >= 16 * self.longest)
 
     def group(self, pool: list[Item], lengths: Lengths, key: int) -> tuple[list[Group], list[Group]]:
         samples = longest_first(pool, lengths)
         full: list[Group] = []
         start = 0
+        if self._may_warn and len(samples) > 4 * self.batch_size:
+            self._warn_if_capped(lengths[samples[len(samples) // 2]])
         while start < len(samples):
-            count = min(self.batch_size, self.longest // max(lengths[samples[start]], 1))
+            count = min(self.batch_size, max(int(self.longest / (lengths[samples[start]] or 1) + _ROUNDING), 1))
             batch = tuple(zip(samples[start : start + count]))
             if len(batch) < count:
                 return full, [batch]
@@ -79,7 +99,7 @@ class _BudgetPolicy(Policy):
         for rank, count in enumerate(samples):
             if count > room:
                 teams.append([])
-                room = _POOL_SAMPLES
+                room = self.pool_size or _POOL_SAMPLES
             teams[-1].append(rank)
             room -= count
         return [team for team in teams if len(team) > 1]
@@ -87,15 +107,30 @@ class _BudgetPolicy(Policy):
     def for_last(self, pool: list[Item], lengths: Lengths, ranks: int) -> Policy:
         """The smallest budget that takes no more steps, so that no rank is left with a much smaller batch."""
 
-        def within(budget: int) -> Policy:
-            return _BudgetPolicy(TokenBudget(budget), self.batch_size)
+        def within(budget: float) -> Policy:
+            policy = _BudgetPolicy(TokenBudget(budget), self.batch_size)
+            policy._may_warn = False
+            return policy
 
-        def steps(budget: int) -> int:
+        def steps(budget: float) -> int:
             return -(-sum(map(len, within(budget).group(pool, lengths, 0))) // ranks)
 
-        fewest, longest = steps(self.longest), max([1, *map(lengths.__getitem__, pool)])
-        budgets = range(longest, min(self.longest, longest * self.batch_size) + 1)
+        sizes = [lengths[sample] or 1 for sample in pool] or [1]
+        fewest, longest = steps(self.longest), min(max(sizes), self.longest)
+        most = min(self.longest, longest * self.batch_size)
+        budgets: Sequence[float] = range(int(longest), int(most) + 1)
+        if any(size % 1 for size in (*sizes, most)):
+            budgets = [*np.linspace(longest, most, _BUDGETS_TRIED).tolist(), self.longest]
         return within(budgets[bisect_left(budgets, True, key=lambda budget: steps(budget) <= fewest)])
+
+    def _warn_if_capped(self, median: float) -> None:
+        if 2 * self.batch_size * median < self.longest:
+            self._may_warn = False
+            warnings.warn(
+                f"Most batches use under half of TokenBudget({self.longest:,}), since batch_size={self.batch_size}, "
+                "the default, caps their samples. Raise batch_size, or eval_batch_size, to let the budget decide.",
+                stacklevel=1,
+            )
 
 
 policy_of.register(TokenBudget, _BudgetPolicy)

@@ -5,7 +5,9 @@ import pickle
 from collections import Counter
 from contextlib import suppress
 from dataclasses import replace
-from time import perf_counter
+from heapq import nlargest
+from pathlib import Path
+from time import perf_counter, process_time
 from typing import TYPE_CHECKING, Any
 
 import psutil
@@ -16,13 +18,14 @@ from ..checks import check_count
 from ..errors import OptionError
 from ..loading.loader import Loader
 from ..loading.prefetcher import PREFETCH_FACTOR
-from ..loading.stats import Seconds
+from ..loading.stats import Stats
 from ..trainer.loops import loaders_in_use, logged_step
 from ..trainer.quirks import ChecksTheImport
 from .verdict import RankReport, Setup, slowest_rank, verdict
 from .watchdog import Watchdog
 
-_MESSAGE = 1024
+_MESSAGE = 4096
+_RECORDS_NAMED, _LONGEST_NAME = 3, 250
 
 
 class DataMonitor(Callback):
@@ -44,6 +47,7 @@ class DataMonitor(Callback):
         self.verdict: str | None = None
         """What was printed at the end of the last `fit`. A process that only spawned the ranks has None."""
         self._watchdog: Watchdog | None = None
+        self._waited = 0.0
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         def loaders() -> list[Loader]:
@@ -53,17 +57,16 @@ class DataMonitor(Callback):
         self._watchdog = Watchdog(loaders, self.stuck_after)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._loader = _train_loader(trainer)
-        self._report, self._logged = RankReport(), RankReport()
-        self._stages: Seconds = Counter()
-        self._waited = 0.0
+        self._report, self._logged, self._earlier = RankReport(), RankReport(), Stats(is_timed=True)
+        self._follow(_train_loader(trainer))
         # Each worker's first batch pays for its start.
         self._cold = max(self._loader.stream.spec.options.num_workers, 1)
+        self._since = perf_counter(), process_time()
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
         if batch_idx == 0 and (loader := _train_loader(trainer)) is not self._loader:
-            self._stages += self._loader.stream.stats.seconds
-            self._loader, self._waited = loader, 0.0
+            self._take_times()
+            self._follow(loader)
         self._forward: float | None = None
         self._began = perf_counter()
 
@@ -74,9 +77,12 @@ class DataMonitor(Callback):
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
         computing, stats, report = perf_counter() - self._began, self._loader.stream.stats, self._report
-        waiting, self._waited = stats.waited - self._waited, stats.waited
+        waited = stats.waited - stats.waited_for_ranks
+        waiting, self._waited = waited - self._waited, waited
         if self._cold:
             self._cold -= 1
+            self._take_times()
+            self._earlier, self._since = Stats(is_timed=True), (perf_counter(), process_time())
             return
         ids, is_padding, _ = self._loader.stream.recent[batch_idx]
         report.steps += 1
@@ -94,16 +100,31 @@ class DataMonitor(Callback):
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._report.steps > self._logged.steps and trainer.loggers:
             self._log(trainer)
-        options = self._loader.stream.spec.options
+        spec = self._loader.stream.spec
+        options = spec.options
         setup = Setup(
             workers=options.num_workers,
             ranks_on_node=trainer.num_devices,
-            cores=len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1,
+            cores=_cores(),
             prefetched=options.num_workers * (options.prefetch_factor or PREFETCH_FACTOR),
             epoch_steps=self._loader.stream.epoch_steps,
             persistent=options.persistent_workers,
+            threads=options.uses_threads,
+            collates_in_the_loop=spec.synced and not spec.collates_in_workers,
         )
-        whole = replace(self._report, stages=dict(self._stages + self._loader.stream.stats.seconds))
+        self._take_times()
+        stats, (began, busy) = self._earlier, self._since
+        busy = process_time() - busy
+        if options.num_workers and not options.uses_threads:
+            busy += stats.busy.total() - stats.busy["collate"] * setup.collates_in_the_loop
+        slowest = nlargest(_RECORDS_NAMED, stats.slowest.items(), lambda record: sum(record[1]))
+        whole = replace(
+            self._report,
+            stages=dict(stats.seconds),
+            busy=dict(stats.busy),
+            cores_used=busy / (perf_counter() - began),
+            slowest=[(place[-_LONGEST_NAME:], max(times), sum(times)) for place, times in slowest],
+        )
         self.verdict = verdict(_from_all_ranks(trainer, whole), setup)
         pl_module.print("DataMonitor: " + self.verdict.replace("\n", "\n  "))
 
@@ -115,6 +136,17 @@ class DataMonitor(Callback):
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_watchdog": None, "_loader": None}
+
+    def _follow(self, loader: Loader) -> None:
+        self._loader, loader.stream.stats.is_timed = loader, True
+        self._waited = 0.0
+
+    def _take_times(self) -> None:
+        """Moves the stages' times from the loader to `_earlier`."""
+        stats = self._loader.stream.stats
+        slowest = [(place, took) for place, times in stats.slowest.items() for took in times]
+        self._earlier.add(stats.seconds, stats.busy, slowest)
+        stats.seconds, stats.busy, stats.slowest = Counter(), Counter(), {}
 
     def _stop(self) -> None:
         if self._watchdog is not None:
@@ -139,6 +171,15 @@ class DataMonitor(Callback):
                 metrics[f"data/gpu_memory_mb/rank_{number}"] = rank.gpu_memory / 2**20
         for logger in trainer.loggers:
             logger.log_metrics(metrics, logged_step(trainer))
+
+
+def _cores() -> float:
+    """A container may be allowed fewer than it sees."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    with suppress(OSError, ValueError):
+        allowed, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
+        return min(cores, allowed / period)
+    return cores
 
 
 def _train_loader(trainer: Trainer) -> Loader:

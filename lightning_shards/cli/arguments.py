@@ -14,6 +14,7 @@ FORMATS = {
     "arrays": "Arrays",
     "tar": "Tar",
     "tokens": "Tokens",
+    "files": "Files",
 }
 # Each source option, with the formats that take it.
 SOURCE_OPTIONS = {
@@ -36,7 +37,9 @@ SOURCE_OPTIONS = {
     "overlap": ("tokens",),
     "max_record_bytes": tuple(FORMATS),
     "storage_options": tuple(FORMATS),
-    "unpack": tuple(FORMATS),
+    "unpack": tuple(name for name in FORMATS if name != "files"),
+    "match": ("files",),
+    "label": ("files",),
 }
 # Each value of --records, with the format that it is for.
 RECORDS = {"lines": "text", "paragraphs": "text", "rows": "arrays", "arrays": "arrays"}
@@ -140,6 +143,8 @@ def _add_data(command: ArgumentParser, how_many: str = "+") -> None:
     add("--overlap", type=_at_least(0), metavar="N", help="tokens: how many a record shares with the next")
     add("--max-record-bytes", metavar="SIZE", help="a larger record is refused (default: 256MB)")
     add("--unpack", action="store_true", default=None, help="read from uncompressed copies in the cache")
+    add("--match", action="append", metavar="PATTERN", help="files: an extension or pattern to take; may be repeated")
+    add("--label", choices=["folder"], help="files: add each one's class, by its folder")
     add("--storage-options", type=_json_object, metavar="JSON", help="for URLs: fsspec's arguments; needs --format")
 
 

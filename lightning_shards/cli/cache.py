@@ -20,6 +20,7 @@ _KINDS = {
     "indexes": ("index-v[0-9]*/**/*", rf"[0-9a-f]{{32}}\.index|{PACK_NAME.pattern}"),
     "seek_tables": ("index-v[0-9]*/*", r"[0-9a-f]{32}\.seek"),
     "drafts": ("index-v[0-9]*/drafts/*", r"tmp\w{8}\.tmp"),
+    "listings": ("listings-v[0-9]*/*", r"[0-9a-f]{32}\.listing"),
     "holdout_fields": ("fields-v[0-9]*/*", r"[0-9a-f]{32}\.npy"),
     "unpacked_copies": ("unpacked-v[0-9]*/*", unpacked.COPY_NAME),
     "unpacked_drafts": ("unpacked-v[0-9]*/*", unpacked.DRAFT_NAME),

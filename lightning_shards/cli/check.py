@@ -8,12 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import DataError, printable
+from ..formats.files.source import Files
 from ..sources.contract.source import Source
 from ..sources.doubts import doubts_about, warn_of
 from ..sources.file_list import FileList
 from ..sources.indexed import IndexedSource
 from .arguments import flag_hint
-from .data import Bad, cache_of, decode, files_of, source_of
+from .data import Bad, cache_of, decode, each_file, files_of, source_of
 from .output import Report, counted, progress, say
 
 
@@ -54,6 +55,9 @@ def run(args: Namespace) -> Report:
     warn_of(dict.fromkeys(text for indexed in sources for text in doubts_about(indexed)))
     with progress("Checking", sum(indexed.records for indexed in sources)) as bar:
         for indexed in sources:
+            if isinstance(indexed.source, Files):
+                _check_each_file(indexed, findings, bar)
+                continue
             for file, start, stop in files_of(indexed):
                 try:
                     _check_file(indexed, file, start, stop, findings, bar)
@@ -74,6 +78,8 @@ def _sources(source: Source, cache_dir: Path, findings: _Findings) -> Iterator[I
     try:
         yield IndexedSource(source, cache_dir)
     except DataError as whole:
+        if isinstance(source, Files):
+            raise
         files = FileList(source, cache_dir)
         for number in range(len(files.sizes)):
             try:
@@ -82,6 +88,15 @@ def _sources(source: Source, cache_dir: Path, findings: _Findings) -> Iterator[I
                 findings.add_file(str(error))
         # Files that are each sound may still not fit together.
         findings.add_file(str(whole))
+
+
+def _check_each_file(indexed: IndexedSource, findings: _Findings, bar: Any) -> None:
+    """Only that they can be read. Decoding them is up to the hooks."""
+    for path, record in each_file(indexed):
+        if type(record) is Bad:
+            findings.add_record(path, path, record.cause)
+        findings.records += 1
+        bar.update(1)
 
 
 def _check_file(indexed: IndexedSource, file: str, start: int, stop: int, findings: _Findings, bar: Any) -> None:

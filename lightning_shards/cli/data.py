@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..errors import OptionError, cause_of
+from ..formats.files.source import Files
 from ..loading.stages.decode import Decode, to_records
 from ..loading.stages.runner import Skips, run_stages
 from ..sources.chunk import Chunk
@@ -42,7 +43,7 @@ def source_of(args: Namespace) -> Source:
             raise OptionError(f"--storage-options needs --format, which is one of {', '.join(FORMATS)}.")
         # A bare .npz file is refused, with the advice to choose its columns.
         is_npz = args.columns and all(format_suffix(path) == ".npz" for path in args.data)
-        detected = "Arrays" if is_npz else type(as_source(args.data)).__name__
+        detected = "Arrays" if is_npz else type(as_source(args.data, cache_of(args))).__name__
         chosen = next(name for name, source in FORMATS.items() if source == detected)
     for name in options:
         if chosen not in SOURCE_OPTIONS[name]:
@@ -50,7 +51,9 @@ def source_of(args: Namespace) -> Source:
                 f"{flag_of(name)} is for {', '.join(SOURCE_OPTIONS[name])}, and the format is {chosen}. "
                 "Leave it out, or choose with --format."
             )
-    return next(source for source in SOURCES if source.__name__ == FORMATS[chosen])(args.data, **options)
+    kinds: list[Any] = [*SOURCES, Files]
+    source: Source = next(source for source in kinds if source.__name__ == FORMATS[chosen])(args.data, **options)
+    return source
 
 
 def files_of(indexed: IndexedSource) -> Iterator[tuple[str, int, int]]:
@@ -71,6 +74,12 @@ def decode(indexed: IndexedSource, number: int, block: Any, count: int) -> list[
     listed = _Listed()
     good = iter(run_stages([Decode(to_records)], chunk, listed).rows.records())
     return [listed.found.get(row) or next(good) for row in range(count)]
+
+
+def each_file(indexed: IndexedSource) -> Iterator[tuple[str, Any]]:
+    """Of a `Files`: each path with its record, or with `Bad`."""
+    for number in range(indexed.records):
+        yield indexed.locate(number), decode(indexed, 0, indexed.raw_records([number]), 1)[0]
 
 
 class _Listed(Skips):

@@ -19,7 +19,9 @@ def run(args: Namespace) -> Report:
     writable = cache_dir.is_dir() and os.access(cache_dir, os.W_OK)
     if indexed.records and cache_dir != default_cache_dir() and not writable:
         warnings.warn(f"{cache_dir} cannot be written, so new entries go to {default_cache_dir()}.", stacklevel=1)
-    files, size = (int(indexed.index.fingerprint[name]) for name in ("files", "bytes"))
+    # A listing of `Files` has no sizes.
+    files, size = int(indexed.index.fingerprint["files"]), indexed.index.fingerprint.get("bytes")
     facts = {"files": files, "bytes": size, "records": indexed.records, "cache_dir": str(cache_dir)}
-    found = f"{counted(indexed.records, 'record')} in {counted(files, 'file')} ({format_bytes(size)})"
+    found = f"{counted(indexed.records, 'record')} in {counted(files, 'file')}"
+    found += "" if size is None else f" ({format_bytes(int(size))})"
     return Report(facts, f"Indexed {found}. The cache folder is {cache_dir}.")

@@ -5,24 +5,29 @@ import math
 from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import closing
+from itertools import islice
 from typing import Any
 
 import numpy as np
 
 from ..errors import DataError, printable
+from ..formats.files.source import Files
 from ..sources.file_list import FileList
+from ..sources.indexed import IndexedSource
 from .arguments import flag_hint
-from .data import Bad, cache_of, decode, source_of
+from .data import Bad, cache_of, decode, each_file, source_of
 from .output import Report
 
 _LONGEST = 200
 
 
 def run(args: Namespace) -> Report:
-    files = FileList(source_of(args), cache_of(args))
-    found = list(_first(files, args.count))
+    if isinstance(source := source_of(args), Files):
+        found = list(islice(each_file(IndexedSource(source, cache_of(args))), args.count))
+    else:
+        found = list(_first(FileList(source, cache_of(args)), args.count))
     if not found:
-        raise DataError(f"{files.source!r} holds no records.")
+        raise DataError(f"{source!r} holds no records.")
     failed = any(type(record) is Bad for _, record in found)
     text = "\n".join("\n  ".join(map(printable, [location, *_lines(record)])) for location, record in found)
     listed = [

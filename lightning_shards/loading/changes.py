@@ -38,7 +38,7 @@ def continued(spec: Spec, state: Mapping[str, Any], position: PassPosition) -> t
         )
     if not is_mix and not position.is_begun:
         change = change_between_passes(history.arrivals[SOLE_PART], data, cache_dir)
-        _tell(spec, [change], "This pass has each of its records once." + _of_length(spec, history))
+        _tell(spec, [change], "This pass starts on the data as it is now." + _of_length(spec, history))
         return spec.with_history(None), position
     if is_mix and not history.versions[-1].is_mix:
         is_at_stake = position.is_begun or "holdout" in state["data"]

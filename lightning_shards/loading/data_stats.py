@@ -152,7 +152,9 @@ def _stats(name: str, parts: list[tuple[Measured, int]], policy: Policy) -> Data
     left = sum(part.fitted(policy).length_per_record * drawn for part, drawn in parts)
     is_exact = all(part.sampled == part.records and not drawn % part.records for part, drawn in parts)
     # Bins end at powers of two, as limits on length mostly do.
-    bins = np.bincount(bit_lengths(np.maximum(lengths - 1, 0)), weights) if has_lengths and kept else np.zeros(0)
+    bins = (
+        np.bincount(bit_lengths(np.maximum(np.ceil(lengths) - 1, 0)), weights) if has_lengths and kept else np.zeros(0)
+    )
     histogram = [
         (2 ** (number - 1) + 1 if number else 0, 2**number, float(bins[number] / kept))
         for number in range(int(np.argmax(bins > 0)) if len(bins) else 0, len(bins))

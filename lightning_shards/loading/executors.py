@@ -14,7 +14,7 @@ from ..generators import THIS_THREAD
 from .options import Options
 from .process import WorkerProcess, stop
 from .ring import Ring
-from .worker import Result, Task, Worker
+from .worker import CollateTask, Result, Task, Worker
 
 # How long to wait for a thread to end. One that is in a slow hook ends later, by itself.
 _JOIN_SECONDS = 0.5
@@ -24,7 +24,7 @@ class Executor(ABC):
     """Its workers start with the first task, and end when it is closed or dropped."""
 
     @abstractmethod
-    def submit(self, task: Task) -> Callable[[], Result]:
+    def submit(self, task: Task | CollateTask) -> Callable[[], Result]:
         """Each worker does its tasks in order. Call the answer, at most once, to wait for the result."""
 
     @abstractmethod
@@ -46,7 +46,7 @@ class _Inline(Executor):
     def __init__(self, worker: Worker, pins: bool) -> None:
         self._worker, self._pins = worker, pins
 
-    def submit(self, task: Task) -> Callable[[], Result]:
+    def submit(self, task: Task | CollateTask) -> Callable[[], Result]:
         run = partial(self._worker.run_here, task)
         return (lambda: run().pin_memory()) if self._pins else run
 
@@ -60,7 +60,7 @@ class _Threads(Executor):
         self._threads: list[_WorkerThread] = []
         self._stop: Callable[[], object] = tuple
 
-    def submit(self, task: Task) -> Callable[[], Result]:
+    def submit(self, task: Task | CollateTask) -> Callable[[], Result]:
         if not self._threads:
             # New workers, because a thread of the last start may still be in a slow hook.
             self._threads = [_WorkerThread(self._new_worker(), self._pins) for _ in range(self._count)]
@@ -84,7 +84,7 @@ class _WorkerThread(threading.Thread):
         self._worker = worker
         # Pinning starts a context on the thread's current device, which would be the first one on every rank.
         self._device = torch.accelerator.current_device_index() if pins else None
-        self.jobs: SimpleQueue[tuple[Task, Future[Result]] | None] = SimpleQueue()
+        self.jobs: SimpleQueue[tuple[Task | CollateTask, Future[Result]] | None] = SimpleQueue()
         self.is_wanted = True
 
     def run(self) -> None:
@@ -97,7 +97,7 @@ class _WorkerThread(threading.Thread):
             del job
         self._worker.close()
 
-    def _result_of(self, task: Task) -> Result:
+    def _result_of(self, task: Task | CollateTask) -> Result:
         if self._device is None:
             return self._worker.run(task)
         torch.accelerator.set_device_index(self._device)
@@ -120,7 +120,7 @@ class _Processes(Executor):
         self._pinner: _Pinner | None = None
         self._stop: Callable[[], object] = tuple
 
-    def submit(self, task: Task) -> Callable[[], Result]:
+    def submit(self, task: Task | CollateTask) -> Callable[[], Result]:
         if not self._processes:
             self._start_processes()
         wait = self._processes[task.worker].submit(task)

@@ -6,9 +6,11 @@ from collections.abc import Callable
 from dataclasses import dataclass, fields
 from typing import Any, Self
 
+import numpy as np
 import torch
 
 from ..errors import OptionError
+from ..generators import own_generator
 
 
 class Split(str):
@@ -21,6 +23,11 @@ class Split(str):
         self = super().__new__(cls, split)
         self.name = name
         return self
+
+    @property
+    def rng(self) -> np.random.Generator:
+        """Seeded from the place in the plan, so its draws repeat with any kind of worker. Ask for it in each call."""
+        return own_generator()
 
     def of_part(self, part: str | None) -> "Split":
         return self if part is None else Split(self, part)

@@ -42,6 +42,7 @@ class Options:
     on_error: str = "raise"
     max_bad_share: float = 0.1
     canonical_ranks: int | None = None
+    collate_in_workers: bool = False
     continues: bool = False
     """Whether `on_change` is "continue"."""
 
@@ -56,7 +57,7 @@ class Options:
                 check_count(name, getattr(self, name), least)
         parse_bytes(self.shuffle_buffer, "shuffle_buffer")
         check_choice("sharding", self.sharding, "auto", "blocks", "stride", "files", "dispatch")
-        check_choice("on_error", self.on_error, "raise", "skip")
+        check_choice("on_error", self.on_error, "raise", "skip", "shrink")
         if self.canonical_ranks and self.sharding == "dispatch":
             raise OptionError('canonical_ranks needs every rank to read, and with sharding="dispatch" only one does.')
         if self.continues and self.sharding in ("files", "dispatch"):

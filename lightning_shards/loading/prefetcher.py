@@ -7,14 +7,17 @@ from contextlib import closing
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import cycle, islice
+from time import perf_counter, thread_time
 from typing import Any
 
+from ..batching.batcher import CollateJob
+from ..batching.messages import pack
 from ..plan.position import PassPosition
 from .executors import make_executor
 from .planned.data import PlannedData
 from .spec import Spec
 from .stats import Stats, WorkerStatus
-from .worker import Result, Task, Worker
+from .worker import CollateTask, Result, Task, Worker
 
 PREFETCH_FACTOR = 2
 # Cheap steps are asked for several at a time, since each message has a fixed cost.
@@ -35,6 +38,7 @@ class Tasks:
         self.last_pass: float = 0
         self.steps = 1
         """In each of the next tasks."""
+        self.are_timed = False
         self.most_steps = _MOST_PER_TASK
         self.left_in_epoch: float = math.inf
         """Without workers, hooks see changes to the DataModule, so a task must stay within the epoch."""
@@ -51,15 +55,15 @@ class Tasks:
                 end = min(step + (period - step % period if aligned else each * readers), steps)
                 for first in range(step, min(step + readers, end)):
                     worker = next(turns) if readers == 1 else workers[first % readers]
-                    yield Task(position.at(first), len(range(first, end, readers)), rank, worker)
+                    yield Task(position.at(first), len(range(first, end, readers)), rank, worker, self.are_timed)
                 step = end
             position = position.next_pass()
 
-    def adapt(self, result: Result) -> None:
+    def adapt(self, task: Task, result: Result) -> None:
         # Reading comes in bursts, a window at a time, and says nothing of the next task.
         seconds = result.seconds.total() - result.longest_read
         share = max(seconds / _SECONDS_PER_TASK, result.size / _BYTES_PER_TASK, 0.5)
-        self.steps = max(min(int(result.task.steps / share), self.most_steps), 1)
+        self.steps = max(min(int(task.steps / share), self.most_steps), 1)
 
 
 @dataclass
@@ -82,7 +86,9 @@ class Prefetcher:
         options = spec.worker_options
         self._spec, self._stats = spec, stats
         each = max(options.num_workers // max(len(ranks), 1), 1)
-        count = max(min(options.num_workers, each * len(ranks)), 1)
+        count = options.num_workers if spec.collates_in_workers else max(min(options.num_workers, each * len(ranks)), 1)
+        self.collates_ahead = (options.prefetch_factor or PREFETCH_FACTOR) * count * spec.collates_in_workers
+        self._collators, self._closes = cycle(range(count)), 0
         self._workers = {rank: [(n * each + k) % count for k in range(each)] for n, rank in enumerate(ranks)}
         # With `batching`, a rank takes a whole pool at once, so each needs as much ready as if it were the only one.
         shares = count if options.batching else each
@@ -92,7 +98,12 @@ class Prefetcher:
         if len(ranks) > 1 and not options.num_workers:
             # The batches of all ranks wait side by side, and would leave the CPU's cache.
             self.tasks.most_steps //= 2
-        self.executor = make_executor(partial(Worker, spec, stats.status), options, count, self._ahead * len(ranks))
+        self.executor = make_executor(
+            partial(Worker, spec, stats.status),
+            options,
+            count,
+            self._ahead * len(ranks) + self.collates_ahead + spec.turns,
+        )
         self._queues: dict[int, _Queue] = {}
 
     def steps(self, position: PassPosition) -> int:
@@ -131,12 +142,40 @@ class Prefetcher:
             for step in steps:
                 yield worker.output_at(position.at(step), rank)
 
-    def spent(self, stage: str, seconds: float) -> None:
-        self._stats.seconds[stage] += seconds
+    def collate(self, job: CollateJob) -> Callable[[], Any]:
+        if not self.collates_ahead:
+            return partial(self._collate_here, job)
+        sent = job if self._spec.options.uses_threads else pack(job, share=False)
+        task = CollateTask(sent, next(self._collators), self._stats.is_timed)
+        return partial(self._collated, task, self.executor.submit(task), self._closes)
+
+    def waited_for_ranks(self, seconds: float) -> None:
+        self._stats.waited_for_ranks += seconds
 
     def close(self) -> None:
+        self._closes += 1
         self._queues.clear()
         self.executor.close()
+
+    def _collate_here(self, job: CollateJob) -> Any:
+        began, busy = perf_counter(), self._stats.is_timed and thread_time()
+        value = self._spec.collator.run(job)
+        self._stats.add({"collate": perf_counter() - began}, {"collate": busy and thread_time() - busy})
+        return value
+
+    def _collated(self, task: CollateTask, wait: Callable[[], Result], closes: int) -> Any:
+        """If the workers were stopped in the meantime, new ones do it again."""
+        self._stats.waiting_for = task.worker
+        try:
+            result = (wait if closes == self._closes else self.executor.submit(task))()
+            if result.error is not None:
+                raise result.error
+        except BaseException:
+            self.close()
+            raise
+        self._stats.waiting_for = None
+        self._stats.add(result.seconds, result.busy)
+        return result.outputs[0]
 
     def _restart(self, position: PassPosition, rank: int) -> _Queue:
         self.tasks.steps, self.tasks.last_pass = 1, max(self.tasks.last_pass, position.pass_number)
@@ -145,6 +184,7 @@ class Prefetcher:
         return queue
 
     def _submit(self, queue: _Queue, ahead: int) -> None:
+        self.tasks.are_timed = self._stats.is_timed
         for task in islice(queue.tasks, ahead - len(queue.awaited)):
             queue.awaited.append((task, self.executor.submit(task)))
 
@@ -158,8 +198,8 @@ class Prefetcher:
         result = wait()
         self._stats.waiting_for = None
         self._submit(queue, self._ahead)
-        self.tasks.adapt(result)
-        self._stats.seconds.update(result.seconds)
+        self.tasks.adapt(task, result)
+        self._stats.add(result.seconds, result.busy, result.slowest)
         position = task.position
         for turn, output in enumerate([*result.outputs, *([result.error] if result.error else [])]):
             queue.ready[position.pass_number, position.step + turn * position.topology.workers] = output

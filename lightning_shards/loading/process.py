@@ -27,7 +27,7 @@ from ..generators import seed_generators
 from ..torch_internals import set_worker_info
 from .ring import Ring
 from .transport import WorkerError, open_result, pack_result
-from .worker import Result, Task, Worker
+from .worker import CollateTask, Result, Task, Worker
 
 _LOOK_FOR_RANK_EVERY = 0.5
 _SECONDS_TO_END = 5.0
@@ -56,7 +56,7 @@ class WorkerProcess:
             its_tasks.close()
             its_results.close()
 
-    def submit(self, task: Task) -> Callable[[], Result]:
+    def submit(self, task: Task | CollateTask) -> Callable[[], Result]:
         """Call the answer to wait for the result."""
         slot, received = self._ring.lend(), list[Result]()
         self._awaited.append((slot, received))

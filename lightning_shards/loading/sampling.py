@@ -11,17 +11,18 @@ from numpy.typing import NDArray
 
 from ..batching.policy import Policy
 from ..errors import OptionError
-from ..generators import borrowed_generators, seed_generators
+from ..formats.files.listing import FileListing
+from ..generators import borrowed_generators, seed_generators, set_place
 from ..plan.hashing import Ints, key_of
 from ..plan.sampling import sample_of_records
 from ..sources.indexed import IndexedSource
 from ..sources.mix import MixLayout
-from .reader import WindowReader
+from .fetching import reader_of
 from .spec import Spec
 from .stages.runner import Stage, run_stages
 
 DEFAULT_RECORDS = 10_000
-_AT_ONCE = 512
+_AT_ONCE, _FILES_AT_ONCE = 512, 32
 # The parts of a mixture get so many full samples between them, by weight, and each at least that share of one.
 _FULL_SAMPLES, _LEAST_SHARE = 4, 1 / 20
 
@@ -61,7 +62,7 @@ def measure_parts(
         raise OptionError(f"{needed_by} goes by a sample of numbered records, and this data has none. {cure}.")
     if sample_length is None:
         # Which records are bad depends on the columns that `transform_batch` asks for.
-        in_bulk = spec.hooks.transform_batch if spec.options.on_error == "skip" else None
+        in_bulk = spec.hooks.transform_batch if spec.options.on_error != "raise" else None
         stages = spec.stages_for(replace(spec.hooks, transform=None, transform_batch=in_bulk), None)
     else:
         measure = replace(spec.measure, sample_length=sample_length, longest=sys.maxsize, too_long="raise")
@@ -84,12 +85,16 @@ def _measure(
         ids, weights = np.arange(source.records), np.ones(source.records)
     else:
         ids, weights = sample_of_records(source.counts, source.sizes, source.joined, wanted)
+    if source.weights is not None:
+        weights = weights * source.weights.relative()[ids]
     windows: Iterator[Ints] = (ids[start : start + _AT_ONCE] for start in range(0, len(ids), _AT_ONCE))
+    at_once = _FILES_AT_ONCE if isinstance(source.index.details, FileListing) else _AT_ONCE
     kept, lengths = [ids[:0]], [ids[:0]]
-    with closing(WindowReader(source, windows, part)) as reader, borrowed_generators():
-        for start in range(0, len(ids), _AT_ONCE):
+    with closing(reader_of(source, windows, 0, part)) as reader, borrowed_generators():
+        for start in range(0, len(ids), at_once):
             seed_generators(key_of("sample", part, start))
-            for raw in reader.read(min(_AT_ONCE, len(ids) - start), start):
+            set_place("sample", part, start)
+            for raw in reader.read(min(at_once, len(ids) - start), start):
                 if len(chunk := run_stages(stages, raw, spec.skips())):
                     kept.append(chunk.plan_index)
                     lengths.append(np.ones(len(chunk), np.int64) if chunk.lengths is None else chunk.lengths)

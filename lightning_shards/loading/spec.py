@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from ..batching.batcher import Batcher, Collator, Turns, Workers
-from ..batching.planned import PlannedBatcher
+from ..batching.planned import PlannedBatcher, Shrinking
 from ..batching.policy import policy_of
 from ..batching.rank_group import RankGroup, SingleRank
 from ..batching.sequences import default_sample_length
@@ -27,8 +27,9 @@ from .planned.changed import PlannedAfterChanges
 from .planned.data import PlannedData
 from .planned.opening import Opened, knows_its_length, open_data, plan_data
 from .stages.decode import Decode, to_batch, to_columns, to_records
+from .stages.measure import Measure
 from .stages.runner import Skips, SkipsBad, Stage
-from .stages.transform import Measure, PerRecord, TransformBatch
+from .stages.transform import PerRecord, TransformBatch
 
 # With `batching`, a step of the plan has so many records, whatever the batch size. Checkpoints refer to these.
 _RECORDS_PER_STEP = 64
@@ -143,6 +144,7 @@ class Spec:
         options, records = self.options, self.options.batch_size
         if options.batching:
             records = _RECORDS_PER_STEP_IN_BULK if self.hooks.transform_batch else _RECORDS_PER_STEP
+            records = min(records, self.collator.policy.pool_size or records)
         if options.canonical_ranks:
             return Topology(options.canonical_ranks, 1, records)
         return Topology(1 if self.dispatches else self.world_size, max(options.num_workers, 1), records)
@@ -235,7 +237,7 @@ class Spec:
 
     @property
     def skips(self) -> type[Skips]:
-        return SkipsBad if self.options.on_error == "skip" else Skips
+        return Skips if self.options.on_error == "raise" else SkipsBad
 
     @property
     def seeds_steps(self) -> bool:
@@ -250,7 +252,8 @@ class Spec:
     @property
     def steps_at_once(self) -> int:
         """Where no code of the user's could tell, small steps are read and decoded together, to spare the calls."""
-        if self.synced or self.hooks.any_overridden or self.data.decodes_randomly or self.data.reads_by_step:
+        leaves_out = self.synced or self.options.on_error != "raise"
+        if leaves_out or self.hooks.any_overridden or self.data.decodes_randomly or self.data.reads_by_step:
             return 1
         return max(_RECORDS_AT_ONCE // self.options.batch_size, 1)
 
@@ -275,13 +278,28 @@ class Spec:
         """Samples that a rank has yet to collate are not worth pinning."""
         return replace(self.options, pin_memory=False) if self.synced else self.options
 
+    @property
+    def collates_in_workers(self) -> bool:
+        """For batches that the ranks agree on. The others always are."""
+        return bool(self.synced and self.options.collate_in_workers and self.options.num_workers)
+
+    def _shrinking(self) -> Shrinking:
+        """Each rank judges by its own share. Unshuffled, bad records may all be one rank's."""
+        records, share = self.data.records or 0, self.options.max_bad_share
+        own = records / self.world_size
+        return Shrinking(
+            self.hooks.split, share, own if self.options.shuffle else min(records, own * max(0.5 / (share or 1), 1))
+        )
+
     def batcher(
         self, workers_for: Callable[[Sequence[int]], Workers], find_group: Callable[[], RankGroup | None]
     ) -> Batcher:
         """`workers_for` takes the plan's ranks to read for. `find_group` may be a collective."""
         options, turns = self.options, Turns(self.rank, self.world_size, self.batch_ranks)
         if not self.synced:
-            return PlannedBatcher(workers_for(turns.mine), turns)
+            return PlannedBatcher(
+                workers_for(turns.mine), turns, self._shrinking() if options.on_error == "shrink" else None
+            )
         reads_as: dict[int, int | None]
         if group := find_group():
             reads_as = {rank: rank if rank < self.topology.world_size else None for rank in turns.mine}

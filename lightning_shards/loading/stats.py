@@ -4,9 +4,10 @@ import ctypes
 import multiprocessing
 import threading
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
+from heapq import nlargest
 from time import perf_counter
 from typing import Any, TypeVar
 
@@ -14,6 +15,7 @@ T = TypeVar("T")
 Seconds = Any  # A Counter of floats by stage. Its stubs allow only ints.
 
 _LINE = 256
+_MOST_RECORDS = 20
 _THIS_THREAD = threading.local()
 
 
@@ -21,12 +23,28 @@ _THIS_THREAD = threading.local()
 class Stats:
     seconds: Seconds = field(default_factory=Counter)
     """That the readers spent, by stage: read, decode, transform, collate and transfer."""
+    is_timed: bool = False
+    """Whether the next two are kept."""
+    busy: Seconds = field(default_factory=Counter)
+    """The CPU's share of `seconds`."""
+    slowest: dict[str, list[float]] = field(default_factory=dict)
+    """By a record's place: what the hooks took over it, each time that it was among the slowest."""
+    waited_for_ranks: float = 0.0
     waited: float = 0.0
     """Seconds that the training process spent getting batches."""
     waiting_since: float | None = None
     waiting_for: int | None = None
     """The worker whose batch is awaited. None while the wait is for other ranks."""
     status: "WorkerStatus | None" = None
+
+    def add(self, seconds: Seconds, busy: Seconds, slowest: Iterable[tuple[str, float]] = ()) -> None:
+        self.seconds.update(seconds)
+        if self.is_timed:
+            self.busy.update(busy)
+            for place, took in slowest:
+                self.slowest.setdefault(place, []).append(took)
+            if len(self.slowest) > 2 * _MOST_RECORDS:
+                self.slowest = dict(nlargest(_MOST_RECORDS, self.slowest.items(), lambda item: sum(item[1])))
 
     def timed(self, items: Iterator[T]) -> Iterator[T]:
         while True:

@@ -83,7 +83,7 @@ class BatchStream:
         remembered = _REMEMBERED_IDS // (options.batch_size + 32) + 8
         steps = self.stats.timed(islice(self._through_passes(start.position, count), count))
         for done, (batch, position) in enumerate(steps, start.done):
-            self.recent[done] = batch[1:]
+            self.recent[done] = batch[1:4]
             if len(self.recent) > remembered:
                 self.recent.popitem(last=False)
             # Lightning stops at len(), so nothing after the last yield would run.

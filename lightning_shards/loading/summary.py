@@ -3,6 +3,8 @@
 import os
 from dataclasses import dataclass, field
 
+from ..errors import printable
+from ..formats.files.listing import FileListing
 from ..formats.tokens.source import Tokens, tokens_left_over
 from ..sources.doubts import files_of
 from ..sources.indexed import IndexedSource
@@ -95,6 +97,11 @@ def summarize(spec: Spec, training: TrainingData | None = None) -> Summary:
     if counts:
         notes.append(
             ("tokens left over", f"{left_over:,} of {sum(all_ for _, all_ in counts):,}, at the ends of files")
+        )
+    listings = [one.index.details for one in leaves if isinstance(one.index.details, FileListing)]
+    for classes in dict.fromkeys(listing.classes for listing in listings if listing.classes):
+        notes.append(
+            ("classes", printable(f"{len(classes):,}: {', '.join(classes[:5])}{', ...' * (len(classes) > 5)}"))
         )
     if options.batching:
         notes.append(("batching", f"{options.batching!r}, so the batch size is a limit"))

@@ -21,7 +21,7 @@ def pack_result(result: Result) -> Message:
         return pack(result, share=True)
     except Exception as error:
         text = f"A batch cannot be sent from its worker ({error}). Have the hooks return what can be pickled."
-        return pack(Result(result.task, error=WorkerError(text)), share=False)
+        return pack(Result(error=WorkerError(text)), share=False)
 
 
 def open_result(message: Message) -> Result:

@@ -165,4 +165,6 @@ def _scattered(plan: Plan, draws: Iterator[Ints]) -> Iterator[Ints]:
 
 def _scattered_ids(plan: Plan, draws: Ints) -> Ints:
     cycles, places = np.divmod(draws, plan.records)
-    return permute(places, np.full(len(places), plan.records), scramble(cycles, plan.seed)) if plan.shuffle else places
+    if plan.shuffle:
+        places = permute(places, np.full(len(places), plan.records), scramble(cycles, plan.seed))
+    return plan.by_weight(places, cycles)

@@ -4,13 +4,14 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from .hashing import key_of
+from .hashing import Ints, key_of, scramble
 from .orders import BlockOrder, FileOrder, Order, WindowOrder
 from .phases import BlockPhase, Phase, StridePhase
 from .position import PassPosition, PastPhase, rows_by_step
 from .ranges import Ranges
 from .runs import Runs, ShuffledOrder
 from .schedule import Schedule, Topology
+from .weights import drawn_by_weight
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,8 @@ class Plan:
     shuffle: bool
     drop_last: bool
     seed: int
+    weights: Ints | None = field(default=None, compare=False)
+    """With random access: the sums up to each record, if records are drawn by weight."""
     _recent: dict[PassPosition, Phase] = field(default_factory=dict, compare=False, repr=False, init=False)
 
     def phase(self, position: PassPosition) -> Phase:
@@ -52,8 +55,15 @@ class Plan:
         key = key_of(self.seed, pass_number)
         if self.runs is None or self.buffer is None:
             window = self.buffer or max(self.records, 1)
-            return WindowOrder(self.records, window, key if self.shuffle else None, self.buffer is not None)
+            order = WindowOrder(self.records, window, key if self.shuffle else None, self.buffer is not None)
+            return order if self.weights is None else _ByWeight(self, order, pass_number)
         return BlockOrder(self.runs, self.buffer, key) if self.shuffle else FileOrder(self.runs, self.buffer)
+
+    def by_weight(self, slots: Ints, passes: Ints) -> Ints:
+        """The records that fill these slots. Without a shuffle, every pass has the same."""
+        if self.weights is None:
+            return slots
+        return drawn_by_weight(self.weights, slots, scramble(passes * self.shuffle, key_of(self.seed, "weights")))
 
     def left_of(self, pass_number: int, phases: tuple[PastPhase, ...]) -> tuple[ShuffledOrder | Order, Ranges]:
         """A pass's order, and the positions in it that these phases leave."""
@@ -76,6 +86,19 @@ class Plan:
             return StridePhase(base, remaining, schedule, by_rank=not self.stride)
         assert self.buffer is not None
         return BlockPhase(base, remaining, schedule, self.buffer, key_of(self.seed, pass_number, number))
+
+
+@dataclass(frozen=True)
+class _ByWeight:
+    plan: Plan
+    slots: Order
+    pass_number: int
+
+    def window_end(self, position: int) -> int:
+        return self.slots.window_end(position)
+
+    def ids(self, positions: Ints) -> Ints:
+        return self.plan.by_weight(self.slots.ids(positions), np.array([self.pass_number]))
 
 
 def left_after(records: int, phases: tuple[PastPhase, ...], drop_last: bool) -> int:

@@ -40,8 +40,10 @@ class Aligned(Source):
         self._sources: dict[str, Source] = {}
 
     def index(self, cache_dir: Path) -> Index:
-        self._sources = {name: as_source(part, text_by_default=True) for name, part in self.parts.items()}
+        self._sources = {name: as_source(part, cache_dir, text_by_default=True) for name, part in self.parts.items()}
         parts = {name: index_part(source, cache_dir, "Aligned") for name, source in self._sources.items()}
+        if any(part.weights for part in parts.values()):
+            raise OptionError("Aligned pairs each part's i-th record, so a part cannot be Weighted.")
         if len({part.records for part in parts.values()}) > 1:
             counts = "; ".join(f"{name!r} has {part.records:,} ({part.source!r})" for name, part in parts.items())
             raise DataError(f"The parts of Aligned must have as many records each, but {counts}.")
@@ -112,7 +114,7 @@ def _bytes_before(part: IndexedSource, ids: Ints) -> Ints:
 def _cut_at(part: IndexedSource, bounds: list[int]) -> Iterator[Rows]:
     """The part's raw records between each two of these ids."""
     if part.index.random_access:
-        yield from (Records(list(range(first, end))) for first, end in pairwise(bounds))
+        yield from (Records(part.raw_records(range(first, end))) for first, end in pairwise(bounds))
         return
     start, last = part.blocks_of(np.array([bounds[0], bounds[-1] - 1])).tolist()
     blocks, block, base = part.read(start, last + 1), (), int(part.offsets[start])

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..errors import START_AFRESH, ResumeError, printable
-from ..plan.hashing import Ints
+from ..formats.files.listing import FileListing
 from ..plan.ranges import Ranges, offsets_of
 from ..storage.stored import StoredFile
 from .contract.files import FileSource, as_listed, with_only
@@ -61,7 +61,7 @@ def find_arrivals(saved: Sequence[Arrival], now: IndexedSource, cache_dir: Path)
     if not saved or [arrival.facts for arrival in saved] == [now.fingerprint()]:
         return [Arrived(now, Ranges.whole(now.records))]
     if not _has_files(now) or "content" not in saved[0].facts:
-        raise _differs(now, saved[0].facts, now.fingerprint(), "Only a source of files may grow.")
+        raise _differs(now, saved[0].facts, now.fingerprint(), "Only a source of files may grow, and no Weighted one.")
     if saved[0].keys is None:
         groups = [_first_files(saved[0].facts, now)]
     else:
@@ -72,7 +72,7 @@ def find_arrivals(saved: Sequence[Arrival], now: IndexedSource, cache_dir: Path)
                 "the place in it no longer holds. Put them back, or give what is left as a Mix part with a new name. "
                 f"{START_AFRESH}"
             )
-    new = sorted(set(range(len(now.index.details.files))).difference(*groups))
+    new = sorted(set(range(_file_count(now))).difference(*groups))
     found = [_of_files(now, numbers, cache_dir) for numbers in [*groups, *[new] * bool(new)]]
     for arrival, (source, _) in zip(saved, found, strict=False):
         if arrival.facts != source.fingerprint():
@@ -82,19 +82,24 @@ def find_arrivals(saved: Sequence[Arrival], now: IndexedSource, cache_dir: Path)
 
 def change_between_passes(saved: Sequence[Arrival], now: IndexedSource, cache_dir: Path) -> str:
     """Checks and describes it. No place is at stake, so files may also go, unless a holdout has to be held to them."""
+    was, has = saved[0].facts.get("classes"), now.fingerprint().get("classes")
+    if was and has and was != has:
+        raise _differs(
+            now, {"classes": was}, {"classes": has}, "Labels would move. Give classes=, with all that may come."
+        )
     if "holdout" not in saved[0].facts and not isinstance(now, Subset):
         if not (_has_files(now) and "content" in saved[0].facts):
             return f"it is now {now.label}"
         known = [number for group in _by_key(saved, now) for number in group]
         if gone := known.count(_GONE):
-            new = now.index.fingerprint["files"] + gone - len(known)  # type: ignore[operator]
+            new = _file_count(now) + gone - len(known)
             return f"{gone:,} of its {len(known):,} files are gone, and {new:,} are new"
     arrived = find_arrivals(saved, now, cache_dir)
     return f"it has {what_is_new(arrived[-1])}" if len(arrived) > len(saved) else "its files have another order"
 
 
 def what_is_new(arrived: Arrived) -> str:
-    return f"{arrived.source.records:,} more records, in {arrived.source.index.fingerprint['files']:,} new file(s)"
+    return f"{arrived.source.records:,} more records, in {_file_count(arrived.source):,} new file(s)"
 
 
 def in_order_of_arrival(arrived: Sequence[Arrived]) -> Arrived:
@@ -103,9 +108,11 @@ def in_order_of_arrival(arrived: Sequence[Arrived]) -> Arrived:
         return arrived[0]
     sources, ids = zip(*arrived, strict=True)
     whole = copy.copy(sources[0])
-    whole.counts, whole.sizes, whole.joined = (
-        np.concatenate([getattr(source, name) for source in sources]) for name in ("counts", "sizes", "joined")
+    whole.counts, whole.joined = (
+        np.concatenate([one.counts for one in sources]),
+        np.concatenate([one.joined for one in sources]),
     )
+    whole.sizes = None if whole.sizes is None else np.concatenate([one.sizes for one in sources])
     whole.offsets, whole.records = offsets_of(whole.counts), int(whole.counts.sum())
     return Arrived(
         whole, Ranges(*(np.concatenate([getattr(one, name) for one in ids]) for name in ("starts", "counts")))
@@ -113,10 +120,20 @@ def in_order_of_arrival(arrived: Sequence[Arrived]) -> Arrived:
 
 
 def _has_files(source: IndexedSource) -> bool:
-    return isinstance(source.source, FileSource) and isinstance(source.index.details, FileLayout)
+    """Weights are for all records together, so a `Weighted` cannot grow."""
+    details = source.index.details
+    is_format = isinstance(source.source, FileSource) and isinstance(details, FileLayout)
+    return is_format or (isinstance(details, FileListing) and "weights" not in source.index.fingerprint)
+
+
+def _file_count(source: IndexedSource) -> int:
+    return int(source.index.fingerprint["files"])
 
 
 def _keys(source: IndexedSource) -> list[bytes]:
+    """Where a file is a record, the order does not depend on its content."""
+    if isinstance(source.index.details, FileListing):
+        return [hashlib.blake2b(name, digest_size=_KEY).digest() for name in source.index.details.names()]
     layout: FileLayout = source.index.details
     names = (short_name(file.stored).encode(errors="replace") for file in layout.files)
     hashes = (hashlib.blake2b(name, digest_size=_KEY - _CONTENT).digest() for name in names)
@@ -142,7 +159,7 @@ def _by_key(saved: Sequence[Arrival], now: IndexedSource) -> list[list[int]]:
             if numbers[key[:length]]:
                 found[place] = numbers[key[:length]].pop()
                 del wanted[place], free[found[place]]
-    names = {key[_CONTENT:] for key in wanted.values()}
+    names = {key[_CONTENT:] for key in wanted.values() if isinstance(now.index.details, FileLayout)}
     for number in (number for number, key in free.items() if key[_CONTENT:] in names):
         raise ResumeError(
             f"{printable(now.index.details.files[number].name)} has changed since the checkpoint, so which of its "
@@ -154,9 +171,8 @@ def _by_key(saved: Sequence[Arrival], now: IndexedSource) -> list[list[int]]:
 
 def _first_files(facts: Mapping[str, Any], now: IndexedSource) -> list[int]:
     """Of a checkpoint that has only a fingerprint of all its files together."""
-    layout: FileLayout = now.index.details
-    sizes = np.array([file.stored.size for file in layout.files], np.int64)
-    for numbers in _guesses(layout, sizes, facts["files"], facts["bytes"]):
+    layout = now.index.details
+    for numbers in _guesses(layout, facts["files"], facts.get("bytes", 0)) if isinstance(layout, FileLayout) else ():
         if content_of(layout.digests[number] for number in numbers) == facts["content"]:
             return numbers
     raise _differs(
@@ -168,8 +184,9 @@ def _first_files(facts: Mapping[str, Any], now: IndexedSource) -> list[int]:
     )
 
 
-def _guesses(layout: FileLayout, sizes: Ints, files: int, size: int) -> Iterator[list[int]]:
+def _guesses(layout: FileLayout, files: int, size: int) -> Iterator[list[int]]:
     """All but one stretch of neighbours, or else the oldest."""
+    sizes = np.array([file.stored.size for file in layout.files], np.int64)
     added, before = len(sizes) - files, offsets_of(sizes)
     if added >= 0:
         for first in np.flatnonzero(before[added:] - before[: files + 1] == before[-1] - size)[::-1].tolist():
@@ -180,13 +197,12 @@ def _guesses(layout: FileLayout, sizes: Ints, files: int, size: int) -> Iterator
 
 
 def _of_files(now: IndexedSource, numbers: list[int], cache_dir: Path) -> Arrived:
-    assert isinstance(now.source, FileSource)
-    layout: FileLayout = now.index.details
-    some = IndexedSource(with_only(now.source, (layout.files[number].stored for number in numbers)), cache_dir)
-    bounds, chosen = (
-        (now.whole if isinstance(now, Subset) else now).offsets[layout.first_blocks],
-        np.array(numbers, int),
-    )
+    layout, chosen = now.index.details, np.array(numbers, np.int64)
+    if isinstance(now.source, FileSource):
+        some = IndexedSource(with_only(now.source, (layout.files[number].stored for number in numbers)), cache_dir)
+        bounds = (now.whole if isinstance(now, Subset) else now).offsets[layout.first_blocks]
+    else:
+        some, bounds = IndexedSource(now.source, cache_dir, layout.only(numbers).index()), np.arange(len(layout) + 1)
     ids = Ranges(bounds[chosen], np.diff(bounds)[chosen])
     if isinstance(now, Subset):
         some = now.alike(some)
@@ -197,7 +213,7 @@ def _of_files(now: IndexedSource, numbers: list[int], cache_dir: Path) -> Arrive
                 f"stratify. Give the new files as a Mix part of their own. {START_AFRESH}"
             )
         ids = Ranges(now.below(ids.starts), now.below(ids.ends) - now.below(ids.starts))
-    return Arrived(some, Ranges(ids.starts[ids.counts > 0], ids.counts[ids.counts > 0]))
+    return Arrived(some, Ranges(ids.starts[ids.counts > 0], ids.counts[ids.counts > 0]).joined())
 
 
 def _differs(source: IndexedSource, saved: Mapping[str, Any], now: Mapping[str, Any], why: str) -> ResumeError:

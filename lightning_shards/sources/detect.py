@@ -4,11 +4,15 @@ import os
 from collections.abc import Iterator
 from itertools import groupby
 from operator import attrgetter
+from pathlib import Path
 
 from ..errors import DataError, OptionError
 from ..formats.arrow.saved_dataset import is_saved_metadata, is_saved_shard
 from ..formats.arrow.source import Arrow
 from ..formats.csv.source import Csv
+from ..formats.files.choice import Wanted
+from ..formats.files.folder_cache import list_folder
+from ..formats.files.source import Files
 from ..formats.json.source import JsonLines
 from ..formats.numpy.source import Arrays, refuse_bare_npz
 from ..formats.parquet.source import Parquet
@@ -17,7 +21,10 @@ from ..formats.text.source import TextLines
 from ..formats.tokens.source import Tokens
 from ..storage.advice import advice_on
 from ..storage.discovery import find_files, refuse_empty_shards
-from ..storage.names import format_suffix
+from ..storage.local_listing import absolute, first_suffix_in
+from ..storage.names import MEDIA_KINDS, format_suffix
+from ..storage.remote.urls import is_remote
+from ..storage.selection import OnlyMediaError
 from ..storage.stored import StoredFile
 from .contract.files import FileSource, Paths
 from .contract.source import Source
@@ -51,14 +58,21 @@ def _deciding_files(paths: list[str]) -> list[StoredFile]:
     return find_files(paths, [suffix for suffix in _BY_SUFFIX if suffix not in Arrow.suffixes])
 
 
-def as_source(data: Data, *, text_by_default: bool = False) -> Source:
+def as_source(data: Data, cache_dir: Path | None = None, *, text_by_default: bool = False) -> Source:
     """A source as it is, or the one that the files' extensions call for."""
     check_data(data, "The data")
     if isinstance(data, Source):
         return data
     paths = TextLines(data).paths
     examples: dict[type[FileSource], str] = {}
-    files = _deciding_files(paths)
+    if cache_dir is not None and all(_has_only_media(path, cache_dir) for path in paths):
+        return Files(paths)
+    try:
+        files = _deciding_files(paths)
+    except OnlyMediaError:
+        return Files(paths)
+    if all(format_suffix(file.name) in MEDIA_KINDS for file in _of_each_suffix(files)):
+        return Files(paths)
     refuse_empty_shards(files)
     for file in _of_each_suffix([file for file in files if file.size] or files[:1]):
         source = _BY_SUFFIX.get(format_suffix(file.name), TextLines if text_by_default else None)
@@ -73,6 +87,14 @@ def as_source(data: Data, *, text_by_default: bool = False) -> Source:
     detected = chosen(paths)
     detected._is_detected = True  # noqa: SLF001 - not for users
     return detected
+
+
+def _has_only_media(path: str, cache_dir: Path) -> bool:
+    """Of a local folder, by its cached listing, which spares a search through millions of files for other formats."""
+    if is_remote(path) or not os.path.isdir(path := absolute(path)) or first_suffix_in(path) not in MEDIA_KINDS:
+        return False
+    chosen = list_folder(path, Wanted(None, False), cache_dir)
+    return chosen is not None and chosen.left_out.keys().isdisjoint(_BY_SUFFIX)
 
 
 def _of_each_suffix(files: list[StoredFile]) -> Iterator[StoredFile]:

@@ -8,6 +8,7 @@ from itertools import combinations
 import numpy as np
 
 from ..errors import printable
+from ..formats.files.source import Files, doubts_about_files
 from ..storage.stored import StoredFile
 from .aligned import Aligned
 from .contract.doubt import Doubt
@@ -31,6 +32,8 @@ def doubts_about(data: IndexedSource | FileList) -> list[str]:
     texts = [text for part in data.parts() for text in doubts_about(part)]
     if isinstance(data.source, FileSource):
         texts += _one_of_each_kind([*listing_doubts(data.source, files_of(data)), *_in_files(data)])
+    if isinstance(data.source, Files):
+        texts += doubts_about_files(data.source, data.index.details)
     if isinstance(data.source, Aligned):
         texts += _shifted_pairs(data)[:1]
     return list(dict.fromkeys(texts))

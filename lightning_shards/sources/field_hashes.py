@@ -3,6 +3,7 @@
 import hashlib
 import io
 import os
+import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from itertools import islice
@@ -14,6 +15,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from ..errors import DataError, ShardsError, cause_of
+from ..formats.files.listing import FileListing
 from ..generators import borrowed_generators
 from ..plan.hashing import Keys
 from ..storage.index_cache import write_atomically
@@ -40,13 +42,22 @@ def field_hashes(data: IndexedSource, fields: Sequence[Field | None], cache_dir:
     """None for a field that is None."""
     wanted = [field for field in fields if field is not None]
     identity = _identity(data)
-    if identity is None:
+    if isinstance(listing := data.index.details, FileListing) and {*wanted} <= {"path", listing.classes and "label"}:
+        table: Any = [_listed(listing, field) for field in wanted]
+    elif identity is None:
         known, key = _IN_MEMORY.setdefault(data.source, {}), (*wanted, data.records)
         table = known[key] = known[key] if key in known else _read(data, wanted)
     else:
         name = hashlib.blake2b(ascii([identity, wanted]).encode(), digest_size=16).hexdigest()
         table = _cached(data, wanted, cache_dir / FOLDER / f"{name}.npy")
     return [None if field is None else table[wanted.index(field)] for field in fields]
+
+
+def _listed(listing: FileListing, field: Field) -> Keys:
+    """With no file read. Paths count from their root, so that the data may move."""
+    if field == "path":
+        return np.fromiter(map(zlib.crc32, listing.names()), np.uint64, len(listing))
+    return np.array(list(map(_hash, listing.classes or ())), np.uint64)[listing.labels]
 
 
 def _identity(data: IndexedSource) -> Any:
@@ -95,7 +106,7 @@ def _read(data: IndexedSource, fields: list[Field], most_blocks: int | None = No
 def _raw_rows(data: IndexedSource) -> Iterator[Rows]:
     if data.index.random_access:
         for start in range(0, data.records, _AT_ONCE):
-            yield Records(list(range(start, min(start + _AT_ONCE, data.records))))
+            yield Records(data.raw_records(range(start, min(start + _AT_ONCE, data.records))))
     else:
         yield from map(rows_of, data.read(0, len(data.counts)))
 

@@ -58,6 +58,10 @@ class FromDataset(Source):
         return self._built
 
 
+def dataset_of(source: FromDataset) -> Any:
+    return source._items()  # noqa: SLF001 - this module's own
+
+
 def _refuse_look_alikes(value: Any) -> None:
     """These have `__len__` and `__getitem__`, but their i-th item is no record."""
     if isinstance(value, str | os.PathLike):

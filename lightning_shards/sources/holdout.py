@@ -14,6 +14,7 @@ from ..arguments import KeepsArguments
 from ..checks import check_count
 from ..errors import DataError, OptionError
 from ..formats.arrow.source import Arrow
+from ..formats.files.listing import FileListing
 from ..formats.numpy.source import Arrays
 from ..formats.tokens.source import Tokens
 from ..plan.hashing import Ints
@@ -103,7 +104,7 @@ class Side:
     def open(self, cache_dir: Path) -> IndexedSource:
         if self.data is None:
             raise OptionError(f"{self.name} is a share of train, and there is no train data. Pass train=...")
-        whole = IndexedSource(as_source(self.data), cache_dir)
+        whole = IndexedSource(as_source(self.data, cache_dir), cache_dir)
         if whole.index.open_ended:
             raise OptionError(f"A holdout needs the length of {whole.label}, which has none. Give it length=.")
         if not isinstance(mix := whole.source, Mix):
@@ -123,9 +124,13 @@ class Side:
     def _held(self, whole: IndexedSource, cache_dir: Path) -> Held:
         any_one: Any = self.val or self.test
         val, test = (Draw(side.share, side.seed) if side else Draw(0.0, 0) for side in (self.val, self.test))
-        if any_one.group is None and any_one.stratify is None:
-            return by_position(_shapes_of(whole, cache_dir), val, test)
-        groups, strata = field_hashes(whole, [any_one.group, any_one.stratify], cache_dir)
+        fields = [any_one.group, any_one.stratify]
+        if fields == [None, None]:
+            if not isinstance(whole.index.details, FileListing):
+                return by_position(_shapes_of(whole, cache_dir), val, test)
+            # By name, so that a new file moves no other.
+            fields[0] = "path"
+        groups, strata = field_hashes(whole, fields, cache_dir)
         return by_value(groups, strata, val, test)
 
     def _check_has_records(self, records: int, whole: IndexedSource) -> None:

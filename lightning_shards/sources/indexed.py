@@ -1,17 +1,19 @@
 """A source together with its index: the form in which the rest of the package holds data."""
 
 import hashlib
-from collections.abc import Callable, Generator, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Generator, Iterable, Iterator
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from ..errors import DataError, printable
+from ..formats.files.listing import FileListing, RawFile
 from ..plan.hashing import Ints
 from ..plan.ranges import find, offsets_of
 from ..plan.schedule import ENDLESS
+from ..plan.weights import Weights
 from .contract.indexing import FileLayout
 from .contract.source import Index, Source
 from .conversion import as_block
@@ -24,12 +26,25 @@ class MadeOf:
     parts: dict[str, "IndexedSource"]
 
 
+@dataclass(frozen=True)
+class WithWeights:
+    """The `details` of a `Weighted`. Once it is indexed, it is its source with some weights."""
+
+    source: "IndexedSource"
+    weights: Weights
+
+
 class IndexedSource:
     def __init__(self, source: Source, cache_dir: Path, index: Index | None = None, first_id: int = 0) -> None:
         self.first_id = first_id
         """The id, within the split, of its first record. Only the parts of a mixture have another than 0."""
         self.source, self.label = source, repr(source)
-        self.index = index = index or source.index(cache_dir)
+        index = index or source.index(cache_dir)
+        self.weights: Weights | None = None
+        if isinstance(index.details, WithWeights):
+            self.source, self.weights = index.details.source.source, index.details.weights
+            index = replace(index, details=index.details.source.index.details)
+        self.index: Index = index
         self.counts = np.asarray(index.counts, np.int64)
         self.sizes = None if index.sizes is None else np.asarray(index.sizes, np.int64)
         self.joined = np.zeros(len(self.counts), bool) if index.joined is None else np.array(index.joined, bool)
@@ -62,6 +77,11 @@ class IndexedSource:
     def leaves(self) -> list["IndexedSource"]:
         """The sources in it that are not made of others."""
         return [leaf for part in self.parts() for leaf in part.leaves()] or [self]
+
+    def raw_records(self, numbers: Iterable[int]) -> list[Any]:
+        """With random access: what `decode` takes."""
+        listing = self.index.details
+        return [RawFile(listing, number) for number in numbers] if isinstance(listing, FileListing) else list(numbers)
 
     def blocks_of(self, ids: Ints) -> Ints:
         return find(self.offsets, ids)
@@ -128,6 +148,8 @@ class Subset(IndexedSource):
         self.joined = np.diff(np.cumsum(~whole.joined)[blocks], prepend=0) == 0
         self.offsets = offsets_of(self.counts)
         self.records = int(self.offsets[-1])
+        # What is held out has each record once.
+        self.weights = whole.weights.of(self.ids(np.arange(self.records))) if whole.weights and leaves_out else None
 
     def ids(self, numbers: Ints) -> Ints:
         return numbers + self._before.searchsorted(numbers, "right") if self._leaves_out else self.listed[numbers]

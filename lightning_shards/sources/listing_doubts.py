@@ -27,6 +27,8 @@ from .contract.files import FileSource
 
 # Each name of a split has one of these in it. Searching for them spares most names a closer look.
 _STEMS = {"train": ("train",), "val": ("val", "dev"), "test": ("test", "eval")}
+# A few pictures beside some tables only illustrate them.
+_MEDIA_TO_A_FILE = 10
 _ZIP_FOLDER = re.compile(r"([^/\\]*)\.zip/", re.IGNORECASE)
 
 
@@ -40,6 +42,12 @@ def listing_doubts(source: FileSource, files: Sequence[StoredFile]) -> Iterator[
         paths = list(chain.from_iterable(lists))
         yield from _several_splits(written, paths)
         yield from _copies(written, root, paths)
+        if source._is_detected and (media := max(origin.media for origin in origins)) > _MEDIA_TO_A_FILE * len(paths):  # noqa: SLF001
+            yield Doubt(
+                "media",
+                f"{written} is read as {name}, from {paths[0]}{' and others' * (len(paths) > 1)}, and its {media:,} "
+                f"media files are not. For those as records, pass Files({written!r}), and else {name}({written!r}).",
+            )
         if any(".json" in origin.suffixes for origin in origins):
             yield from _metadata(written, root, paths)
         for origin in {id(origin): origin for origin in origins}.values():

@@ -8,6 +8,7 @@ from typing import Any, Self
 import numpy as np
 
 from ..errors import OptionError
+from ..formats.files.listing import FileListing
 from .contract.indexing import FileLayout
 from .indexed import IndexedSource, Subset
 from .mix import MixLayout
@@ -53,7 +54,8 @@ def locations_in(data: IndexedSource, ids: Iterable[Any]) -> list[Location]:
 def _file_and_place(data: IndexedSource, number: int) -> tuple[str | None, str]:
     leaf = next((leaf for leaf in data.leaves() if isinstance(leaf.index.details, FileLayout)), None)
     if leaf is None:
-        return None, ""
+        listings = (one.index.details for one in data.leaves() if isinstance(one.index.details, FileListing))
+        return next((listing.path(number) for listing in listings), None), ""
     block = int(leaf.blocks_of(np.array([number]))[0])
     file, text = leaf.file_of(block), leaf.source.locate(leaf.index, block, number - int(leaf.offsets[block]))
     return file, text.removeprefix(f"{file}, ")

@@ -71,7 +71,9 @@ class Mix(Source):
     def index(self, cache_dir: Path) -> Index:
         parts: dict[str, IndexedSource] = {}
         for name, part in self.parts.items():
-            parts[name] = index_part(as_source(part), cache_dir, "Mix", sum(one.records for one in parts.values()))
+            parts[name] = index_part(
+                as_source(part, cache_dir), cache_dir, "Mix", sum(one.records for one in parts.values())
+            )
         return index_of_mix(self, parts, self.weights, self.length)
 
     def __repr__(self) -> str:

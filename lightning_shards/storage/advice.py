@@ -38,7 +38,10 @@ def advice_on(name: str, path: str = "path") -> str | None:
     if suffix == ".zip" and ".zip/" in name.lower():
         return "A zip inside a zip cannot be read in place. Unzip the outer one, and give the folder."
     if _BINARY.fullmatch(suffix):
-        return f"No source reads {suffix} files. Load them in a torch Dataset, and wrap it in FromDataset(...)."
+        return (
+            f"To get each {suffix} file as a record of bytes, use Files({path}). Or load them in a torch Dataset, "
+            "and wrap it in FromDataset(...)."
+        )
     if suffix in (".bin", ".idx") and not advice_on_chunks(name):
         return f"If it holds tokens, use Tokens({path if suffix == '.bin' else 'folder'}, length)."
     return advice_on_chunks(name)

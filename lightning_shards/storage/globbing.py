@@ -17,7 +17,10 @@ class Children(NamedTuple):
 
 
 def find_matches(
-    pattern: Sequence[str], children: Callable[[Place], Children], exists: Callable[[Place], bool]
+    pattern: Sequence[str],
+    children: Callable[[Place], Children],
+    exists: Callable[[Place], bool],
+    suffixes: Sequence[str],
 ) -> list[Place]:
     """The files and folders that a glob matches, in no order. It is split at its slashes."""
     level: list[Place] = [()]
@@ -29,7 +32,7 @@ def find_matches(
             level = [(*place, name) for place in level for name in _matching(part, children(place), is_last)]
         else:
             level = [(*place, part) for place in level if exists((*place, part))]
-    return list(filter(glob_filter(pattern), level))
+    return list(filter(glob_filter(pattern, suffixes), level))
 
 
 def _matching(part: str, children: Children, with_files: bool) -> list[str]:

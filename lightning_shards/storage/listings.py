@@ -52,6 +52,8 @@ class Listings:
         self._remote: dict[bytes, tuple[str, dict[_Suffixes, list[RemoteFile]]]] = {}
         self._zips: dict[_Version, ZipDirectory | None] = {}
         self._adopted: SharedListings = {}
+        self.on_disk: dict[Any, Any] = {}
+        """For what else is worked out from a disk's folders."""
         self.left_out: set[str] = set()
         """The names of files that `find_files` is to pass over."""
 
@@ -65,6 +67,7 @@ class Listings:
             _IN_USE.reset(token)
             # Every other rank lists a disk for itself, later. This one must also see what is written until then.
             self._local.clear()
+            self.on_disk.clear()
 
     def to_share(self) -> SharedListings:
         """What this rank has listed of URLs, for `adopt` on another. It holds no options, login or query."""

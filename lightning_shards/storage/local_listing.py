@@ -5,13 +5,15 @@ import os
 import re
 import stat
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from functools import cache
+from itertools import islice
 from urllib.parse import unquote
 
 from ..errors import DataError
 from .gc_pause import gc_paused
 from .globbing import Children, Place, find_matches
-from .names import in_natural_order, is_clutter
+from .names import EVERY_FILE, format_suffix, in_natural_order, is_clutter
 from .remote.client import Missing
 from .remote.urls import redact, scheme_of
 from .selection import DELTA_LOG, Selection
@@ -23,7 +25,7 @@ def find_local(written: str, suffixes: Sequence[str]) -> list[StoredFile]:
     path = absolute(written)
     if os.path.lexists(path) and not os.path.isdir(path):
         return [_stored(path, None)]
-    search = _DiskSearch(path)
+    search = _DiskSearch(path, suffixes)
     matches = search.matches()
     if not matches:
         raise Missing(_nothing_at(written, path))
@@ -40,8 +42,28 @@ def find_local(written: str, suffixes: Sequence[str]) -> list[StoredFile]:
     return [_stored(name, origin) for name in (names if len(matches) == 1 else _each_once(names))]
 
 
+def find_every_file(path: str) -> tuple[str, list[str], list[str]]:
+    """For a folder or glob: its root, its files in no order, and the folders that were listed. It stats no file."""
+    search, names = _DiskSearch(path, EVERY_FILE), list[str]()
+    for match in search.matches():
+        names += search.walk(match) if match == search.root or os.path.isdir(match) else [match]
+    return os.path.join(search.root, ""), list(_each_once(names)) if path != search.root else names, [*search.folders]
+
+
+def first_suffix_in(folder: str) -> str | None:
+    """That of some file at the end of one way down. It lists no folder to its end."""
+    with suppress(OSError), os.scandir(folder) as entries:
+        for entry in islice(entries, 20):
+            if not is_clutter(entry.name):
+                return first_suffix_in(entry.path) if entry.is_dir() else format_suffix(entry.name)
+    return None
+
+
 class _DiskSearch:
-    def __init__(self, path: str) -> None:
+    def __init__(self, path: str, suffixes: Sequence[str] = ()) -> None:
+        self._suffixes = suffixes
+        self.folders: set[str] = set()
+        """Those whose content has decided what was found."""
         # The leading folders that exist are taken literally, brackets and all.
         self._path = self.root = path
         while not os.path.isdir(self.root):
@@ -58,7 +80,7 @@ class _DiskSearch:
         if self._path == self.root:
             return [self.root]
         pattern, start = os.path.relpath(self._path, self.root).split(os.sep), os.path.join(self.root, "")
-        places = find_matches(pattern, cache(self._children), self._exists)
+        places = find_matches(pattern, cache(self._children), self._exists, self._suffixes)
         return in_natural_order([start + os.sep.join(place) for place in places])
 
     def walk(self, folder: str) -> Iterator[str]:
@@ -71,13 +93,15 @@ class _DiskSearch:
                 folders.clear()
                 continue
             visited.add(real)
+            self.folders.add(parent)
             self._note_table(parent, folders)
-            folders[:] = sorted(name for name in folders if not is_clutter(name))
+            folders[:] = sorted(name for name in folders if not is_clutter(name, self._suffixes))
             start = os.path.join(parent, "")
-            yield from [start + name for name in names if not is_clutter(name)]
+            yield from [start + name for name in names if not is_clutter(name, self._suffixes)]
 
     def _children(self, place: Place) -> Children:
         folder, found = os.path.join(self.root, *place), Children([], [])
+        self.folders.add(folder)
         try:
             with os.scandir(folder) as entries:
                 for entry in entries:
@@ -91,6 +115,7 @@ class _DiskSearch:
         return found
 
     def _exists(self, place: Place) -> bool:
+        self.folders.add(os.path.join(self.root, *place[:-1]))
         try:
             os.lstat(path := os.path.join(self.root, *place))
         except PermissionError as error:

@@ -12,6 +12,17 @@ PARQUET_SUFFIXES = (".parquet", ".parq", ".pq")
 TEXT_SUFFIXES = (".jsonl", ".ndjson", ".json", ".txt", ".text", ".csv", ".tsv")
 BINARY_SUFFIXES = (*PARQUET_SUFFIXES, ".arrow", ".feather", ".npy", ".npz", ".tar")
 DATA_SUFFIXES = TEXT_SUFFIXES + BINARY_SUFFIXES
+EVERY_FILE = ("*",)
+"""In place of suffixes, where a file is a record: every file but zips, which are folders."""
+MEDIA_KINDS = {
+    suffix: kind
+    for kind, suffixes in {
+        "image": ".jpg .jpeg .jpe .jfif .png .gif .bmp .webp .avif .heic .jp2 .exr .tif .tiff .ppm .pgm .dcm .nii",
+        "audio": ".wav .flac .mp3 .ogg .opus .m4a .aac .aif .aiff .sph .wma",
+        "video": ".mp4 .m4v .avi .mkv .mov .webm .mpg .mpeg .wmv .flv",
+    }.items()
+    for suffix in suffixes.split()
+}
 
 # As Hugging Face, Mosaic, LitData, Kaggle, Frictionless and Croissant write them beside the data.
 _METADATA = (
@@ -27,6 +38,12 @@ _METADATA = (
 )
 _NOT_DATA = re.compile(
     r"[._].*|.*\.crc|(readme|license|licence|notice|changelog)(\.(md|txt|rst))?|thumbs\.db|desktop\.ini",
+    re.IGNORECASE | re.DOTALL,
+)
+# Cameras and video sites start names with "_", so where a file is a record that is no sign.
+_NO_RECORD = re.compile(
+    r"\..*|.*\.crc|(readme|license|licence|notice|changelog)(\.(md|txt|rst))?|(eh)?thumbs\.db|desktop\.ini|icon\r|_success"
+    r"|__macosx|__pycache__|@eadir|lost\+found|\$recycle\.bin|system volume information|.*:zone\.identifier",
     re.IGNORECASE | re.DOTALL,
 )
 _NUMBER = re.compile("[0-9]+")
@@ -103,9 +120,9 @@ def compressed_twins(paths: Iterable[str]) -> list[tuple[str, str]]:
     return [(one, path) for path in paths if (one := first.setdefault(without_compression(path), path)) != path]
 
 
-def is_clutter(name: str) -> bool:
-    """Whether a file or folder is of the kind that tools leave among data."""
-    return _NOT_DATA.fullmatch(name) is not None
+def is_clutter(name: str, suffixes: Sequence[str] = ()) -> bool:
+    """Whether a file or folder is of the kind that tools leave among the data of these suffixes."""
+    return (_NO_RECORD if suffixes == EVERY_FILE else _NOT_DATA).fullmatch(name) is not None
 
 
 def is_metadata(path: str) -> bool:
@@ -113,13 +130,13 @@ def is_metadata(path: str) -> bool:
     return path.endswith(_METADATA) and os.path.basename(path) in _METADATA
 
 
-def glob_filter(pattern: Sequence[str]) -> Callable[[Sequence[str]], bool]:
+def glob_filter(pattern: Sequence[str], suffixes: Sequence[str] = ()) -> Callable[[Sequence[str]], bool]:
     """Gives the test of whether a glob's match is data. Both are split at their slashes.
 
     A pattern that ends in a wildcard asks for everything, as a folder does, and so passes over the clutter that
     it does not name. One that spells out an extension asks for those files, whatever their names.
     """
-    if not pattern[-1].endswith("*"):
+    if not pattern[-1].endswith("*") and suffixes != EVERY_FILE:
         return bool
-    stems = tuple(stem for part in pattern if is_clutter(stem := re.split(r"[*?\[]", part)[0]))
-    return lambda match: bool(match) and all(name.startswith(stems) or not is_clutter(name) for name in match)
+    stems = tuple(stem for part in pattern if is_clutter(stem := re.split(r"[*?\[]", part)[0], suffixes))
+    return lambda match: bool(match) and all(name.startswith(stems) or not is_clutter(name, suffixes) for name in match)

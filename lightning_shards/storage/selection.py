@@ -7,7 +7,16 @@ from collections.abc import Callable, Iterable, Sequence
 
 from ..errors import DataError
 from .advice import advice_on, advice_on_chunks
-from .names import DATA_SUFFIXES, PARQUET_SUFFIXES, format_suffix, is_metadata, is_zip, unzipped_name
+from .names import (
+    DATA_SUFFIXES,
+    EVERY_FILE,
+    MEDIA_KINDS,
+    PARQUET_SUFFIXES,
+    format_suffix,
+    is_metadata,
+    is_zip,
+    unzipped_name,
+)
 from .remote.urls import split_query
 from .stored import Origin
 
@@ -15,6 +24,10 @@ DELTA_LOG = "_delta_log"
 # Such as Makefile, AUTHORS and sha256sums.
 _NO_PART = re.compile(r"[A-Z][^0-9]*|(?i:.*sums?)")
 _ENDS_IN_STARS = re.compile(r"((^|[/\\])\*+)+[/\\]*$")
+
+
+class OnlyMediaError(DataError):
+    """A folder has no file of the wanted formats, and has images, audio or video."""
 
 
 def delta_error(table: str) -> DataError:
@@ -44,7 +57,7 @@ class Selection:
     def takes(self, path: str) -> bool:
         """For a file that was found in a folder."""
         suffix = format_suffix(path)
-        if suffix in self._suffixes or not self._suffixes:
+        if suffix in self._suffixes or not self._suffixes or (self._suffixes == EVERY_FILE and not is_zip(path)):
             return self._take(path, suffix, with_metadata=False)
         self._left_out.append(path)
         return False
@@ -68,8 +81,20 @@ class Selection:
             self._left_out = list(set(self._left_out).difference(taken))
         parts = [path for path in self._unnamed_parts(taken) if not is_empty(path)]
         zips = [path for path in self.zips() if format_suffix(unzipped_name(path)) in DATA_SUFFIXES]
-        suffixes = frozenset(self._taken_suffixes)
-        return Origin(self._written, root, suffixes, self._names(parts), self._names(zips), self._names(self._metadata))
+        suffixes, media = (
+            frozenset(self._taken_suffixes),
+            sum(format_suffix(path) in MEDIA_KINDS for path in self._left_out),
+        )
+        return Origin(
+            self._written,
+            root,
+            suffixes,
+            self._names(parts),
+            self._names(zips),
+            self._names(self._metadata),
+            False,
+            media,
+        )
 
     def refuse_delta(self, tables: Iterable[str], taken: Sequence[str]) -> None:
         """`tables` are the folders that have a `DELTA_LOG`, each with a last slash."""
@@ -80,7 +105,11 @@ class Selection:
     def no_data(self, searched: str | None = None) -> DataError:
         """The error for when nothing was taken. `searched` names the folder, if the user's path stands for several."""
         self._refuse_chunks([])
-        wanted = f" with one of the extensions {', '.join(self._suffixes)}" if self._suffixes else ""
+        wanted = (
+            f" with one of the extensions {', '.join(self._suffixes)}"
+            if self._suffixes not in ((), [], EVERY_FILE)
+            else ""
+        )
         searched = searched or self._written
         text, folder = f"{searched} holds no data file{wanted}.", folder_of(searched)
         others = sorted(path for path in self._left_out if not is_metadata(path))
@@ -90,11 +119,12 @@ class Selection:
                 f"a glob: '{folder}/**/*.json'."
             )
         counts = Counter(map(format_suffix, others))
+        kind = OnlyMediaError if counts.keys() & MEDIA_KINDS.keys() else DataError
         for path in sorted(others, key=lambda path: -counts[format_suffix(path)])[:100]:
             ending = re.sub("[0-9]+", "*", format_suffix(path))
             if advice := advice_on(self._start + path, repr(f"{folder}/**/*{ending}")):
-                return DataError(f"{text} It holds {self._start}{path}. {advice}")
-        return DataError(f"{text} For other extensions, use a glob: '{folder}/*', or '{folder}/**/*' for subfolders.")
+                return kind(f"{text} It holds {self._start}{path}. {advice}")
+        return kind(f"{text} For other extensions, use a glob: '{folder}/*', or '{folder}/**/*' for subfolders.")
 
     def _take(self, path: str, suffix: str, with_metadata: bool) -> bool:
         if suffix == ".json" and not with_metadata and is_metadata(path):

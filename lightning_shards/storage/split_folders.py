@@ -13,6 +13,7 @@ from .listings import listing_once
 from .names import (
     COMPRESSION_SUFFIXES,
     DATA_SUFFIXES,
+    EVERY_FILE,
     compressed_twins,
     format_suffix,
     is_zip,
@@ -55,8 +56,12 @@ def find_splits(
     """
     written = os.fspath(folder)
     with listing_once():
-        files = find_files([written], [*suffixes, ".zip"] if suffixes else [], storage_options, retry_for)
+        with_zips = suffixes if suffixes == EVERY_FILE else [*suffixes, ".zip"] if suffixes else []
+        files = find_files([written], with_zips, storage_options, retry_for)
         found = _without_spare_zips(_split_files(files))
+        if suffixes == EVERY_FILE:
+            # Beside folders of records, a "train.csv" describes them.
+            found = [one for one in found if one.depth < len(one.parts) - 1] or found
         if not found and all(is_zip(file.name) for file in files):
             files = find_files([written], suffixes, storage_options, retry_for)
             found = _split_files(files)

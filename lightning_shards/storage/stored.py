@@ -23,6 +23,8 @@ class Origin(NamedTuple):
     """Files that were left out only because their names say that they describe the data."""
     only_zips: bool = False
     """True if the files are zips that nobody asked for, taken because no other data is there."""
+    media: int = 0
+    """How many images, sounds and videos were left out."""
 
 
 @dataclass(frozen=True)

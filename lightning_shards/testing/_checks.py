@@ -73,7 +73,7 @@ class _Checker:
         records = dict(_pairs(play(bare, (1, 0))))
         bare.seed = 1
         # A dataset may augment as it fetches. Such records cannot be compared, and only their ids are checked.
-        records = {i: record for i, record in _pairs(play(bare, (1, 0))) if _same(record, records[i])}
+        records = {i: record for i, record in _pairs(play(bare, (1, 0))) if _same(record, records.get(i))}
         bare.shuffle, bare.shuffle_buffer = True, "32KB"
         for topology in topologies:
             for i, record in _pairs(play(bare, topology)):

@@ -2,7 +2,7 @@
 
 import warnings
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from copy import copy
 from pathlib import Path
@@ -11,6 +11,8 @@ import torch
 from lightning.pytorch import Trainer
 
 from ..errors import ShardsError, printable
+from ..formats.files.listing import FileListing
+from ..formats.files.source import Files
 from ..plan.hashing import key_of
 from ..sources.arrivals import short_name
 from ..sources.contract.files import FileSource, as_listed, list_files
@@ -25,9 +27,9 @@ def files_that_a_rank_lacks(trainer: Trainer, sets: Sequence[IndexedSource]) -> 
     names: dict[tuple[int, int], str] = {}
     for number, leaf in enumerate(leaves):
         alike = Counter[int]()
-        for file in map(as_listed, files_of(leaf)):
-            alike[key := key_of(number, ascii(short_name(file)), file.size)] += 1
-            names[key, alike[key]] = file.name
+        for name, facts in _files_in(leaf):
+            alike[key := key_of(number, ascii(facts))] += 1
+            names[key, alike[key]] = name
     strategy = trainer.strategy
     firsts = strategy.broadcast(list(names))
     seen = torch.tensor([key in names for key in firsts], dtype=torch.float32, device=strategy.root_device)
@@ -43,13 +45,23 @@ def files_that_a_rank_lacks(trainer: Trainer, sets: Sequence[IndexedSource]) -> 
     return lacking
 
 
+def _files_in(leaf: IndexedSource) -> Iterator[tuple[str, object]]:
+    """Each with what another rank knows it by."""
+    if isinstance(listing := leaf.index.details, FileListing):
+        return zip(map(listing.path, range(len(listing))), listing.names(), strict=True)
+    return ((file.name, (short_name(file), file.size)) for file in map(as_listed, files_of(leaf)))
+
+
 def warn_of_new_files(data: IndexedSource, cache_dir: Path) -> bool:
     """True if it did. Only disks are listed for this, since that costs no requests."""
     for leaf in data.leaves():
-        if isinstance(source := leaf.source, FileSource) and not any(map(is_remote, source.paths)):
+        if isinstance(source := leaf.source, FileSource | Files) and not any(map(is_remote, source.paths)):
             with suppress(ShardsError):
-                known = {file.name for file in files_of(leaf)}
-                if new := [file.name for file in list_files(copy(source), cache_dir) if file.name not in known]:
+                if isinstance(source, FileSource):
+                    now = {file.name for file in list_files(copy(source), cache_dir)}
+                else:
+                    now = {name for name, _ in _files_in(IndexedSource(copy(source), cache_dir))}
+                if new := sorted(now.difference(name for name, _ in _files_in(leaf))):
                     warnings.warn(
                         f"{printable(new[0])} has appeared since this run listed its files, and is not trained on. To "
                         'take in new files at each reload, pass on_change="continue".',

@@ -3,6 +3,7 @@
 import csv
 import logging
 import multiprocessing
+import time
 
 import pytest
 from lightning.pytorch.loggers import CSVLogger
@@ -15,25 +16,60 @@ CALM = {"steps": 100, "records": 3200, "waiting": 0.01, "computing": 1.0, "forwa
 SETUP = {"workers": 2, "ranks_on_node": 2, "cores": 8, "prefetched": 4, "epoch_steps": 50, "persistent": True}
 
 
+def slow(stage, busy, **more):
+    return {"waiting": 0.2, "stages": {"decode": 0.1, stage: 2}, "busy": {stage: busy}, **more}
+
+
 @pytest.mark.parametrize(
-    ("second_rank", "setup", "expected"),
+    ("second_rank", "setup", "cause", "cure"),
     [
-        ({"waiting": 0.2, "stages": {"transform": 2, "read": 0.1}}, {}, "The transform is slow"),
-        ({"waiting": 0.2, "stages": {"transform": 0.1, "read": 2}}, {}, "Storage is slow"),
-        ({"waiting": 0.2, "longest_wait": 0.19, "stages": {"read": 1}}, {}, "one stall of 0.2 s"),
-        ({"waiting": 1.0}, {}, "Rank 1 is slow, and holds the others up by 10 ms a step. It loses the time in loading"),
-        ({"forward": 0.9}, {}, "It loses the time in the model"),
-        ({"waiting": 0.1, "boundaries": 1, "boundary_waiting": 0.09}, {"persistent": False}, "stalls for 90 ms"),
-        ({}, {"epoch_steps": 3}, "larger than the epoch"),
-        ({}, {"cores": 3}, "more workers than cores"),
-        ({"memory": 2 << 30}, {}, "Memory is uneven between ranks: rank 1 has 2 GB"),
-        ({"gpu_memory": 2 << 30}, {}, "GPU memory is uneven"),
+        (slow("transform", 1.9), {}, "The transform is slow, and computes", "Raise num_workers"),
+        (slow("transform", 1.9, cores_used=4), {"cores": 4}, "slow, and computes", "more workers cannot help"),
+        (slow("transform", 0.1), {}, "The transform is slow, and waits", "read_files"),
+        (slow("transform", 1), {"threads": True}, "wait for the interpreter lock", '"process"'),
+        (slow("read", 0.1), {}, "Storage is slow", "local disk"),
+        (slow("collate", 1.9), {"collates_in_the_loop": True}, "runs in the training loop", "collate_in_workers"),
+        (slow("transform", 0.5, cores_used=2), {"cores": 2}, "more workers than cores", "Lower num_workers to 1"),
+        (slow("transform", 1.9, slowest=[("a.jsonl, line 7", 0.1, 0.15)]), {}, "above all a.jsonl, line 7", "Shrink"),
+        (slow("read", 0, longest_wait=0.19), {}, "one stall of 0.2 s", "prefetch_factor"),
+        (slow("read", 0, waiting=1.0), {}, "Rank 1 is slow, and holds the others up by 10 ms a step", "node's storage"),
+        ({"forward": 0.9}, {}, "It loses the time in the model", "its device"),
+        ({"waiting": 0.1, "boundaries": 1, "boundary_waiting": 0.09}, {"persistent": False}, "for 90 ms", "persistent"),
+        ({}, {"epoch_steps": 3}, "larger than the epoch", "Lower"),
     ],
 )
-def test_each_cause_is_named_only_when_it_is_there(second_rank, setup, expected):
-    calm = verdict([RankReport(**CALM)] * 2, Setup(**SETUP))
+def test_each_cause_is_named_with_one_cure(second_rank, setup, cause, cure):
+    *_, named, advised = verdict([RankReport(**CALM), RankReport(**CALM | second_rank)], Setup(**SETUP | setup)).split(
+        "\n"
+    )
+    assert named.startswith("Cause: ") and cause in named
+    assert advised.startswith("Cure: ") and cure in advised
+
+
+def test_the_rank_that_does_the_waiting_is_not_slow_if_the_others_load_as_slowly():
+    ranks = [RankReport(**CALM | slow("read", 0, waiting=waiting)) for waiting in (0.01, 1.0)]
+    assert "Cause: Storage is slow" in verdict(ranks, Setup(**SETUP))
+
+
+def test_a_calm_run_gets_no_advice_but_on_uneven_memory():
+    calm = verdict([RankReport(**CALM)] * 2, Setup(**SETUP | {"cores": 3}))
     assert calm.startswith("Loading is not the limit") and "\n" not in calm
-    assert expected in verdict([RankReport(**CALM), RankReport(**CALM | second_rank)], Setup(**SETUP | setup))
+    for memory, text in ("memory", "Memory is uneven between ranks: rank 1 has 2 GB"), ("gpu_memory", "GPU memory is"):
+        assert text in verdict([RankReport(**CALM), RankReport(**CALM | {memory: 2 << 30})], Setup(**SETUP))
+
+
+def test_the_slowest_record_is_named_from_a_worker(tmp_path):
+    class Stumbles(ShardedDataModule):
+        def transform(self, record, split):
+            time.sleep(1.0 * (record["id"] == 150))
+            return record
+
+    def rank():
+        data = Stumbles(write_records(tmp_path / "a.jsonl", 200), batch_size=4, num_workers=1, shuffle=False)
+        make_trainer(callbacks=[monitor := DataMonitor()]).fit(Trains(), data)
+        return monitor.verdict
+
+    assert f"The slowest records: {tmp_path}/a.jsonl, line 151 (" in on_ranks(1, rank)[0]
 
 
 def test_it_logs_from_all_ranks_and_prints_a_verdict(tmp_path):

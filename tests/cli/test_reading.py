@@ -40,7 +40,7 @@ runpy.run_module("lightning_shards.cli", run_name="__main__")
 
 
 def test_every_format_has_a_name():
-    assert set(arguments.FORMATS.values()) == {source.__name__ for source in detect.FORMATS}
+    assert set(arguments.FORMATS.values()) == {"Files", *(source.__name__ for source in detect.FORMATS)}
 
 
 def test_a_job_finds_the_index_that_was_built_ahead(cli, numbers, tmp_path, monkeypatch):
@@ -208,3 +208,18 @@ def test_a_warning_names_the_flags_that_settle_it(cli, tmp_path):
     (tmp_path / "a.csv").write_text("5.1,a\n4.9,b\n")
     assert "On the command line: --header or --no-header, --names." in cli("check", tmp_path / "a.csv").err
     assert cli("check", tmp_path / "a.csv", "--header").err == ""
+
+
+def test_a_folder_of_images(cli, tmp_path):
+    for name in "cat/1.jpg", "cat/2.png", "dog/3.jpg":
+        (tmp_path / "pets" / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / "pets" / name).write_bytes(name.encode() * (1 + 99 * ("3" in name)))
+    pets = tmp_path / "pets"
+    assert "3 records in 3 files" in cli("index", pets).out
+    assert "2: cat, dog" in cli("plan", pets, "--label", "folder").out
+    assert (
+        cli("peek", pets, "--match", "png").out
+        == f"{pets}/cat/2.png\n  path: '{pets}/cat/2.png'\n  bytes: b'cat/2.png'\n"
+    )
+    checked = cli("check", pets, "--max-record-bytes", "100").out
+    assert "dog/3.jpg: it has 900" in checked and "Checked 3 records: 1 bad" in checked

@@ -197,7 +197,7 @@ def encrypted():
         (zipped({"a.csv": "x\n", "./a.csv": "y\n"}), "", r"a\.csv is in the zip twice"),
         (zipped({"a.csv.zip": "x", "b.csv.zip": "x"}), "", "A zip inside a zip"),
         (zipped({"a.csv.zip": "x"}), "", "A zip inside a zip"),
-        (zipped({"a.jpg": "x", "b.jpg": "x"}), "", r"all\.zip/a\.jpg.*FromDataset"),
+        (zipped({"a.pt": "x", "b.pt": "x"}), "", r"all\.zip/a\.pt.*Files"),
         (zipped({"a.csv": "x", "b.jsonl": "1"}), "", "several formats"),
         (zipped({"a.parquet": ""}), "", r"all\.zip/a\.parquet has 0 bytes"),
         (zipped({"a.parquet": "x", "_delta_log/0.json": "{}"}), "", r"all\.zip is a Delta table"),

@@ -1,4 +1,4 @@
-"""States of format 2, and the order of `Tokens`. Later releases must pass this unchanged.
+"""States of format 2, and the orders of `Tokens`, `Files` and `Weighted`. Later releases must pass this unchanged.
 
 It was written by: python -m tests.stored.test_states_2 > tests/stored/states_2.json
 """
@@ -10,16 +10,18 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from lightning_shards import Mix, Packing, ShardedDataModule, TokenBudget, Tokens
+from lightning_shards import Files, Mix, Packing, ShardedDataModule, TokenBudget, Tokens, Weighted
 from lightning_shards.testing._job import play
 
 
 class Firsts(ShardedDataModule):
     def transform(self, record, split):
+        if isinstance(record, dict):
+            return [int(record["bytes"])] * (1 + record["label"])
         return record if isinstance(record, np.ndarray) else [*range(1000 * record, 1000 * record + 1 + record**2 % 59)]
 
     def keep(self, record, split):
-        return isinstance(record, np.ndarray) or record % 7
+        return not isinstance(record, int) or record % 7
 
     def collate(self, samples, split):
         packs = samples if isinstance(self.batching, Packing) else [samples]
@@ -32,6 +34,11 @@ def cases(folder):
         (folder / f"{name}.jsonl").write_bytes("".join(f"{number}\n" for number in numbers).encode())
         np.arange(12 * numbers.start, 12 * numbers.stop, dtype="<u2").tofile(folder / f"{name}.bin")
     a, b, c, d = (folder / f"{name}.jsonl" for name in "abcd")
+
+    for number in range(300):
+        (below := folder / "images" / str(number % 7 // 3)).mkdir(parents=True, exist_ok=True)
+        (below / f"{number}.jpg").write_bytes(b"%d" % number)
+    images = Files(folder / "images", label="folder")
 
     def firsts(data, **options):
         usual = {"batch_size": 2, "seed": 11, "shuffle_buffer": "16KB", "worker_type": "thread", "cache_dir": folder}
@@ -53,6 +60,8 @@ def cases(folder):
         "a part that is held whole": [
             firsts(Mix({"x": files}), on_change="continue", shuffle_buffer="64KB") for files in (b, [b, d], [c, b, d])
         ],
+        "files with a holdout": [firsts(images, val=0.2, on_change="continue")] * 3,
+        "weighted": [firsts(Weighted(images, "balanced"))] * 3,
         "new files": [firsts(files, on_change="continue") for files in (a, [b, a], [b, c, a])],
     }
 

@@ -14,9 +14,10 @@ from ...plan.source import Plan
 from ...sources.arrivals import Arrived, find_arrivals, in_order_of_arrival
 from ...sources.indexed import IndexedSource
 from ...sources.mix import MixLayout
+from ..fetching import reader_of
 from ..history import History, Version, parts_of
 from ..options import Options
-from ..reader import Reader, WindowReader
+from ..reader import Reader
 from .data import PlannedData
 from .mix import MixReader, PartToRead, cycles_of, share_of_buffer
 from .source import plan_of
@@ -60,17 +61,17 @@ class PlannedAfterChanges(PlannedData):
             return self._now.reader(position, rank)
         number = self._history.number_at(position)
         version, cycles = self._history.versions[number], self._cycles[number]
-        parts = list(map(self._parts.get, version.shares))
+        parts, buffer = list(map(self._parts.get, version.shares)), self._options.buffer_bytes
         if not number and not version.is_mix:
             (part,), (first,) = parts, cycles.values()
             assert part is not None
             windows = first.plan.phase(position).windows(rank, position.step)
-            return WindowReader(part.source, windows if part.ids is None else map(part.ids.at, windows), part.name)
+            return reader_of(part.source, windows if part.ids is None else map(part.ids.at, windows), buffer, part.name)
         recent = self._recent
         if recent is None or recent[0] != position.at(0):
             plan = version.plan(position.pass_number, cycles, self._options.drop_last)
             recent = self._recent = position.at(0), plan.phase(position)
-        return MixReader(recent[1], parts, rank, position.step)
+        return MixReader(recent[1], parts, rank, position.step, buffer)
 
     def fingerprint(self) -> dict[str, Any]:
         return self._now.fingerprint()

@@ -16,8 +16,9 @@ from ...sources.chunk import Chunk
 from ...sources.contract.source import decoding_of
 from ...sources.indexed import IndexedSource
 from ...sources.mix import MixLayout
+from ..fetching import reader_of
 from ..options import Options
-from ..reader import Reader, WindowReader
+from ..reader import Reader
 from .data import PlannedData
 from .source import explain_reading, plan_of
 
@@ -74,7 +75,11 @@ class PlannedMix(PlannedData):
 
     def reader(self, position: PassPosition, rank: int) -> Reader:
         return MixReader(
-            self._phase(position), [PartToRead(*part) for part in self._parts.items()], rank, position.step
+            self._phase(position),
+            [PartToRead(*part) for part in self._parts.items()],
+            rank,
+            position.step,
+            self.plan.buffer or 0,
         )
 
     def explain(self, topology: Topology) -> tuple[str, float]:
@@ -121,9 +126,10 @@ class MixReader:
 
     ended = False
 
-    def __init__(self, phase: MixPhase, parts: Sequence[PartToRead | None], rank: int, step: int) -> None:
+    def __init__(self, phase: MixPhase, parts: Sequence[PartToRead | None], rank: int, step: int, buffer: int) -> None:
         self._parts, self._steps, self._windows = parts, phase.slots.by_part(rank, step), phase.windows(rank, step)
-        self._readers: dict[int, WindowReader] = {}
+        self._readers: dict[int, Reader] = {}
+        self._buffer = buffer
         self._skipped = np.zeros(len(parts), np.int64)
 
     def read(self, count: int, plan_index: int) -> list[Chunk]:
@@ -143,10 +149,10 @@ class MixReader:
         for reader in self._readers.values():
             reader.close()
 
-    def _reader(self, number: int, part: PartToRead) -> WindowReader:
+    def _reader(self, number: int, part: PartToRead) -> Reader:
         if number not in self._readers:
             windows = self._windows(number) if part.ids is None else map(part.ids.at, self._windows(number))
-            self._readers[number] = WindowReader(part.source, windows, part.name)
+            self._readers[number] = reader_of(part.source, windows, self._buffer // len(self._parts), part.name)
         if self._skipped[number]:
             self._readers[number].skip(int(self._skipped[number]))
             self._skipped[number] = 0

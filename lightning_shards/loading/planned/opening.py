@@ -64,13 +64,15 @@ def open_data(data: Data | Side, options: Options) -> Opened:
             if options.sharding == "files":
                 raise OptionError('A holdout needs numbered records, and sharding="files" has none. Use "auto".')
             return data.open(options.cache_path)
-        return (FileList if options.sharding == "files" else IndexedSource)(as_source(data), options.cache_path)
+        return (FileList if options.sharding == "files" else IndexedSource)(
+            as_source(data, options.cache_path), options.cache_path
+        )
 
 
 def prepare(data: Data | Side, options: Options) -> None:
     """Fills the cache."""
     if not isinstance(data, Side):
-        as_source(data).index(options.cache_path)
+        as_source(data, options.cache_path).index(options.cache_path)
     elif data.data is not None:
         data.open(options.cache_path)
 

@@ -14,8 +14,9 @@ from ...plan.source import Plan
 from ...sources.contract.files import unpacks
 from ...sources.contract.source import decoding_of
 from ...sources.indexed import IndexedSource
+from ..fetching import reader_of
 from ..options import Options
-from ..reader import Reader, WindowReader
+from ..reader import Reader
 from .data import PlannedData
 
 _MOST_THREADS = 4
@@ -38,7 +39,9 @@ class PlannedSource(PlannedData):
 
     def reader(self, position: PassPosition, rank: int) -> Reader:
         windows = self.plan.phase(position).windows(rank, position.step)
-        return WindowReader(self._source, windows, threads=reading_threads(self._source, self._options))
+        return reader_of(
+            self._source, windows, self._options.buffer_bytes, None, reading_threads(self._source, self._options)
+        )
 
     def explain(self, topology: Topology) -> tuple[str, float]:
         return explain_reading(self._source, self.plan, topology)
@@ -58,7 +61,16 @@ def plan_of(source: IndexedSource, options: Options, buffer: int, seed: int) -> 
         finer = _FINER_RUNS if any(unpacks(leaf.source) for leaf in source.leaves()) else 1
         runs, window = Runs.of(source.counts, source.sizes, source.joined, buffer, finer), buffer
     stride = runs is None or options.sharding == "stride"
-    return Plan(source.records, runs, window, stride, options.shuffle, options.drop_last, seed)
+    return Plan(
+        source.records,
+        runs,
+        window,
+        stride,
+        options.shuffle,
+        options.drop_last,
+        seed,
+        source.weights and source.weights.bounds(),
+    )
 
 
 def explain_reading(source: IndexedSource, plan: Plan, topology: Topology) -> tuple[str, float]:

@@ -2,13 +2,14 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 
 from ...batching.skips import SkipCounts
-from ...errors import BadValuesError, DataError, cause_of
+from ...errors import BadRecord, BadValuesError, DataError, cause_of
 from ...sources.chunk import Chunk
+from .timing import RecordTimes
 
 
 class Skips:
@@ -16,17 +17,25 @@ class Skips:
 
     def __init__(self) -> None:
         self.counts = SkipCounts()
+        self.times: RecordTimes | None = None
+
+    def records_of(self, chunk: Chunk) -> Iterable[Any]:
+        """For the hooks that take one record at a time."""
+        records = chunk.rows.records()
+        return records if self.times is None else self.times.timing(chunk, records)
 
     def bad(self, chunk: Chunk, row: int, error: Exception) -> None:
         """If this returns, the record is left out."""
-        raise DataError(f"{chunk.locate(row)}: {cause_of(error)}") from error
+        cure = ' To go on without such records, pass on_error="shrink".' * isinstance(error, BadRecord)
+        raise DataError(f"{chunk.locate(row)}: {cause_of(error)}{cure}") from error
 
 
 class SkipsBad(Skips):
     def bad(self, chunk: Chunk, row: int, error: Exception) -> None:
         if isinstance(error, MemoryError):
             super().bad(chunk, row, error)
-        self.counts.add(SkipCounts(bad=1, examples=[f"{chunk.locate(row)}: {cause_of(error)}"]))
+        self.counts.bad += 1
+        self.counts.examples.append(f"{chunk.locate(row)}: {cause_of(error)}")
 
 
 class Stage(ABC):

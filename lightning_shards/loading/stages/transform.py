@@ -1,6 +1,5 @@
 """The stages that call the user's hooks."""
 
-import sys
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
@@ -8,52 +7,19 @@ from typing import Any
 
 import numpy as np
 
-from ...batching.sequences import can_be_cut, cut, default_sample_length, with_separator
-from ...batching.skips import SkipCounts
-from ...errors import BadValuesError, DataError, ShardsError
+from ...batching.sequences import can_be_cut, default_sample_length, with_separator
+from ...errors import BadRecord, BadValuesError, ShardsError
 from ...sources.chunk import Chunk
 from ...sources.contract.rows import ColumnMap, Records, Rows
 from ...sources.conversion import as_rows, is_arrow_table
 from ..hooks import Split
 from .blame import describe_records, record_at_fault
+from .measure import Measure, as_length, warn_of_time_on_the_last_axis
 from .runner import Skips, Stage
 
 
 class HookError(ShardsError):
     """A hook returned something that cannot be used."""
-
-
-@dataclass(frozen=True)
-class Measure:
-    """How long a sample is, and what `batching` does with one that is too long."""
-
-    sample_length: Callable[[Any], int]
-    longest: int = sys.maxsize
-    too_long: str = "raise"
-    separator: int | None = None
-    owner: str = ""
-    """The name of the `batching` object's class."""
-
-    def fit(self, sample: Any, length: int, counts: SkipCounts, locate: Callable[[], str]) -> tuple[Any, int] | None:
-        """For a sample that is longer than `longest`. None leaves it out."""
-        if self.too_long == "raise":
-            more = ', or "split" to lose nothing' * (self.owner == "Packing")
-            raise self._refusal(locate(), length, f'pass too_long="truncate" or "skip"{more}')
-        fitted = None
-        if self.too_long == "truncate":
-            sample = cut(sample, length, 0, self.longest)
-            fitted = sample, int(self.sample_length(sample))
-            if fitted[1] > self.longest:
-                raise self._refusal(locate(), fitted[1], "it cannot be cut here")
-        counts.too_long += 1
-        counts.cut_tokens += length - (fitted[1] if fitted else 0)
-        return fitted
-
-    def _refusal(self, place: str, length: int, cure: str) -> DataError:
-        return DataError(
-            f"{place}: the sample has length {length:,}, and {self.owner} allows {self.longest:,}. Shorten it in "
-            f"`transform`, or raise the limit; {cure}."
-        )
 
 
 @dataclass(frozen=True)
@@ -72,13 +38,13 @@ class PerRecord(Stage):
     def __call__(self, chunk: Chunk, skips: Skips) -> Chunk:
         keep, transform, measure, split = self.keep, self.transform, self.measure, self.split.of_part(chunk.part)
         if transform and not (keep or measure):
-            return _transformed(chunk, transform, split)
+            return _transformed(chunk, transform, split, skips)
         separator, splits = (measure.separator, measure.too_long == "split") if measure else (None, False)
         counts = skips.counts
         kept: list[int] = []
         samples: list[Any] = []
-        lengths: list[int] = []
-        for row, sample in enumerate(chunk.rows.records()):
+        lengths: list[float] = []
+        for row, sample in enumerate(skips.records_of(chunk)):
             try:
                 hook = "keep"
                 if keep and not keep(sample, split):
@@ -90,7 +56,11 @@ class PerRecord(Stage):
                     hook = "sample_length"
                     if separator is not None:
                         sample = with_separator(sample, separator)
-                    length = int(measure.sample_length(sample))
+                    length = measure.sample_length(sample)
+                    length = length if type(length) is int else as_length(length)
+            except BadRecord as error:
+                skips.bad(chunk, row, error)
+                continue
             except Exception as error:
                 error.add_note(f"Raised by `{hook}` on {chunk.locate(row)}.")
                 raise
@@ -113,26 +83,35 @@ class PerRecord(Stage):
             chunk = chunk.take(np.array(kept, np.int64), None if self.keeps_form else Records(samples))
         elif not self.keeps_form:
             chunk = chunk.with_rows(Records(samples))
-        return replace(chunk, lengths=np.array(lengths, np.int64)) if measure else chunk
+        if measure and measure.owner and measure.sample_length is default_sample_length and len(set(lengths)) == 1:
+            warn_of_time_on_the_last_axis(samples)
+        return replace(chunk, lengths=np.array(lengths, None if lengths else np.int64)) if measure else chunk
 
 
-def _cannot_be_split(place: str, sample: Any, length: int) -> HookError:
+def _cannot_be_split(place: str, sample: Any, length: float) -> HookError:
     return HookError(
         f'{place}: too_long="split" cannot cut this {type(sample).__name__}. `sample_length` gives {length:,}, and the '
         "sample is no list, array or tensor of that length, nor a dict with one."
     )
 
 
-def _transformed(chunk: Chunk, transform: Callable[[Any, Split], Any], split: Split) -> Chunk:
+def _transformed(chunk: Chunk, transform: Callable[[Any, Split], Any], split: Split, skips: Skips) -> Chunk:
     """The commonest case, with the least work for each record."""
-    records, samples = chunk.rows.records(), []
-    try:
-        for record in records:
+    samples, bad = [], list[int]()
+    for record in skips.records_of(chunk):
+        try:
             samples.append(transform(record, split))
-    except Exception as error:
-        error.add_note(f"Raised by `transform` on {chunk.locate(len(samples))}.")
-        raise
-    return chunk.with_rows(Records(samples))
+        except BadRecord as error:
+            bad.append(len(samples) + len(bad))
+            skips.bad(chunk, bad[-1], error)
+        except Exception as error:
+            error.add_note(f"Raised by `transform` on {chunk.locate(len(samples) + len(bad))}.")
+            raise
+    return (
+        chunk.take(np.delete(np.arange(len(chunk)), bad), Records(samples))
+        if bad
+        else chunk.with_rows(Records(samples))
+    )
 
 
 @dataclass(frozen=True)
@@ -149,6 +128,8 @@ class TransformBatch(Stage):
         except BadValuesError:
             raise
         except Exception as error:
+            if isinstance(error, BadRecord) and (causes := self._bad_alone(chunk.rows, split)):
+                raise BadValuesError(causes) from None
             row = record_at_fault(chunk.rows, lambda rows: self._result(rows, split), error)
             place = describe_records(chunk) if row is None else chunk.locate(row)
             error.add_note(f"Raised by `transform_batch` on {place}.")
@@ -159,6 +140,17 @@ class TransformBatch(Stage):
             raise
         except ValueError as error:
             raise HookError(f"`transform_batch` returned {error}. It was given {describe_records(chunk)}.") from None
+
+    def _bad_alone(self, rows: Rows, split: Split) -> dict[int, Exception]:
+        causes: dict[int, Exception] = {}
+        for row in range(len(rows)):
+            try:
+                self._result(rows.take(np.array([row])), split)
+            except BadRecord as error:
+                causes[row] = error
+            except Exception:
+                continue  # It shows again once the bad records are gone, unless it comes of being alone.
+        return causes
 
     def _result(self, rows: Rows, split: Split) -> Any:
         result = self.hook(rows.columns(), split)

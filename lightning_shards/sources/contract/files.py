@@ -32,7 +32,40 @@ Paths = str | Sequence[str | Path] | Path
 _CHECKED_BYTES = 256 << 10
 
 
-class FileSource(Source):
+class PathSource(Source):
+    """What `FileSource` and `Files` share: paths, and how to get at them."""
+
+    def __init__(
+        self,
+        paths: Paths,
+        max_record_bytes: int | str,
+        storage_options: dict[str, Any] | None,
+        remote_cache: int | str | None,
+        retry_for: float | None,
+    ) -> None:
+        listed = [paths] if isinstance(paths, str | os.PathLike) else paths
+        if not isinstance(listed, Sequence) or not all(isinstance(path, str | os.PathLike) for path in listed):
+            raise OptionError(f"{type(self).__name__} takes a path or a list of paths, not {redact(repr(paths)):.100}.")
+        if not listed:
+            raise OptionError(f"{type(self).__name__} was given an empty list of paths. Did a glob match nothing?")
+        self.paths = [os.fspath(path) for path in listed]
+        self.max_record_bytes = parse_bytes(max_record_bytes, "max_record_bytes")
+        if not isinstance(storage_options, Mapping | None):
+            raise OptionError(f"storage_options takes a dict, not {type(storage_options).__name__}.")
+        # Private, which keeps them out of `scan_options`: they say how to get at the bytes, not what these mean.
+        self._storage_options = dict(storage_options or {})
+        self._remote_cache = None if remote_cache is None else parse_bytes(remote_cache, "remote_cache")
+        is_number = isinstance(retry_for, Real) and not isinstance(retry_for, bool)
+        if retry_for is not None and not (is_number and retry_for >= 0):
+            raise OptionError(f"retry_for takes a number of seconds, 0 or more, not {retry_for!r}.")
+        self._retry_for = None if retry_for is None else float(retry_for)
+
+    def __repr__(self) -> str:
+        more = f" and {len(self.paths) - 1} more" if len(self.paths) > 1 else ""
+        return f"{type(self).__name__}({redact(self.paths[0])!r}{more})"
+
+
+class FileSource(PathSource):
     """A file format. Subclass it with `scan` and `read_blocks`, and if need be `decode`.
 
     Args:
@@ -68,22 +101,7 @@ class FileSource(Source):
         retry_for: float | None = None,
         unpack: bool = False,
     ) -> None:
-        listed = [paths] if isinstance(paths, str | os.PathLike) else paths
-        if not isinstance(listed, Sequence) or not all(isinstance(path, str | os.PathLike) for path in listed):
-            raise OptionError(f"{type(self).__name__} takes a path or a list of paths, not {redact(repr(paths)):.100}.")
-        if not listed:
-            raise OptionError(f"{type(self).__name__} was given an empty list of paths. Did a glob match nothing?")
-        self.paths = [os.fspath(path) for path in listed]
-        self.max_record_bytes = parse_bytes(max_record_bytes, "max_record_bytes")
-        if not isinstance(storage_options, Mapping | None):
-            raise OptionError(f"storage_options takes a dict, not {type(storage_options).__name__}.")
-        # Private, which keeps them out of `scan_options`: they say how to get at the bytes, not what these mean.
-        self._storage_options = dict(storage_options or {})
-        self._remote_cache = None if remote_cache is None else parse_bytes(remote_cache, "remote_cache")
-        is_number = isinstance(retry_for, Real) and not isinstance(retry_for, bool)
-        if retry_for is not None and not (is_number and retry_for >= 0):
-            raise OptionError(f"retry_for takes a number of seconds, 0 or more, not {retry_for!r}.")
-        self._retry_for = None if retry_for is None else float(retry_for)
+        super().__init__(paths, max_record_bytes, storage_options, remote_cache, retry_for)
         if not isinstance(unpack, bool):
             raise OptionError(f"unpack is True or False, not {unpack!r:.100}. cache_dir says where the copies go.")
         self._unpack = unpack
@@ -128,10 +146,6 @@ class FileSource(Source):
         layout: FileLayout = index.details
         file = layout.files[layout.file_of(block)]
         return f"{file.name}, {self.locate_in(file, layout.blocks(block, block + 1)[0], row)}"
-
-    def __repr__(self) -> str:
-        more = f" and {len(self.paths) - 1} more" if len(self.paths) > 1 else ""
-        return f"{type(self).__name__}({redact(self.paths[0])!r}{more})"
 
     def _doubts(self, file: DataFile, blocks: Sequence[Block]) -> Iterable[Doubt]:
         """What may be misread in an indexed file, given its first two blocks. One process asks this of every file."""

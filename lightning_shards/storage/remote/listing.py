@@ -33,7 +33,7 @@ def find_remote(
     client = Client(url, options, retry_for)
     pool = RequestPool(RemoteFile.concurrency)
     try:
-        entries, origin = _select(url, suffixes, _Search(client, pool))
+        entries, origin = _select(url, suffixes, _Search(client, pool, suffixes))
         unsized = [entry.url for entry in entries if entry.size is None]
         sized = dict(zip(unsized, pool.map(client.stat, unsized), strict=True))
         return [RemoteFile.listed(sized.get(entry.url, entry), client, origin) for entry in entries]
@@ -67,8 +67,8 @@ def _select(url: str, suffixes: Sequence[str], search: "_Search") -> tuple[list[
 
 
 class _Search:
-    def __init__(self, client: Client, pool: RequestPool) -> None:
-        self._client, self._pool = client, pool
+    def __init__(self, client: Client, pool: RequestPool, suffixes: Sequence[str]) -> None:
+        self._client, self._pool, self._suffixes = client, pool, suffixes
         self.root = Entry("")
         self._listed: dict[str, list[tuple[str, Entry]]] = {}
         """What each folder holds, by its URL."""
@@ -117,7 +117,7 @@ class _Search:
         found: _Found = {} if self._client.lists_trees and not self.root.commit else {self.root: ()}
         for part in filter(None, pattern):
             found = self._deeper(found, part == pattern[-1]) if part == "**" else self._step(found, part)
-        takes = glob_filter(pattern)
+        takes = glob_filter(pattern, self._suffixes)
         found = {entry: place for entry, place in found.items() if takes(place)}
         if not found:
             raise Missing(f"The glob {public_name(url)!r} matches no file.")
@@ -127,7 +127,7 @@ class _Search:
         files: _Found = {}
         level: _Found = {folder: ()}
         while level:
-            level = {entry: place for entry, place in self._below(level) if not is_clutter(place[-1])}
+            level = {entry: place for entry, place in self._below(level) if not is_clutter(place[-1], self._suffixes)}
             files |= {entry: place for entry, place in level.items() if not entry.is_folder}
         return files
 

@@ -27,6 +27,10 @@ _GZIP_HEADER = b"\x1f\x8b\x08" + bytes(7)
 _CHUNK = 1 << 20
 
 
+class CorruptMemberError(DataError):
+    """The other members may be sound."""
+
+
 @dataclass(frozen=True)
 class Archive:
     """What the members of one zip share."""
@@ -72,7 +76,7 @@ class _InZip(StoredFile):
     def corrupt(self, cause: object) -> DataError:
         # A zip that has changed explains it better.
         self.check()
-        return DataError(f"{self.name}: this member is corrupt ({cause}). Copy or download the zip again.")
+        return CorruptMemberError(f"{self.name}: this member is corrupt ({cause}). Copy or download the zip again.")
 
 
 @dataclass(frozen=True)
@@ -81,10 +85,21 @@ class ZipMember(_InZip):
 
     def open(self, offset: int = 0, size: int | None = None) -> BinaryIO:
         if self._is_small:
-            whole = io.BytesIO(self._content())
+            whole = io.BytesIO(self.content())
             whole.seek(offset)
             return whole
         return cast(BinaryIO, io.BufferedReader(Reopening(self._open_at, self.size, offset, size)))
+
+    def content(self) -> bytes:
+        """All of it, checked."""
+        with self.archive.packed(self, 0, self.entry.packed_size) as stream:
+            data = stream.read(self.entry.packed_size)
+        if self.entry.deflated:
+            with self._naming_faults():
+                data = isal_zlib.decompressobj(-15).decompress(data, self.size + 1)
+        if len(data) != self.size or isal_zlib.crc32(data) != self.entry.crc:
+            raise self.corrupt("it fails its checksum")
+        return data
 
     def verify(self) -> None:
         if self._is_small:
@@ -107,16 +122,6 @@ class ZipMember(_InZip):
     @property
     def _is_small(self) -> bool:
         return max(self.size, self.entry.packed_size) <= READ_WHOLE
-
-    def _content(self) -> bytes:
-        with self.archive.packed(self, 0, self.entry.packed_size) as stream:
-            data = stream.read(self.entry.packed_size)
-        if self.entry.deflated:
-            with self._naming_faults():
-                data = isal_zlib.decompressobj(-15).decompress(data, self.size + 1)
-        if len(data) != self.size or isal_zlib.crc32(data) != self.entry.crc:
-            raise self.corrupt("it fails its checksum")
-        return data
 
     @contextmanager
     def _open_at(self, offset: int, size: int | None) -> Iterator[BinaryIO]:

@@ -105,7 +105,10 @@ class ZipSearch:
         if not self._pattern:
             return ["/".join(root)]
         places = find_matches(
-            self._pattern, lambda place: self._children(root + place), lambda place: self._exists(root + place)
+            self._pattern,
+            lambda place: self._children(root + place),
+            lambda place: self._exists(root + place),
+            self._suffixes,
         )
         # These are no files of the folder that was zipped, so not even a glob with their extension asks for them.
         return in_natural_order(["/".join(root + place) for place in places if place[0] != "__MACOSX"])
@@ -115,8 +118,8 @@ class ZipSearch:
         while waiting:
             folders, files = self._children(place := waiting.pop())
             start = _folder(place)
-            yield from [start + name for name in files if not is_clutter(name)]
-            waiting += [(*place, name) for name in folders if name == ".." or not is_clutter(name)]
+            yield from [start + name for name in files if not is_clutter(name, self._suffixes)]
+            waiting += [(*place, name) for name in folders if name == ".." or not is_clutter(name, self._suffixes)]
 
     def _children(self, place: Place) -> Children:
         return self._tree.get(place) or Children([], [])

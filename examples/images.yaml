@@ -1,0 +1,26 @@
+# python examples/make_media.py
+# python examples/images.py fit --config examples/images.yaml
+seed_everything: 0
+trainer:
+  accelerator: cpu
+  devices: 2
+  max_epochs: 3
+  log_every_n_steps: 10
+model:
+  classes: 3
+data:
+  size: 32
+  train:
+    class_path: lightning_shards.Weighted
+    init_args:
+      source:
+        class_path: lightning_shards.Files
+        init_args: {paths: sample_data/images/train, label: folder}
+      weights: balanced
+  val:
+    class_path: lightning_shards.Files
+    init_args: {paths: sample_data/images/val, label: folder}
+  batch_size: 8
+  on_error: shrink
+  num_workers: 1
+  worker_type: thread

@@ -1,0 +1,18 @@
+# python examples/make_media.py
+# python examples/video.py fit --config examples/video.yaml
+seed_everything: 0
+trainer:
+  accelerator: cpu
+  devices: 2
+  max_epochs: 3
+  log_every_n_steps: 5
+data:
+  train:
+    class_path: lightning_shards.JsonLines
+    init_args: {paths: sample_data/videos/annotations.json, field: clips}
+  root: sample_data/videos
+  size: 32
+  batch_size: 4
+  on_error: shrink
+  num_workers: 1
+  worker_type: thread # PyAV can hang in a forked worker, once the training process has used it.

@@ -1,0 +1,1 @@
+"""Files that are each a record, such as images, audio and video."""

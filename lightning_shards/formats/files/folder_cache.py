@@ -1,0 +1,89 @@
+"""The files of a local folder or glob. They are listed again only if one of the folders has changed."""
+
+import hashlib
+import os
+import time
+from contextlib import suppress
+from itertools import islice
+from pathlib import Path
+
+import msgspec
+
+from ...errors import DataError
+from ...storage.gc_pause import gc_paused
+from ...storage.index_cache import write_atomically
+from ...storage.listings import current_listings
+from ...storage.local_listing import find_every_file
+from ...storage.names import EVERY_FILE, format_suffix, in_natural_order, is_clutter, is_zip
+from .choice import Chosen, Wanted, choose
+
+_FOLDER = "listings-v1"
+_MOST_LINKS = 10_000
+# A folder that changes again within so many nanoseconds may keep its time. Some file systems count in 2 seconds.
+_TICK, _COARSE_TICK = 20_000_000, 2_000_000_000
+
+
+class _Entry(msgspec.Struct):
+    times: dict[bytes, int]
+    """Of each folder that was looked into. Adding, removing or renaming a file changes it."""
+    chosen: Chosen
+
+
+def list_folder(path: str, wanted: Wanted, cache_dir: Path) -> Chosen | None:
+    """None if it has no files other than zips."""
+    listings = current_listings()
+    known = listings.on_disk if listings else {}
+    if (path, wanted) not in known:
+        name = hashlib.blake2b(ascii([path, wanted]).encode(), digest_size=16).hexdigest()
+        place = cache_dir / _FOLDER / f"{name}.listing"
+        known[path, wanted] = _cached(place) or _list(path, wanted, place)
+    chosen: Chosen | None = known[path, wanted]
+    return chosen
+
+
+def _cached(place: Path) -> Chosen | None:
+    with suppress(OSError, msgspec.DecodeError):
+        entry = msgspec.msgpack.decode(place.read_bytes(), type=_Entry)
+        if all(_time_of(folder) == then for folder, then in entry.times.items()):
+            return entry.chosen
+    return None
+
+
+@gc_paused()
+def _list(path: str, wanted: Wanted, place: Path) -> Chosen | None:
+    began = time.time_ns()
+    root, found, folders = find_every_file(path)
+    names = [name[len(root) :].replace(os.sep, "/") for name in in_natural_order(found)]
+    if all(map(is_zip, names)):
+        return None
+    chosen = choose(root, names, wanted, subfolders=_subfolders(root) if os.path.isdir(path) else ())[0]
+    # Such a link may be a whole class, on a disk that is not mounted.
+    for name in islice(
+        (name for name in found if format_suffix(name) in chosen.left_out), _MOST_LINKS * bool(chosen.left_out)
+    ):
+        if not os.path.exists(name):
+            raise DataError(f"{name} is a link that leads nowhere. Mount or restore what it stood for, or delete it.")
+    times = {folder: _time_of(folder) for folder in map(os.fsencode, folders)}
+    if all(then + (_TICK if then % 10**9 else _COARSE_TICK) < began for then in times.values()):
+        # A read-only cache costs the listing again, and so does a folder whose name is not UTF-8.
+        with suppress(OSError, UnicodeError):
+            write_atomically(place, msgspec.msgpack.encode(_Entry(times, chosen)))
+    return chosen
+
+
+def _subfolders(root: str) -> list[str]:
+    with os.scandir(root) as entries:
+        return [
+            one.name
+            for one in entries
+            if not is_clutter(one.name, EVERY_FILE) and (os.path.isdir(one) if one.is_symlink() else one.is_dir())
+        ]
+
+
+def _time_of(folder: bytes) -> int:
+    """Tools that copy set the time of modification back, which they cannot do with that of the last change."""
+    try:
+        status = os.stat(folder)
+    except OSError:
+        return 0
+    return max(status.st_ctime_ns, status.st_mtime_ns if os.name == "nt" else 0)

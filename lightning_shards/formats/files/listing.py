@@ -1,0 +1,141 @@
+"""The files of a `Files`, in a few arrays, so that millions take little memory and forked workers copy none."""
+
+import hashlib
+import threading
+from bisect import bisect_right
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from itertools import accumulate, groupby, pairwise
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from ...errors import BadRecord
+from ...plan.hashing import Ints
+from ...sources.contract.source import Index
+from ...storage.stored import StoredFile
+from ...storage.whole_files import read_whole
+from .choice import Chosen, packed
+
+_SEARCHED_AT_ONCE = 1 << 20
+
+
+@dataclass(frozen=True)
+class Found:
+    """Files with one root."""
+
+    chosen: Chosen
+    stored: Sequence[StoredFile] | None = None
+    """None if they are plain local files, which their names are enough for."""
+
+    @cached_property
+    def bounds(self) -> Ints:
+        """Where the zero bytes stand among the names, after a first -1."""
+        text = np.frombuffer(self.chosen.names, np.uint8)
+        starts = range(0, len(text), _SEARCHED_AT_ONCE)
+        return np.concatenate([[-1], *(np.flatnonzero(text[at : at + _SEARCHED_AT_ONCE] == 0) + at for at in starts)])
+
+    def __len__(self) -> int:
+        return len(self.bounds) - 1
+
+    def name(self, number: int) -> bytes:
+        return self.chosen.names[self.bounds[number] + 1 : self.bounds[number + 1]]
+
+    def file(self, number: int) -> str | StoredFile:
+        if self.stored is not None:
+            return self.stored[number]
+        return self.chosen.root + self.name(number).decode(errors="surrogateescape")
+
+    def only(self, numbers: list[int]) -> "Found":
+        names = packed([self.name(number).decode(errors="surrogateescape") for number in numbers])
+        ends = list(accumulate(count for _, count in self.chosen.folders))
+        folders = (self.chosen.folders[bisect_right(ends, number)][0] for number in numbers)
+        counted = [(folder, sum(1 for _ in same)) for folder, same in groupby(folders)]
+        stored = self.stored and [self.stored[number] for number in numbers]
+        return Found(msgspec.structs.replace(self.chosen, names=names, folders=counted), stored)
+
+
+@dataclass(frozen=True)
+class FileListing:
+    """The `details` of the index of a `Files`."""
+
+    found: tuple[Found, ...]
+    classes: tuple[str, ...] | None
+    most_bytes: int
+
+    @cached_property
+    def _firsts(self) -> list[int]:
+        return [0, *accumulate(map(len, self.found))]
+
+    @cached_property
+    def labels(self) -> Ints | None:
+        if self.classes is None:
+            return None
+        numbers = {name: number for number, name in enumerate(self.classes)}
+        folders = [folder for found in self.found for folder in found.chosen.folders]
+        labels = np.repeat(np.array([numbers[name] for name, _ in folders], np.int64), [count for _, count in folders])
+        labels.flags.writeable = False
+        return labels
+
+    @cached_property
+    def is_remote(self) -> bool:
+        return any(file.concurrency > 1 for found in self.found for file in found.stored or ())
+
+    def __len__(self) -> int:
+        return self._firsts[-1]
+
+    def index(self) -> Index:
+        content = hashlib.blake2b(digest_size=8)
+        for found in self.found:
+            content.update(found.chosen.names)
+        facts: dict[str, int | str] = {"files": len(self), "content": content.hexdigest()}
+        if self.classes is not None:
+            facts["classes"] = (
+                f"{len(self.classes)}, {hashlib.blake2b(ascii(self.classes).encode(), digest_size=8).hexdigest()}"
+            )
+        return Index(counts=[len(self)] * bool(self), fingerprint=facts, random_access=True, details=self)
+
+    def names(self) -> Iterator[bytes]:
+        """Below their roots, so they stay the same when the data moves."""
+        for found in self.found:
+            yield from (found.chosen.names[start + 1 : stop] for start, stop in pairwise(map(int, found.bounds)))
+
+    def file(self, number: int) -> str | StoredFile:
+        place = bisect_right(self._firsts, number) - 1
+        return self.found[place].file(number - self._firsts[place])
+
+    def path(self, number: int) -> str:
+        return file if isinstance(file := self.file(number), str) else file.name
+
+    def only(self, numbers: Iterable[int]) -> "FileListing":
+        groups = groupby(numbers, lambda number: bisect_right(self._firsts, number) - 1)
+        found = (self.found[place].only([number - self._firsts[place] for number in some]) for place, some in groups)
+        return replace(self, found=tuple(found))
+
+
+@dataclass(slots=True)
+class RawFile:
+    """The raw record of a `Files`. A reader fetches it beforehand, or else decoding does."""
+
+    listing: FileListing = field(repr=False)
+    number: int
+    content: bytes | BadRecord | None = None
+
+    def fetch(self, quit: threading.Event) -> int:
+        """Gives its size."""
+        try:
+            self.content = read_whole(self.listing.file(self.number), self.listing.most_bytes, quit)
+        except BadRecord as error:
+            self.content = error
+            return 0
+        return len(self.content)
+
+    def record(self) -> dict[str, Any]:
+        if self.content is None:
+            self.fetch(threading.Event())
+        if isinstance(self.content, BadRecord):
+            raise self.content
+        record, labels = {"path": self.listing.path(self.number), "bytes": self.content}, self.listing.labels
+        return record if labels is None else {**record, "label": int(labels[self.number])}

@@ -1,0 +1,84 @@
+"""Records that are drawn by weight."""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..checks import check_choice
+from ..errors import DataError, OptionError
+from ..plan.weights import Weights
+from .contract.source import Index, Source
+from .detect import Data, as_source, check_data
+from .from_dataset import FromDataset, dataset_of
+from .indexed import IndexedSource, WithWeights
+
+
+class Weighted(Source):
+    """Draws records in proportion to one weight each. A pass keeps the source's length, and may repeat records.
+
+    Args:
+        source: One with random access, such as `Files` or `FromDataset`.
+        weights: A number for each record, by id. "balanced" gives each class the same share, by the source's `labels`,
+            or by those or the `targets` of a `FromDataset`'s dataset.
+
+    Example:
+        Weighted(Files("pets/train", label="folder"), "balanced")
+    """
+
+    def __init__(self, source: Data, weights: Literal["balanced"] | Sequence[float]) -> None:
+        check_data(source, "Weighted's source")
+        if isinstance(weights, str):
+            check_choice("Weighted's weights, if they are no numbers,", weights, "balanced")
+        self.source, self.weights = source, weights
+
+    @property
+    def classes(self) -> Any:
+        return self.source.classes  # type: ignore[union-attr]
+
+    @property
+    def labels(self) -> Any:
+        return self.source.labels  # type: ignore[union-attr]
+
+    def index(self, cache_dir: Path) -> Index:
+        inner = IndexedSource(as_source(self.source, cache_dir), cache_dir)
+        if not inner.index.random_access or inner.weights:
+            raise OptionError(
+                f"Weighted needs a source with random access, such as Files or FromDataset, and got {inner.label}. To "
+                "weigh groups of other files, use Mix, and to leave records out, `keep`."
+            )
+        balanced = isinstance(self.weights, str)
+        values = _class_numbers(inner.source) if balanced else _numbers(self.weights)
+        if values.shape != (inner.records,):
+            kind = "labels" if balanced else "weights"
+            raise DataError(f"{self!r} has {values.size:,} {kind} for {inner.records:,} records. Give one each.")
+        if not balanced and not (np.isfinite(values).all() and values.min(initial=0) >= 0 and values.any()):
+            raise OptionError(f"The weights of {self!r} must be 0 or more, finite, and not all 0.")
+        digest = hashlib.blake2b(values.astype("<f8").data, digest_size=8).hexdigest()
+        facts = {**inner.index.fingerprint, "weights": digest}
+        return replace(inner.index, fingerprint=facts, details=WithWeights(inner, Weights(values, balanced)))
+
+    def __repr__(self) -> str:
+        return f"Weighted({self.source!r})" if isinstance(self.source, Source) else "Weighted(paths)"
+
+
+def _numbers(weights: Any) -> NDArray[np.float64]:
+    try:
+        return np.array(weights.tolist() if hasattr(weights, "detach") else weights, np.float64)
+    except (TypeError, ValueError):
+        raise OptionError(f'Weighted takes "balanced" or a number for each record, not {weights!r:.100}.') from None
+
+
+def _class_numbers(source: Source) -> NDArray[np.int64]:
+    holder = dataset_of(source) if isinstance(source, FromDataset) else source
+    for labels in (getattr(holder, name, None) for name in ("labels", "targets")):
+        if labels is not None:
+            return np.unique(np.asarray(labels), return_inverse=True)[1]
+    raise OptionError(
+        f'"balanced" goes by labels, and {source!r} has none. Pass label="folder" to Files, give a dataset the '
+        "attribute `labels`, or give a weight for each record."
+    )

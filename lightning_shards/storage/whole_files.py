@@ -1,0 +1,198 @@
+"""Reads files whole, and side by side where that helps."""
+
+import errno
+import os
+import posixpath
+import threading
+from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import Future
+from dataclasses import dataclass, field, replace
+from functools import cache, lru_cache, partial
+from pathlib import Path
+from typing import Any, TypeVar, overload
+from urllib.parse import quote, unquote
+
+from ..errors import BadRecord, DataError
+from .cache_folder import default_cache_dir
+from .discovery import find_files
+from .local_listing import absolute
+from .names import EVERY_FILE
+from .remote.cache import RemoteCache
+from .remote.client import Client, Missing
+from .remote.file import RemoteFile
+from .remote.urls import is_remote, is_web, public_name, scheme_of, split_query
+from .remote.waiting import RequestPool
+from .sizes import format_bytes, parse_bytes
+from .stored import StoredFile
+from .zips.member import CorruptMemberError, ZipMember
+from .zips.search import split_at_zip
+
+T = TypeVar("T")
+
+_LOCAL_THREADS = 8
+_OF_ONE_FILE = errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.EACCES, errno.EPERM, errno.ELOOP, errno.ENAMETOOLONG
+_NO_WAIT = getattr(os, "O_NONBLOCK", 0)
+
+
+def in_background(work: Callable[[], T]) -> Future[T]:
+    return _pool_of(os.getpid()).submit(work)
+
+
+@cache
+def _pool_of(process: int) -> RequestPool:
+    """A fork has none of its parent's threads."""
+    return RequestPool(RemoteFile.concurrency)
+
+
+@cache
+def _lock_of(process: int) -> threading.Lock:
+    return threading.Lock()
+
+
+def read_whole(file: str | StoredFile, most: int, quit: threading.Event) -> bytes:
+    """A fault of this one file is a `BadRecord`, without its name. One of the disk or store is a `DataError`."""
+    if isinstance(file, RemoteFile | ZipMember):
+        _check_size(file.size, most)
+        try:
+            return (
+                file.content() if isinstance(file, ZipMember) else file.fetch(0, file.size, quit) if file.size else b""
+            )
+        except CorruptMemberError:
+            raise BadRecord("this member of the zip is corrupt") from None
+    path = file if isinstance(file, str) else file.name
+    try:
+        # Without the flag, a pipe would wait for a writer.
+        with open(path, "rb", buffering=0, opener=lambda name, flags: os.open(name, flags | _NO_WAIT)) as stream:
+            _check_size(size := os.fstat(stream.fileno()).st_size, most)
+            return stream.readall() if size else b""
+    except ValueError as error:
+        raise BadRecord(f"it cannot be opened: {error}") from None
+    except OSError as error:
+        if error.errno in _OF_ONE_FILE:
+            raise BadRecord(f"it cannot be opened: {error.strerror}") from None
+        raise DataError(f"{path} cannot be read: {error.strerror}.") from error
+
+
+def _check_size(size: int, most: int) -> None:
+    if size > most:
+        raise BadRecord(
+            f"it has {format_bytes(size)}, and the limit is {format_bytes(most)}. To read it, raise max_record_bytes"
+        )
+
+
+@overload
+def read_files(paths: str | os.PathLike[str], **options: Any) -> bytes: ...
+@overload
+def read_files(paths: Iterable[str | os.PathLike[str]], **options: Any) -> list[bytes]: ...
+def read_files(  # type: ignore[misc]
+    paths: Any,
+    *,
+    root: str | os.PathLike[str] | None = None,
+    max_record_bytes: int | str = "256MB",
+    storage_options: Mapping[str, Any] | None = None,
+    remote_cache: int | str | None = None,
+    retry_for: float | None = None,
+    cache_dir: str | Path | None = None,
+) -> Any:
+    """For hooks: the bytes of the files that records name, in their order. Of a single path, just its bytes.
+
+    They are fetched side by side, with the retries of a source. A file that is missing or too large is a `BadRecord`.
+    The other arguments are as for `Files`.
+
+    Args:
+        paths: Paths or URLs. They are taken as they are, and not as globs.
+        root: The folder, zip or URL in which those that are relative lie.
+        cache_dir: Where `remote_cache` keeps its files. None means the user's cache folder.
+
+    Example:
+        def transform_batch(self, columns, split):
+            return {"audio": read_files(columns["path"], root="s3://bucket/clips"), "text": columns["text"]}
+    """
+    is_one = isinstance(paths, str | os.PathLike)
+    names = [paths] if is_one else list(paths)
+    for name in names:
+        if not isinstance(name, str | os.PathLike):
+            raise BadRecord(f"read_files takes paths, and got {name!r:.100}")
+    folder = default_cache_dir() if cache_dir is None else Path(cache_dir).expanduser().absolute()
+    kept = None if remote_cache is None else RemoteCache.under(folder, parse_bytes(remote_cache, "remote_cache"))
+    start, quit = None if root is None else os.fspath(root), threading.Event()
+    most, options = parse_bytes(max_record_bytes, "max_record_bytes"), dict(storage_options or {})
+
+    def find(place: str) -> str | StoredFile:
+        outer, inner = split_at_zip(place) or (place, None)
+        if inner is None or (not is_remote(outer) and os.path.isdir(absolute(outer))):
+            return _look_up(place, options, retry_for, kept) if is_remote(place) else absolute(place)
+        with _lock_of(os.getpid()):
+            members = _members_of(_Zip(outer, options, retry_for, folder, kept))
+        if (member := members.get(posixpath.normpath(inner))) is None:
+            raise BadRecord("the zip has no such file")
+        return member
+
+    def read(name: str) -> bytes:
+        try:
+            return read_whole(find(place := _joined(start, name)), most, quit)
+        except BadRecord as error:
+            raise BadRecord(f"{public_name(place)}: {error}") from None
+
+    jobs = [partial(read, os.fspath(name)) for name in names]
+    if len(jobs) < 2:
+        found = [job() for job in jobs]
+        return found[0] if is_one else found
+    # On a disk, handing each file to a thread would take longer than reading it.
+    is_far = is_remote(start or "") or any(is_remote(os.fspath(name)) for name in names)
+    each = 1 if is_far else -(-len(jobs) // _LOCAL_THREADS)
+    futures = [in_background(partial(_run_all, jobs[first : first + each])) for first in range(0, len(jobs), each)]
+    try:
+        return [data for future in futures for data in future.result()]
+    finally:
+        quit.set()
+        for future in futures:
+            future.cancel()
+
+
+def _run_all(jobs: list[partial[bytes]]) -> list[bytes]:
+    return [job() for job in jobs]
+
+
+def _joined(root: str | None, name: str) -> str:
+    if root is None or scheme_of(name) or (os.path.isabs(name) and not is_remote(root)):
+        return name
+    if not is_remote(root):
+        return os.path.join(absolute(root), name)
+    address, query = split_query(root)
+    name = name.removeprefix("./").lstrip("/")
+    return f"{address.removesuffix('/')}/{quote(name) if is_web(root) else name}{query}"
+
+
+def _look_up(url: str, options: Mapping[str, Any], retry_for: float | None, kept: RemoteCache | None) -> RemoteFile:
+    client = Client(url, options, retry_for)
+    try:
+        entry = client.stat(url)
+    except Missing:
+        raise BadRecord("there is no such object") from None
+    if entry.is_folder:
+        raise BadRecord("it is a folder")
+    return replace(RemoteFile.listed(entry, client), cache=kept)
+
+
+@dataclass(frozen=True)
+class _Zip:
+    path: str
+    options: Mapping[str, Any] = field(compare=False)
+    retry_for: float | None
+    cache_dir: Path
+    kept: RemoteCache | None = field(compare=False)
+
+
+@lru_cache(256)
+def _members_of(archive: _Zip) -> dict[str, StoredFile]:
+    access = archive.options, archive.retry_for
+    files = find_files([archive.path], EVERY_FILE, *access, cache_dir=archive.cache_dir, remote_cache=archive.kept)
+    return {path_in_zip(file)[1]: file for file in files if isinstance(file, ZipMember)}
+
+
+def path_in_zip(member: ZipMember) -> tuple[str, str]:
+    """The name of its zip, and its path in that."""
+    archive = split_query(member.archive.file.name)[0]
+    path = split_query(member.name)[0][len(archive) + 1 :]
+    return archive, unquote(path) if is_web(archive) else path
