@@ -53,7 +53,7 @@ class SyncedBatcher(Batcher):
         """Batches that are agreed on, up to `_front`. Their values are functions that wait for the collated ones."""
         self._end: Exception | Literal[True] | None = None
         self._unreported, self._skipped = SkipCounts(), SkipCounts()
-        self._has_told_of_cuts, self._pass_number = False, 0
+        self._has_told_of_cuts, self._is_exchanging, self._pass_number = False, False, 0
 
     @staticmethod
     def in_worker(step: StepChunks, collator: Collator) -> StepChunks:
@@ -70,7 +70,10 @@ class SyncedBatcher(Batcher):
                 try:
                     self._end = None if self._add_step() else True
                 except Exception as error:
-                    self._end = error  # The batches before it come first.
+                    # The batches before it come first, unless the other ranks would be waiting for this one.
+                    if not self._is_exchanging:
+                        raise
+                    self._end = error
             if not self._ahead:
                 break
             batch, position = self._ahead.popleft()
@@ -140,7 +143,8 @@ class SyncedBatcher(Batcher):
                 formed_last = True
 
     def _exchange(self, position: PassPosition, wanted: dict[int, int], restart: bool) -> StepReport:
-        group = self._group
+        """An error in here is raised on every rank."""
+        group, self._is_exchanging = self._group, True
         for_others = StepReport.without_states if group.only_first_saves else None
         try:
             if restart:
@@ -162,6 +166,7 @@ class SyncedBatcher(Batcher):
         if self._skipped.too_long and not self._has_told_of_cuts and group.rank == 0:
             self._tell_of_cuts(self._skipped, "So far")
         self._skipped.check(self._settings.max_bad_share, self._settings.records, finished=False)
+        self._is_exchanging = False
         return report
 
     def _read_on(self, position: PassPosition, wanted: dict[int, int]) -> StepReport:

@@ -170,20 +170,15 @@ class Worker:
     def _stand_in(self, own: StepReader, step: int, skips: Skips) -> Chunk:
         """A good sample for a batch whose records are all bad: the reader's next, or else one of the next pass."""
         data, topology, later = self._spec.data, own.start.topology, own.start.next_pass()
-        steps, ranks = (
-            data.schedule(later).steps,
-            range(topology.world_size)[:: -(-topology.world_size // _RANKS_SEARCHED)],
-        )
+        steps, most = data.schedule(later).steps, _RECORDS_SEARCHED // topology.batch_size + 1
+        ranks = range(0, topology.world_size, -(-topology.world_size // _RANKS_SEARCHED))
         others = ((later.at(first), rank) for first in (0, steps // 2, steps - 1) for rank in (own.rank, *ranks))
         for start, rank in (own.start.at(step + topology.workers), own.rank), *others:
             with closing(StepReader(data, start, rank)) as reader:
-                for at in range(start.step, reader.schedule.steps, topology.workers)[
-                    : _RECORDS_SEARCHED // topology.batch_size + 1
-                ]:
+                for at in range(start.step, reader.schedule.steps, topology.workers)[:most]:
                     size = reader.schedule.size(at, rank)
-                    for chunk in self._samples(
-                        self._read(reader, range(at, at + 1), size) if size else [], self._skips()
-                    ):
+                    raws = self._read(reader, range(at, at + 1), size) if size else []
+                    for chunk in self._samples(raws, self._skips()):
                         return chunk.slice(0, 1)
         raise DataError(
             f"A {self._spec.hooks.split} batch has only bad records, and so have the others that were tried for it. "
