@@ -1,7 +1,5 @@
 """The DataModule: options, hooks and wiring."""
 
-from collections.abc import Iterable
-from dataclasses import replace
 from enum import Enum
 from functools import partial
 from pathlib import Path
@@ -12,29 +10,23 @@ from lightning.pytorch import LightningDataModule
 from . import splits
 from .batching import packing, token_budget  # noqa: F401 - LightningCLI lists only the subclasses that are imported
 from .batching.policy import Batching
-from .batching.rank_group import default_group
 from .default_hooks import DefaultHooks
-from .errors import OptionError
 from .formats.files.source import Files
-from .loading.data_stats import DataStats, stats_of
 from .loading.doubts import warn_on_rank_zero
-from .loading.estimates import from_rank_zero, with_estimates
 from .loading.hooks import Hooks, Split
-from .loading.loader import BatchInfo, Loader
+from .loading.loader import Loader
 from .loading.options import Options, default_seed
-from .loading.planned.opening import open_on_rank_zero, prepare
+from .loading.planned.opening import prepare
 from .loading.spec import Spec
-from .loading.standalone import HandRankedLoader, UnrankedLoader
-from .loading.summary import Summary, summarize
+from .loading.standalone import UnrankedLoader
 from .sources.contract.files import FileSource
 from .sources.detect import Data
 from .sources.holdout import Side
-from .sources.indexed import IndexedSource
-from .sources.locations import Location, locations_in
 from .splits import EvaluationSets, ManySets, OneSet
 from .storage.listings import listing_once
 from .trainer.guard import Guard
 from .trainer.hyperparameters import SafeHyperparameters, store_safely
+from .trainer.inspection import Inspection
 from .trainer.loops import is_reloading
 from .trainer.quirks import CallsOnSet, ChecksTheImport, Hideable, check_same_package, has_validation_step, package_of
 from .trainer.run import Run
@@ -42,38 +34,70 @@ from .trainer.tracker import Tracker
 from .trainer.train_loader import TrainLoader
 
 
-class ShardedDataModule(DefaultHooks, SafeHyperparameters, LightningDataModule):
-    """Streams files into any number of ranks and workers: each record once, equal steps, exact resume.
+class ShardedDataModule(DefaultHooks, Inspection, SafeHyperparameters, LightningDataModule):
+    r"""Streams files into any number of ranks and workers: each record once, equal steps, exact resume.
+
+    To turn records into batches, subclass it and override any of `keep`, `transform_batch`, `transform`,
+    `sample_length` and `collate`. If you override one of Lightning's hooks, such as `setup`, call `super()` in it. Give
+    the Trainer the DataModule itself: a loader that you take from it beforehand does not know its rank.
 
     Args:
-        train: A path, glob, folder or URL, a list of those, or a Source.
-        val: Like train; or a share of train to hold out, as 0.1 or a Holdout; or a dict of those for one loader each.
-        test: Like val.
-        predict: Like train, or a dict of those.
-        splits_from: A folder whose files or subfolders are named for their splits. It gives those not given here.
-        batch_size: Records per batch on each rank.
-        eval_batch_size: The same for val, test and predict. None means batch_size.
-        num_workers: Workers per rank. The order of a shuffled epoch depends on it.
-        worker_type: Threads need no shared memory, but their augmentations repeat only with `split.rng`.
-        pin_memory: As on DataLoader.
-        prefetch_factor: As on DataLoader, where None means 2. Small batches travel several to a message.
-        persistent_workers: Keep workers between epochs. They do not see later changes to this object.
-        multiprocessing_context: As on DataLoader: "fork", "spawn" or "forkserver".
-        shuffle: Training only.
-        seed: None means rank 0's seed_everything seed, else 0; on resume, the checkpoint's.
-        shuffle_buffer: Bytes of raw records that one reader mixes at a time, such as "64MB".
-        drop_last: Training only: full batches only.
-        sharding: What is dealt to readers. "auto" is "blocks" for files, and "stride" for the rest.
-        steps_per_epoch: An epoch is this many steps, and the stream carries on across epochs. "auto" estimates
-            the steps in a pass, which gives filters and `batching` a length.
-        batching: TokenBudget(...) or Packing(...), to batch by length; or a dict with one for each split.
-        collate_in_workers: With `keep`, `batching` or "skip", workers collate too, beside the training step.
-        on_error: "skip" leaves bad records out and reports them. "shrink" does so within each batch, and keeps `len`.
-        max_bad_share: With those, a larger share of bad records than this is an error after all.
-        canonical_ranks: Train on the batches of a job with this many ranks, on any number of ranks that divides it.
-        on_change: "continue" lets a resume or reload go on with other `Mix` weights or parts, and with new files.
-        restore_position: False ignores a checkpoint's place in the data, and starts a fresh pass.
-        cache_dir: Where indexes go. None means the user's cache folder.
+        train: The training data: a path, glob, folder or URL, a list of those, or a source such as `Csv(...)`. For a
+            plain path, the file extension decides the format.
+        val: The validation data, given like `train`. A number such as 0.1, or a `Holdout`, takes that share out of
+            `train`. A dict of named sets gives one loader for each.
+        test: The test data, given like `val`.
+        predict: The data for prediction, given like `train`, or as a dict of named sets.
+        splits_from: A folder whose files or subfolders are named for their splits, such as train.csv and test.csv. It
+            supplies whichever of `train`, `val` and `test` you leave as None.
+        batch_size: The records in a batch, on each rank. The last two batches of a pass may be smaller.
+        eval_batch_size: The batch size for `val`, `test` and `predict`. None means `batch_size`.
+        num_workers: The workers of each rank. Changing it changes the order of a shuffled epoch.
+        worker_type: "process" or "thread". Threads suit hooks that release the GIL, and need no shared memory. In
+            threads, random augmentations are reproducible only if they use `split.rng`.
+        pin_memory: Whether to put batches in pinned memory, as `DataLoader` does.
+        prefetch_factor: How many batches each worker prepares ahead. None means 2. Cheap batches are sent in groups of
+            up to 32, and a group counts as one.
+        persistent_workers: Whether workers stay alive between epochs. If so, worker processes do not see later changes
+            to this object.
+        multiprocessing_context: How worker processes start: "fork", "spawn" or "forkserver", as in `DataLoader`.
+        shuffle: Whether to shuffle the training data, anew for each pass. The other splits are never shuffled.
+        seed: The seed for the shuffle and for random draws in hooks. None means rank 0's `seed_everything` seed, or 0
+            if there is none. On a resume, None means the checkpoint's seed.
+        shuffle_buffer: How many bytes of undecoded records are shuffled together, such as "64MB". Each worker holds a
+            buffer of its own.
+        drop_last: Whether to leave out the training records that do not fill a last batch on every rank.
+        sharding: How the data is divided among ranks and workers. "blocks" gives each its own parts of the files.
+            "stride" gives each every n-th batch of one common order. "files" gives each whole files, which starts
+            sooner but has no length and no record ids. With "dispatch", rank 0 reads and sends out the batches. "auto"
+            chooses "blocks" or "stride" to suit the data, and `plan` says which.
+        steps_per_epoch: Makes a training epoch this many steps. The next epoch continues where the last one stopped.
+            "auto" estimates the steps in one pass, which gives the loader a length with `keep` or `batching`.
+        batching: A `TokenBudget` or a `Packing`, to form batches by sample length, or a dict of those by split. Loaders
+            then have no length.
+        collate_in_workers: With `keep`, `batching` or on_error="skip", `collate` runs in the training process. True
+            moves it to the workers, which helps if it is slow.
+        on_error: What to do with a record that cannot be decoded, or for which a hook raises `BadRecord`. "raise" stops
+            the run. "skip" leaves it out and keeps batches full, so loaders have no length. "shrink" makes its batch
+            one record shorter, and keeps the length. Both warn of what they leave out.
+        max_bad_share: With "skip" or "shrink", the run still stops if more than this share of the records is bad, and
+            more than 10 of them.
+        canonical_ranks: Gives training the batches of a job with this many ranks, whatever the real world size, which
+            must divide it. For the same optimizer steps, set `accumulate_grad_batches` to the quotient.
+        on_change: What to do if the training data has changed. "raise" refuses to resume. "continue" lets a resume or a
+            reload go on with new files, or with other weights or parts in a `Mix`, but not with an edited file.
+        restore_position: False ignores a checkpoint's position in the data and starts the pass again, so records that
+            were already trained on come again.
+        cache_dir: The folder for cached indexes. None means the user's cache folder. Nothing goes beside the data.
+
+    Example:
+        >>> _ = Path("train.jsonl").write_text("".join(f'{{"x": {x}}}\n' for x in range(5)))
+        >>> class Doubled(ShardedDataModule):
+        ...     def transform(self, record, split):
+        ...         return 2 * record["x"]
+        >>> data = Doubled("train.jsonl", batch_size=3, shuffle=False)  # for trainer.fit(model, data)
+        >>> list(data.loader("train"))
+        [tensor([0, 2, 4]), tensor([6, 8])]
     """
 
     splits_from: FileSource | Files | str | Path | None = None
@@ -130,54 +154,6 @@ class ShardedDataModule(DefaultHooks, SafeHyperparameters, LightningDataModule):
         splits.set_newer_options(self, canonical_ranks, on_change, collate_in_workers)
         self._shards_tracker: Tracker | None = None
         splits.check_splits(self)
-
-    # Methods to call.
-
-    def loader(
-        self, split: str, *, name: str | None = None, rank: int = 0, world_size: int = 1, epoch: int = 0
-    ) -> Loader:
-        """The batches that a rank would get, with no Trainer. `name` chooses from a dict of sets."""
-        data = splits.set_named(self, split, name)
-        spec = self.__spec(Split(split, name), data, None, rank, world_size)
-        if spec.dispatches and (group := default_group(rank, world_size)):
-            spec = replace(spec, given=open_on_rank_zero(data, spec.options, spec.hooks.split, group))
-            spec = with_estimates(spec, from_rank_zero(group))
-        warn_on_rank_zero([spec], partial(splits.training_data, self))
-        return HandRankedLoader(spec, epoch)
-
-    def plan(self, split: str = "train", *, name: str | None = None, world_size: int = 1) -> Summary:
-        """What a run would do with this split. Print it."""
-        spec = self.__spec(Split(split, name), splits.set_named(self, split, name), None, 0, world_size)
-        return summarize(spec, partial(splits.training_data, self))
-
-    def stats(
-        self, split: str = "train", *, records: int | None = 10_000, name: str | None = None, world_size: int = 1
-    ) -> DataStats:
-        """The share that is kept, lengths, what `too_long` cuts, and the steps in a pass. Print it.
-
-        It runs a fixed sample of so many `records` through the hooks, in this process. None means all.
-        """
-        return stats_of(
-            self.__spec(Split(split, name), splits.set_named(self, split, name), None, 0, world_size), records
-        )
-
-    def locate(self, split: str, ids: Iterable[Any], *, name: str | None = None) -> list[Location]:
-        """Where each record is stored, as text such as "a.jsonl, line 7" that also has `file`, `line` and `row`.
-
-        Example:
-            print(data.locate("train", data.batch_info(batch_idx).ids))
-        """
-        spec = self.__spec(Split(split, name), splits.set_named(self, split, name), None)
-        opened = (self._shards_run and self._shards_run.open_already(spec)) or spec.opened
-        if not isinstance(opened, IndexedSource):
-            raise OptionError('locate needs ids, which sharding="files" lacks. With "dispatch", call it on rank 0.')
-        return locations_in(opened, ids)
-
-    def batch_info(self, batch_idx: int, dataloader_idx: int | None = None) -> BatchInfo:
-        """Inside a `*_step`: the batch's `ids`, `is_padding` and `weight`. With several loaders, say which."""
-        if self._shards_run is None:
-            raise OptionError("batch_info works while a Trainer runs. Without one, use loader(...).batch_info.")
-        return self._shards_run.batch_info(batch_idx, dataloader_idx)
 
     # Lightning's hooks. An override must call super().
 
@@ -269,6 +245,12 @@ class ShardedDataModule(DefaultHooks, SafeHyperparameters, LightningDataModule):
     def __getstate__(self) -> dict[str, Any]:
         """The hooks carry this object into spawned workers. Without this, the Trainer and the model go too."""
         return {**vars(self), "trainer": None, "_shards_run": None, "_shards_tracker": None, "_shards_guard": None}
+
+    def _shards_spec(self, split: str, name: str | None, rank: int = 0, world_size: int = 1) -> Spec:
+        return self.__spec(Split(split, name), splits.set_named(self, split, name), None, rank, world_size)
+
+    def _shards_training_data(self) -> Data | None:
+        return splits.training_data(self)
 
     # The names below are mangled, so that they cannot clash with a subclass's.
 

@@ -22,30 +22,37 @@ _FIGURES = ("kept_share", "total_length", "mean_length", "histogram", "too_long_
 
 @dataclass(frozen=True)
 class DataStats:
-    """Of one pass. Lengths are those of `sample_length`, with any separator, and None if samples have none."""
+    """What `ShardedDataModule.stats` returns, for one pass over the data. Print it for a table, or read its fields.
+
+    Lengths are what `sample_length` gives, plus any separator that `Packing` adds.
+    """
 
     split: str
+    """The name of the split, or of the part of a `Mix`."""
     records: int
+    """The records in one pass, before any is left out."""
     sampled: int
-    """The records that went through the hooks."""
+    """How many records were run through the hooks to get these figures."""
     kept_share: float
-    """Of the records: those that are not bad, and that `keep` keeps."""
+    """The share of the records that are neither bad nor left out by `keep`."""
     total_length: int | None
-    """Before `too_long` cuts anything."""
+    """The lengths of all kept samples together, before `too_long` cuts any. None if samples have no length."""
     mean_length: float | None
+    """The mean length of a kept sample. None if samples have no length."""
     histogram: tuple[tuple[int, int, float], ...]
-    """The shortest and the longest length of each bin, and its share of the samples."""
+    """For each range of lengths: its lower end, its upper end, and the share of the samples that are in it."""
     too_long_share: float
-    """Of the samples: those that are longer than `batching` allows."""
+    """The share of the samples that are longer than `batching` allows."""
     cut_share: float
-    """Of `total_length`: what "truncate" or "skip" loses."""
+    """The share of `total_length` that is lost with `too_long="truncate"` or "skip"."""
     estimated: tuple[str, ...]
-    """The names of the figures that are estimates. The others are exact, for hooks that draw no random numbers."""
+    """The names of the fields that are estimates. The others are exact, if the hooks draw no random numbers."""
     steps: int | None = None
-    """On each rank. None for a part."""
+    """The batches that each rank gets in one pass. None for a part of a `Mix`."""
     world_size: int = 1
+    """The number of ranks that `steps` is for."""
     parts: dict[str, "DataStats"] = field(default_factory=dict)
-    """Of a `Mix`. Their figures are of what they give to a pass."""
+    """For a `Mix`: the same figures for each part, by name, counting the records that the part gives to a pass."""
     _too_long: str = field(default="", repr=False)
 
     def __str__(self) -> str:

@@ -14,7 +14,16 @@ from ..generators import own_generator
 
 
 class Split(str):
-    """One of "train", "val", "test" and "predict"."""
+    r"""The `split` argument of the hooks: a string that is "train", "val", "test" or "predict", with two attributes.
+
+    Example:
+        >>> _ = Path("words.txt").write_text("a\n")
+        >>> class Shown(ShardedDataModule):
+        ...     def transform(self, record, split):
+        ...         return f"{split} {split.name} {split.rng.random() < 1}"
+        >>> list(Shown(val={"news": "words.txt"}).loader("val", name="news"))
+        [['val news True']]
+    """
 
     name: str | None
     """The key of the evaluation set or `Mix` part that the record came from, or None."""
@@ -26,10 +35,14 @@ class Split(str):
 
     @property
     def rng(self) -> np.random.Generator:
-        """Seeded from the place in the plan, so its draws repeat with any kind of worker. Ask for it in each call."""
+        """A NumPy generator for augmentations. Its draws are the same after a resume, also in worker threads.
+
+        It is seeded anew for each step, so read `split.rng` in every call of the hook, and do not store it.
+        """
         return own_generator()
 
     def of_part(self, part: str | None) -> "Split":
+        """For this package's own use: the same split, with a `Mix` part as its `name`."""
         return self if part is None else Split(self, part)
 
 

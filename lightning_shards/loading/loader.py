@@ -13,10 +13,21 @@ from .stream import BatchStream
 
 @dataclass  # Not frozen: Lightning refuses those in what predict_step returns.
 class BatchInfo:
+    """What `batch_info` returns: which records a batch holds, and its weight in a mean over the split.
+
+    Example:
+        >>> np.save("x.npy", np.arange(4))
+        >>> loader = ShardedDataModule(val="x.npy").loader("val", rank=1, world_size=2)
+        >>> batch = next(iter(loader))
+        >>> info = loader.batch_info(0)
+        >>> info.ids, info.is_padding, info.weight, info.weight_for(100)
+        ([2, 3], False, 4, 200)
+    """
+
     ids: list[int] | None
-    """Each record's position in its split, in file order. None under `sharding="files"`."""
+    """Each record's position in its source, from 0, in file order. None with `sharding="files"`."""
     is_padding: bool
-    """True if the batch only repeats another rank's record, so that this rank takes the step too."""
+    """True if the batch only repeats a record, so that this rank takes as many steps as the others."""
     weight: int
     """Pass it as `self.log(..., sync_dist=True, batch_size=info.weight)` for the exact mean over the split.
 
@@ -26,13 +37,13 @@ class BatchInfo:
     _world_size = 1  # Not a field, so that `astuple` and `==` see the three above.
 
     def weight_for(self, count: Any) -> int:
-        """Like `weight`, for a value that is a mean over `count` things other than records, such as tokens.
+        """Returns the weight for a value that is a mean over tokens, or over anything else but records.
 
-        A mean over no tokens is NaN, which stays NaN under a weight of 0, so log 0 in its place.
+        Use it in place of `weight`: `self.log(..., sync_dist=True, batch_size=info.weight_for(tokens))`. A mean over no
+        tokens is NaN, and a weight of 0 does not remove a NaN, so log 0 for such a batch.
 
-        Example:
-            tokens = (batch["labels"][:, 1:] != -100).sum()
-            self.log("val_loss", loss if tokens else 0.0, sync_dist=True, batch_size=info.weight_for(tokens))
+        Args:
+            count: How many things the value is a mean over, in this batch. An int, or a tensor with one element.
         """
         if count < 0 or count != int(count):
             raise OptionError(f"weight_for takes a count, such as of the batch's tokens, not {count!r}.")
@@ -40,7 +51,21 @@ class BatchInfo:
 
 
 class Loader:
-    """Iterate over it for an epoch. An epoch that ran to its end is followed by the next."""
+    """One rank's batches, as `ShardedDataModule.loader` returns them. Each loop over it is one epoch.
+
+    After a loop that ran to its end, the next loop gives the next epoch. After a `break`, it gives the same batches
+    again. `len` raises `TypeError` if the number of batches depends on the data, as it does with `keep` or `batching`.
+
+    Example:
+        >>> np.save("x.npy", np.arange(6))
+        >>> data = ShardedDataModule("x.npy", batch_size=2, shuffle=False)
+        >>> loader, resumed = data.loader("train"), data.loader("train")
+        >>> next(iter(loader))
+        tensor([0, 1])
+        >>> resumed.load_state_dict(loader.state_dict())
+        >>> list(resumed)
+        [tensor([2, 3]), tensor([4, 5])]
+    """
 
     def __init__(self, spec: Spec, epoch: int = 0) -> None:
         self.stream = BatchStream(spec, epoch)
@@ -58,7 +83,7 @@ class Loader:
         return SimpleNamespace() if records is None else range(records)
 
     def set_epoch(self, epoch: int) -> None:
-        """Chooses the next epoch. For the epoch that a loaded state is in, the place in it is kept."""
+        """Chooses the epoch of the next loop. If a loaded state is in that epoch, the loop still continues from it."""
         stream = self.stream
         stream.expects_more = True
         if epoch != stream.start.epoch:
@@ -80,7 +105,12 @@ class Loader:
         stream.expects_more = True
 
     def batch_info(self, batch_idx: int) -> BatchInfo:
-        """About a recent batch of the current epoch. After a resume, the count goes on from where it was."""
+        """Returns the `ids`, `is_padding` and `weight` of a recent batch of the current epoch.
+
+        Args:
+            batch_idx: The batch's number in the epoch. After a resume, the numbers do not start at 0, so count with
+                `enumerate(loader, loader.state_dict()["done"])`.
+        """
         recent, spec = self.stream.recent, self.stream.spec
         if batch_idx not in recent:
             known = f"{next(iter(recent))} to {next(reversed(recent))}" if recent else "none"
@@ -92,13 +122,21 @@ class Loader:
         return info
 
     def state_dict(self) -> dict[str, Any]:
-        """The place after the last batch that was yielded. Any one rank's state serves all ranks."""
+        """Returns the position after the last batch that was yielded, as plain values for a checkpoint.
+
+        In a distributed job, save it on one rank and load it on all. A state that you take after a loop has ended
+        belongs to the next epoch.
+        """
         return dump_state(self.stream.spec, self.stream.reached)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Goes on from a state, which may be of another world size, worker count or batch size."""
+        """Makes the next loop continue from a `state_dict()`, with the records that had not been yielded.
+
+        The world size, the number of workers and the batch size may differ from before. Other data, or other shuffle
+        options, are an error.
+        """
         self.stream.move_to(self.stream.load(state))
 
     def close(self) -> None:
-        """Stops the workers. They also stop when the loader is dropped, and start again when it is used."""
+        """Stops the workers now, and not when the loader is garbage collected. The next loop starts them again."""
         self.stream.close()

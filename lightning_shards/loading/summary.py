@@ -21,29 +21,42 @@ from .tables import Table, as_html, as_text
 
 @dataclass(frozen=True)
 class Summary:
+    """What `ShardedDataModule.plan` returns. Print it for a table, or read its fields."""
+
     split: str
+    """The split, followed by the name of the set if it has one."""
     records: int | None
+    """The records in one pass, before `keep` leaves any out. None if that is unknown until the data is read."""
     steps: int | None
-    """On each rank, in one pass over the data. None, like the other counts, where it depends on the data."""
+    """The batches that each rank gets in one pass. None if that depends on the data, as with `keep` or `batching`."""
     world_size: int
+    """The number of ranks that the plan is for."""
     batch_size: int
+    """The most records in one rank's batch. With `Packing`, the most rows."""
     global_batch_size: int
+    """`batch_size` times `world_size`."""
     dropped: int | None
-    """Records that `drop_last` leaves out of a pass."""
+    """The records that `drop_last` leaves out of a pass. None if `steps` is None."""
     padded: int | None
-    """Batches that only repeat a record."""
+    """The batches that only repeat a record, so that all ranks take equal steps. None if `steps` is None."""
     sharding: str
+    """How the data is divided: "blocks", "stride", "files" or "dispatch"."""
     reason: str
+    """A sentence on how the data is read, with advice if that is costly."""
     read_cost: float
     """About how many times the job as a whole reads each byte in a pass."""
     _notes: tuple[tuple[str, str], ...] = field(default=(), repr=False)
     mixing: float | None = None
-    """The variety in a batch of sorted data, as a share of a full shuffle's. None with no shuffle, or no index."""
+    """How well the shuffle would mix data that is sorted by label. 1 is as good as a full shuffle.
+
+    It is the number of labels in a batch, as a share of what a full shuffle gives. None with no shuffle or no index.
+    """
     files: tuple[str, ...] = field(default=(), repr=False)
+    """The paths or URLs of the data files."""
     unpacked_bytes: int = 0
-    """The room that the copies of `unpack=True` take in the cache."""
+    """The disk space that the copies made by `unpack=True` take in the cache folder."""
     tokens_left_over: int | None = None
-    """Of `Tokens`: those at the ends of files, which fill no record."""
+    """For `Tokens`: the tokens at the ends of files that are too few to fill a record. Otherwise None."""
     _parts: Table = field(default=(), repr=False)
     _reasons: tuple[str, ...] = field(default=(), repr=False)
     """For a `Mix`, what is shown in place of `reason`."""

@@ -15,16 +15,19 @@ from .mix import MixLayout
 
 
 class Location(str):
-    """Text such as "data/a.jsonl, line 7", as errors give it. Of `Aligned`, the attributes are the first part's."""
+    """What `ShardedDataModule.locate` returns for a record: a string such as "/data/a.jsonl, line 7", with attributes.
+
+    For `Aligned`, the string names every part, and the attributes describe the first part that has files.
+    """
 
     file: str | None
-    """None for data that is not in files."""
+    """The file's path or URL. None for data that is not in files."""
     line: int | None
-    """From 1, in text files: where the record starts."""
+    """In a text file, the line on which the record starts, from 1. Otherwise None."""
     row: int | None
-    """From 0, in tables, arrays and token files."""
+    """In Parquet, Arrow, NumPy and token files, the record's row, from 0. Otherwise None."""
     part: str | None
-    """The part of a `Mix`."""
+    """In a `Mix`, the name of the record's part. Otherwise None."""
 
     def __new__(cls, text: str, file: str | None = None, place: str = "", part: str | None = None) -> Self:
         self = super().__new__(cls, text)

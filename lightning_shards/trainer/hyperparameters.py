@@ -27,7 +27,11 @@ class SafeHyperparameters:
         weights_only: bool | None = None,
         **kwargs: Any,
     ) -> Self:
-        """As Lightning's. Sources and batching objects are made again, without their credentials."""
+        """Builds the DataModule from the arguments that `save_hyperparameters` stored, as Lightning's method does.
+
+        Sources and batching objects are built again too. Credentials are never stored, so pass a source that needs them
+        again, as a keyword argument.
+        """
         objects = {} if hparams_file else saved_objects(checkpoint_path, weights_only, kwargs)
         load: Any = super().load_from_checkpoint  # type: ignore[misc]
         return load(checkpoint_path, map_location, hparams_file, weights_only, **objects, **kwargs)
