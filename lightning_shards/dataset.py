@@ -24,18 +24,34 @@ from .sources.detect import Data, check_data
 
 
 class ShardedDataset(IterableDataset[Any]):
-    """One rank's batches, for a `DataLoader(batch_size=None)` or a torchdata pipeline of your own.
+    """An `IterableDataset` of one rank's batches, for a `DataLoader` or a torchdata pipeline of your own.
 
-    It splits the work over the DataLoader's workers by itself. Call `set_epoch` before each epoch, or
-    every epoch has the same order. `ShardedDataModule` describes the other arguments.
+    It yields whole batches, so give the `DataLoader` `batch_size=None`. It divides the work among the workers by
+    itself. Call `set_epoch` before each epoch, or every epoch has the same order. The data must have a known length.
 
     Args:
-        source: A path, glob, folder, list of those, or a `Source`.
-        rank: The data-parallel rank. Nothing is guessed: left at 0 of 1, every process gets every record.
-        seed: It must be the same on all ranks.
-        transform_batch: Called as `transform_batch(columns)`.
-        transform: Called as `transform(record)`.
-        collate: Called as `collate(samples)`.
+        source: A path, glob, folder or URL, a list of those, or a source such as `Csv(...)`.
+        batch_size: The records in a batch, on each rank.
+        rank: The data-parallel rank of this process. It is not detected.
+        world_size: The number of data-parallel ranks. If you leave it at 1, every process gets every record.
+        shuffle: Whether to shuffle the records.
+        seed: The seed for the shuffle and for random draws in the functions below. It must be the same on all ranks.
+        shuffle_buffer: How many bytes of undecoded records each worker shuffles together, such as "64MB".
+        drop_last: Whether to leave out the records that do not fill a last batch on every rank.
+        sharding: How the data is divided among ranks and workers, as in `ShardedDataModule`.
+        cache_dir: The folder for cached indexes. None means the user's cache folder.
+        transform: A function that turns one record into a sample. Unlike the DataModule's hooks, these three functions
+            get no `split`.
+        collate: A function that turns a list of samples into a batch.
+        transform_batch: A function that converts the columns of many records at once, before `transform`.
+
+    Example:
+        >>> from torch.utils.data import DataLoader
+        >>> np.save("x.npy", np.arange(8))
+        >>> dataset = ShardedDataset("x.npy", batch_size=2, rank=1, world_size=2, shuffle=False)
+        >>> dataset.set_epoch(0)
+        >>> list(DataLoader(dataset, batch_size=None))
+        [tensor([4, 5]), tensor([6, 7])]
     """
 
     def __init__(
@@ -68,6 +84,7 @@ class ShardedDataset(IterableDataset[Any]):
         self._reached: PassPosition | None = None
 
     def set_epoch(self, epoch: int) -> None:
+        """Chooses the epoch, and so the shuffled order, of the next loop. Persistent workers see the change too."""
         self._epoch.fill_(epoch)
 
     def __len__(self) -> int:
@@ -88,11 +105,19 @@ class ShardedDataset(IterableDataset[Any]):
         return self._batches(start)
 
     def state_dict(self) -> dict[str, Any]:
-        """This worker's place, as `StatefulDataLoader` asks for it. It resumes on the same topology only."""
+        """Returns this worker's position in the data. torchdata's `StatefulDataLoader` calls it in each worker.
+
+        With a plain `DataLoader` that has workers, the dataset in the main process does not know their positions.
+        """
         position = self._restored or self._reached or self._first_position()
         return dump_state(self.__current_spec(), EpochPosition(position.pass_number, position.step, position))
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Makes the next loop continue from a `state_dict()`.
+
+        The world size, the number of workers and the batch size must be the same as before. To change them on a resume,
+        use `ShardedDataModule.loader`.
+        """
         self.__spec, position = in_this_data(self.__current_spec(), state, saved_position(state).position)
         if position.played or position.topology != (now := self._first_position().topology):
             raise ResumeError(

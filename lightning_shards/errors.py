@@ -14,7 +14,17 @@ def printable(text: str) -> str:
 
 
 class ShardsError(Exception):
-    """The base of every error raised by `lightning_shards`."""
+    """The base class of this package's errors. The message says what happened, where, and what to do.
+
+    An exception from your own hook is not turned into one. It keeps its type, and gains a note that names the record.
+
+    Example:
+        >>> try:
+        ...     ShardedDataModule("train.jsonl", batch_size=0)
+        ... except ShardsError as error:
+        ...     print(error)
+        batch_size must be a whole number of at least 1, not 0.
+    """
 
 
 class _OneLineError(ShardsError):
@@ -31,13 +41,21 @@ class DataError(_OneLineError):
 
 
 class BadRecord(_OneLineError):
-    """Raise it in a hook to make that record a bad one, which `on_error` then deals with.
+    r"""Raise it in a hook to mark the record as bad, with a message or the original exception as its argument.
+
+    It works in `keep`, `transform_batch`, `transform` and `sample_length`, and not in `collate`. By default it stops
+    the run and names the record. With `on_error="skip"` or "shrink", the record is left out with a warning. No other
+    exception from a hook is ever skipped.
 
     Example:
-        try:
-            image = Image.open(io.BytesIO(record["bytes"])).convert("RGB")
-        except OSError as error:
-            raise BadRecord(error) from error
+        >>> _ = Path("numbers.txt").write_text("1\ntwo\n3\n")
+        >>> class Numbers(ShardedDataModule):
+        ...     def transform(self, record, split):
+        ...         if not record.isdigit():
+        ...             raise BadRecord("not a number")
+        ...         return int(record)
+        >>> list(Numbers("numbers.txt", on_error="skip", shuffle=False).loader("train"))  # warns of line 2
+        [tensor([1, 3])]
     """
 
 

@@ -1,8 +1,13 @@
 """The DataModule and the callbacks, for programs that `import pytorch_lightning`.
 
-    from lightning_shards.pytorch_lightning import DataMonitor, ShardedDataModule
+Lightning cannot mix classes from `lightning` and `pytorch_lightning`, so import these three from here. They work as
+those of `lightning_shards` do. Sources and everything else come from `lightning_shards`, for both import names.
 
-Sources and everything else come from `lightning_shards`, for both import names.
+Example:
+    >>> import pytorch_lightning as pl
+    >>> from lightning_shards.pytorch_lightning import ShardedDataModule
+    >>> isinstance(ShardedDataModule("train.jsonl"), pl.LightningDataModule)
+    True
 """
 
 import lightning.pytorch

@@ -20,19 +20,30 @@ _POOL_PACKS = 64
 
 @dataclass(frozen=True)
 class Packing(Batching):
-    """Fills rows of a fixed length with samples, `batch_size` rows to a batch.
+    r"""For `batching=`: fills rows of a fixed length with several samples each, so that little is padding.
+
+    A sample is a list, array or tensor of tokens, or a dict with "input_ids". `batch_size` counts rows, not samples.
+    The loader then has no length, unless you set `steps_per_epoch`.
 
     Args:
-        length: The tokens in a row, which is also called a pack.
-        too_long: What to do with a sample that is longer than that. "split" lays all samples end to end and cuts them
-            wherever a row ends, so that rows are full and no token is lost. The others keep samples whole.
-        pad_id: What the default collate fills the rest of a pack's `input_ids` with.
-        separator: A token that is put after each sample, such as the tokenizer's `eos_token_id`.
-        style: "hf" makes a batch the arguments of a Hugging Face causal model. With the default, your model must
-            keep samples apart itself, by `segment_ids`.
+        length: The number of tokens in a row.
+        too_long: What to do with a sample that is longer than a row: "raise", "truncate", "skip" or "split". "split"
+            joins all samples end to end and cuts wherever a row ends, so no token is lost, but even a short sample may
+            be cut. With the other values, a sample is never spread over two rows.
+        pad_id: The token with which the default `collate` fills the rest of a row.
+        separator: A token to put after each sample, such as the tokenizer's `eos_token_id`.
+        style: What a batch holds. "segments" gives `input_ids`, `position_ids` and `segment_ids`, and your model must
+            use the last to keep samples from attending to each other. "hf" gives the arguments of a Hugging Face causal
+            model, for `model(**batch)`. A model that does not build its attention mask from `position_ids` then lets
+            samples attend to each other, with no error.
 
     Example:
-        Packing(1024, too_long="split", separator=tokenizer.eos_token_id, style="hf")
+        >>> _ = Path("tokens.jsonl").write_text("[1, 2, 3]\n[4, 5]\n")
+        >>> (batch,) = ShardedDataModule("tokens.jsonl", batching=Packing(8, separator=9)).loader("train")
+        >>> batch["input_ids"]
+        tensor([[1, 2, 3, 9, 4, 5, 9, 0]])
+        >>> batch["segment_ids"]
+        tensor([[1, 1, 1, 1, 2, 2, 2, 0]])
     """
 
     length: int

@@ -26,14 +26,26 @@ _ROUNDING = 1e-12
 
 @dataclass(frozen=True)
 class TokenBudget(Batching):
-    """Batches of samples of similar length, with at most `batch_size` samples.
+    r"""For `batching=`: puts samples of similar length together, as many as fit in a budget of tokens.
+
+    A sample is a list, array or tensor of tokens, or a dict with "input_ids". For anything else, override the hooks
+    `sample_length` and `collate`. `batch_size` still limits the samples in a batch, so raise it to let the budget
+    decide. The loader has no length, unless you set `steps_per_epoch`.
 
     Args:
-        max_tokens: The most that a batch's padded size (count x longest) may be, in the unit of `sample_length`.
-        too_long: What to do with a sample that is longer than that on its own.
-        pad_id: What the default collate pads `input_ids` with.
-        padding_side: "left" is for generation, which goes on from the end of each row.
-        pool_size: The samples that a rank sorts at a time, or a batch if more. None means 2,048, or 16 batches.
+        max_tokens: The limit on a batch's size with padding: its number of samples times the longest one's length. It
+            is in the unit of `sample_length`, which may also be seconds.
+        too_long: What to do with a single sample that is longer than `max_tokens`: "raise", "truncate" or "skip".
+        pad_id: The token with which the default `collate` pads `input_ids`.
+        padding_side: Where the padding goes. Use "left" for generation, which continues from the end of each row.
+        pool_size: How many samples a rank collects and sorts by length at a time. Fewer take less memory and give more
+            padding. None means 2,048, or enough for 16 batches if that is more.
+
+    Example:
+        >>> _ = Path("tokens.jsonl").write_text("[1]\n[2, 2, 2, 2]\n[3, 3]\n")
+        >>> data = ShardedDataModule(val="tokens.jsonl", batching=TokenBudget(4))
+        >>> [batch["input_ids"].tolist() for batch in data.loader("val")]
+        [[[2, 2, 2, 2]], [[3, 3], [1, 0]]]
     """
 
     max_tokens: int | float

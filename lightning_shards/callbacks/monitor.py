@@ -29,11 +29,24 @@ _RECORDS_NAMED, _LONGEST_NAME = 3, 250
 
 
 class DataMonitor(Callback):
-    """Logs how training and loading keep up with each other, and at the end of `fit` prints what to change.
+    """A callback that measures how long training waits for data, and at the end of `fit` prints what to change.
+
+    It logs `data/wait_share`, `data/records_per_second`, `data/slowest_rank` and each rank's memory to the Trainer's
+    loggers. The printed text is also in its attribute `verdict`. The training data must come from a
+    `ShardedDataModule`.
 
     Args:
-        every_n_steps: How often the ranks compare notes and log. That takes one small collective.
-        stuck_after: Seconds without a batch, after which a rank says which reader is stuck on which file.
+        every_n_steps: How often to log. Each time, the ranks exchange their figures in one small collective call.
+        stuck_after: After this many seconds without a batch, a rank logs a warning that says which of its workers is
+            stuck, and on which file. The run is not stopped.
+
+    Example:
+        >>> from lightning.pytorch.demos.boring_classes import BoringModel
+        >>> np.save("x.npy", np.zeros((256, 32), np.float32))
+        >>> quiet = {"enable_progress_bar": False, "enable_model_summary": False, "logger": False}
+        >>> trainer = L.Trainer(accelerator="cpu", max_epochs=1, callbacks=[DataMonitor()], **quiet)
+        >>> trainer.fit(BoringModel(), ShardedDataModule("x.npy", val=0.25))
+        DataMonitor: ... of the time goes to waiting for data...
     """
 
     if not TYPE_CHECKING:

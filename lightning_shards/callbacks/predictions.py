@@ -24,13 +24,27 @@ from .predictions_spill import Row, Spill, chunks_of, rows_of
 
 
 class PredictionWriter(Callback):
-    """Writes what `predict_step` returns on all ranks to one file: a row for each record, in input order.
+    """A callback that writes the predictions of all ranks to one file, with a row for each record, in input order.
 
-    `predict_step` returns a tensor, array or list with one entry for each record, or a dict of those. Call
-    `trainer.predict(..., return_predictions=False)`, or Lightning also keeps every result in memory.
+    `predict_step` must return a tensor, array or list with one entry for each record, or a dict of those, whose keys
+    become the columns. The data must come from a `ShardedDataModule`, and not with `sharding="files"`. Pass
+    `return_predictions=False` to `trainer.predict`, or Lightning also keeps every result in memory.
 
     Args:
-        path: A .jsonl or .parquet file on rank 0's machine. It appears, or is replaced, only once it is whole.
+        path: A local .jsonl or .parquet file, which rank 0 writes. It appears, or replaces an older file, only when it
+            is complete.
+
+    Example:
+        >>> np.save("x.npy", np.array([3, 4]))
+        >>> class Model(L.LightningModule):
+        ...     def predict_step(self, batch):
+        ...         return {"square": batch**2}
+        >>> writer = PredictionWriter("out.jsonl")
+        >>> trainer = L.Trainer(accelerator="cpu", callbacks=[writer], logger=False, enable_progress_bar=False)
+        >>> trainer.predict(Model(), ShardedDataModule(predict="x.npy"), return_predictions=False)
+        >>> print(Path("out.jsonl").read_text(), end="")
+        {"record_id":0,"square":9}
+        {"record_id":1,"square":16}
     """
 
     if not TYPE_CHECKING:

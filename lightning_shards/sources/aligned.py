@@ -27,10 +27,18 @@ class _AlignedLayout(MadeOf):
 
 
 class Aligned(Source):
-    """A record is a dict with the i-th record of each part.
+    r"""Reads parallel files, such as texts and their translations. Record i is a dict with record i of each part.
+
+    Records are paired by position alone. Parts with different numbers of records are an error.
 
     Args:
-        parts: Paths or sources by name. A path with an unknown extension is read as text.
+        parts: A dict of paths or sources, by name. A path with an unknown extension is read as lines of text.
+
+    Example:
+        >>> _ = Path("train.en").write_text("one\ntwo\n"), Path("train.de").write_text("eins\nzwei\n")
+        >>> pairs = Aligned({"en": "train.en", "de": "train.de"})
+        >>> list(ShardedDataModule(pairs, shuffle=False).loader("train"))
+        [{'en': ['one', 'two'], 'de': ['eins', 'zwei']}]
     """
 
     def __init__(self, parts: Mapping[str, Data]) -> None:

@@ -12,11 +12,19 @@ from .contract.source import Index, Source, decoder
 
 
 class FromDataset(Source):
-    """A record is an item of a map-style dataset. Indices are shuffled in full, and no record is buffered.
+    """Reads a map-style dataset or a list. A record is one item, and all indices are shuffled together.
+
+    Every rank holds its own copy of the dataset. For one copy on each machine, use `Shared`. A resume compares only the
+    length, so it does not notice changed items.
 
     Args:
-        dataset: Anything with `__len__` and `__getitem__`, or a function without arguments that builds
-            one. The function runs once in each rank, and again in each worker that is not forked.
+        dataset: Anything with `__len__` and `__getitem__`, or a function without arguments that builds such an object.
+            The function runs once in each rank, and again in each worker process that is not forked.
+
+    Example:
+        >>> source = FromDataset([{"x": 1}, {"x": 2}, {"x": 3}])
+        >>> list(ShardedDataModule(source, shuffle=False).loader("train"))
+        [{'x': tensor([1, 2, 3])}]
     """
 
     def __init__(self, dataset: Callable[[], Any] | Any) -> None:

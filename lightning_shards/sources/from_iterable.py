@@ -17,16 +17,23 @@ _BLOCK = 256
 
 
 class FromIterable(Source):
-    """A record is an item of `factory()`.
+    """Reads any stream that can be started again, such as a generator. A record is one item of `factory()`.
 
-    Every reader runs the factory and keeps its own items, so leave costly work to `transform`.
+    Every worker of every rank runs the whole stream and keeps only its own items. So do not shard the stream yourself,
+    and leave costly work to `transform`.
 
     Args:
-        factory: A function without arguments that gives the same items, in the same order, in every
-            process and at every call.
-        length: The number of items. A wrong one is an error at the end of the first pass. Without it, the
-            loader has no length, and the ranks agree step by step on when the pass ends.
-        buffer_records: How many items a shuffle mixes at a time.
+        factory: A function without arguments that returns the stream. It must give the same items in the same order, at
+            every call and in every process.
+        length: The number of items. A wrong number is an error, but only at the end of the first pass. With None, the
+            loader has no length, and the ranks check at each step whether the data has ended.
+        buffer_records: How many items are shuffled together. It takes the place of `shuffle_buffer`.
+
+    Example:
+        >>> def squares():
+        ...     yield from (number**2 for number in range(4))
+        >>> list(ShardedDataModule(FromIterable(squares, length=4), shuffle=False).loader("train"))
+        [tensor([0, 1, 4, 9])]
     """
 
     def __init__(

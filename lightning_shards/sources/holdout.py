@@ -36,13 +36,26 @@ class AbstractHoldout(KeepsArguments, ABC):
 
 
 class Holdout(AbstractHoldout):
-    """As `val` or `test`: holds a share of `train` out. `val=0.1` is short for `val=Holdout(0.1)`.
+    r"""For `val=` or `test=`: takes a share of the training data for that split, and leaves it out of training.
+
+    `val=0.1` is short for `val=Holdout(0.1)`. The data must have a known length. Editing or converting a file can
+    change which records are held out, unless you give only `group`. So if you may rewrite the files, group by an id
+    column.
 
     Args:
-        share: Of the records, above 0 and below 1. With `group`, of the groups.
-        group: A field of the source's records. Those with equal values stay on one side.
-        stratify: A field. Each of its values gives the share.
-        seed: With the data, it decides which records are held out. The DataModule's seed does not.
+        share: The share of the records to hold out, above 0 and below 1. With `group`, it is a share of the groups.
+        group: A field of the records, such as "user". Records with the same value all go to the same split. It is a
+            dict key or a position in a tuple, in the record as it is before any hook.
+        stratify: A field, such as "label". The share is then taken from the records of each of its values.
+        seed: The seed that chooses the records. The DataModule's `seed` has no effect on that choice.
+
+    Example:
+        >>> _ = Path("rows.csv").write_text("label\n" + "common\n" * 16 + "rare\n" * 4)
+        >>> data = ShardedDataModule("rows.csv", val=Holdout(0.25, stratify="label"))
+        >>> data.plan("train").records
+        15
+        >>> list(data.loader("val"))
+        [{'label': ['common', 'common', 'common', 'common', 'rare']}]
     """
 
     def __init__(

@@ -32,17 +32,27 @@ class MixLayout(MadeOf):
 
 
 class Mix(Source):
-    """A record is one of a part's. `split.name` tells the hooks which part's.
+    r"""Draws records from several sources, in proportion to their weights.
 
-    A pass has `length` records, shared out by weight and spread evenly over its steps. Each part goes on
-    from where the last pass left it, and starts again, in a new order, only when all of it has been seen.
+    Each part's records are spread evenly over a pass. In the next pass, a part continues where it stopped. It starts
+    again, in a new order, only when all its records have been seen. So with weights, a pass may repeat a small part and
+    cover only some of a large one. In the hooks, `split.name` is the name of the record's part.
 
     Args:
-        parts: Paths or sources by name. An empty part's weight goes to the others.
-        weights: Each part's share. None means by size: each record once.
-        length: Records in a pass. None means as many as the parts with a weight above 0 hold together.
-        by: What the weights are shares of. "tokens" is `sample_length`, after the hooks and `too_long`. Each part's
-            mean length is estimated from a fixed sample, and kept in the checkpoint.
+        parts: A dict of paths or sources, by name. Each needs a known length, and none can be a `Mix`.
+        weights: Each part's share, by name. They need not add up to 1. An empty part's share goes to the others. None
+            means in proportion to size, so that each record comes once.
+        length: The number of records in a pass. None means the total of the parts whose weight is above 0.
+        by: Whether the weights are shares of "records" or of "tokens". Tokens are counted by `sample_length`, after the
+            hooks and `too_long`. Each part's mean length is estimated from some of its records, so shares of tokens are
+            approximate.
+
+    Example:
+        >>> _ = Path("web.txt").write_text("web\n" * 100), Path("code.txt").write_text("code\n" * 100)
+        >>> mix = Mix({"web": "web.txt", "code": "code.txt"}, weights={"web": 3, "code": 1}, length=8)
+        >>> (batch,) = ShardedDataModule(mix).loader("train")
+        >>> batch.count("web"), batch.count("code")
+        (6, 2)
     """
 
     _by = "records"  # Private, since users' subclasses may have an attribute `by` of their own.

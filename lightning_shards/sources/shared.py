@@ -16,12 +16,22 @@ from .factory_names import describe, next_name
 
 
 class Shared(Source):
-    """A record is an item of `factory()`. One process per node stores the items in `cache_dir`, and all map them.
+    """Keeps one copy of in-memory data on each machine, and not one in each rank. A record is one item of `factory()`.
+
+    One process on each machine runs the factory and writes the items to a file in `cache_dir`, which all ranks and
+    workers memory-map. The file is built anew in each run. It does not work on Windows.
 
     Args:
-        factory: A function without arguments that returns an iterable of items, or a map-style dataset. A
-            generator never has to fit in memory. An item is made of arrays, tensors, strings, bytes, numbers, None,
-            dicts, lists and tuples. It must give the same items on every node, and call no collective.
+        factory: A function without arguments that returns an iterable or a map-style dataset. Pass the function, not
+            its result. Items may be made of arrays, tensors, strings, bytes, numbers, None, and plain dicts, lists and
+            tuples. It must give the same items on every machine. Only one rank runs it, so it must not make a
+            collective call of `torch.distributed`.
+
+    Example:
+        >>> def load():
+        ...     return [{"x": np.float32(number)} for number in range(3)]
+        >>> list(ShardedDataModule(Shared(load), shuffle=False).loader("train"))
+        [{'x': tensor([0., 1., 2.])}]
     """
 
     def __init__(self, factory: Callable[[], Any]) -> None:
@@ -29,6 +39,7 @@ class Shared(Source):
 
     @property
     def factory(self) -> Callable[[], Any]:
+        """The function that builds the items. If you assign another, the items are built again when next needed."""
         return self._factory
 
     @factory.setter

@@ -19,15 +19,20 @@ from .indexed import IndexedSource, WithWeights
 
 
 class Weighted(Source):
-    """Draws records in proportion to one weight each. A pass keeps the source's length, and may repeat records.
+    """Draws each record of a source in proportion to its own weight, for example to balance classes.
+
+    A pass has as many records as the source, so it repeats those with a high weight and misses some with a low one.
 
     Args:
-        source: One with random access, such as `Files` or `FromDataset`.
-        weights: A number for each record, by id. "balanced" gives each class the same share, by the source's `labels`,
-            or by those or the `targets` of a `FromDataset`'s dataset.
+        source: A source with random access: `Files`, `FromDataset` or `Shared`. To weight other data, use `Mix`.
+        weights: One number for each record, in the source's order, or "balanced" to give every class the same share.
+            "balanced" needs `Files` with `label="folder"`, or a dataset with the attribute `labels` or `targets`.
 
     Example:
-        Weighted(Files("pets/train", label="folder"), "balanced")
+        >>> source = Weighted(FromDataset(["a", "b", "c", "d"]), weights=[3, 1, 0, 0])
+        >>> (batch,) = ShardedDataModule(source).loader("train")
+        >>> sorted(batch)
+        ['a', 'a', 'a', 'b']
     """
 
     def __init__(self, source: Data, weights: Literal["balanced"] | Sequence[float]) -> None:
@@ -38,10 +43,12 @@ class Weighted(Source):
 
     @property
     def classes(self) -> Any:
+        """The `classes` of the source, if that is a `Files` with labels."""
         return self.source.classes  # type: ignore[union-attr]
 
     @property
     def labels(self) -> Any:
+        """The `labels` of the source, if that is a `Files` with labels."""
         return self.source.labels  # type: ignore[union-attr]
 
     def index(self, cache_dir: Path) -> Index:

@@ -17,15 +17,34 @@ _SKIP_AT_ONCE = 1 << 20
 
 @dataclass
 class DataFile:
-    """One file of a `FileSource`."""
+    """One file, as the `scan` and `read_blocks` of a `FileSource` get it. You never construct one yourself.
+
+    Read it with `open`, and not by its `name`, so that your format also works on compressed files, zips and URLs.
+
+    Args:
+        stored: For this package's own use: the file as it is stored.
+        codec: The file's compression, such as "gzip", or None.
+        cache: For this package's own use: where the file's index is cached.
+        notes: A dict in which `scan` can leave JSON values for `read_blocks`, such as a header. It is cached too.
+        findings: For this package's own use: like `notes`, but only for warnings, and not compared on a resume.
+
+    Example:
+        >>> import gzip
+        >>> class Shown(TextLines):
+        ...     def scan(self, file):
+        ...         with file.open(offset=6) as stream:
+        ...             print(Path(file.name).name, file.codec, stream.read())
+        ...         return super().scan(file)
+        >>> _ = Path("words.txt.gz").write_bytes(gzip.compress(b"hello world"))
+        >>> _ = ShardedDataModule(Shown("words.txt.gz")).plan()
+        words.txt.gz gzip b'world'
+    """
 
     stored: StoredFile
     codec: str | None
     cache: IndexCache
     notes: dict[str, Any] = field(default_factory=dict)
-    """JSON values that `scan` leaves for `read_blocks`, such as a header. They are cached with the index."""
     findings: dict[str, Any] = field(default_factory=dict, repr=False)
-    """Like `notes`, for warnings only. They are in no fingerprint, and an index of the first release has none."""
     _compressed: CompressedFile | None = field(init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
@@ -33,21 +52,26 @@ class DataFile:
 
     @property
     def name(self) -> str:
+        """The file's path or URL, for messages. A URL's credentials are left out."""
         return self.stored.name
 
     @contextmanager
     def open(self, offset: int = 0, size: int | None = None) -> Iterator[BinaryIO]:
-        """The decompressed bytes from `offset` on. `size` is a hint: about how many will be read.
+        """Opens a stream of the decompressed bytes, for use in a `with` statement.
 
-        The stream can seek only if the file is not compressed.
+        The stream can seek only if the file is not compressed. Use it from one thread at a time.
+
+        Args:
+            offset: The byte to start at, counted after decompression.
+            size: About how many bytes you will read. It is a hint for fetching, and not a limit.
         """
         with self._naming_faults(), (self._compressed or self.stored).open(offset, size) as stream:
             yield stream
 
     def seek_points(self) -> Sequence[int] | None:
-        """The decompressed offsets that `open` reaches without reading what lies before. None means all.
+        """Returns the offsets at which `open` can start without decompressing what lies before. None means any offset.
 
-        It raises if a compressed file is truncated or corrupt anywhere, also past what `scan` has read.
+        It raises if a compressed file is truncated or corrupt anywhere, even beyond what `scan` has read.
         """
         if self._compressed is None:
             return None

@@ -94,19 +94,28 @@ def read_files(  # type: ignore[misc]
     retry_for: float | None = None,
     cache_dir: str | Path | None = None,
 ) -> Any:
-    """For hooks: the bytes of the files that records name, in their order. Of a single path, just its bytes.
-
-    They are fetched side by side, with the retries of a source. A file that is missing or too large is a `BadRecord`.
-    The other arguments are as for `Files`.
+    """Reads whole files in parallel. Call it in a hook, when records hold the paths of images or audio.
 
     Args:
-        paths: Paths or URLs. They are taken as they are, and not as globs.
-        root: The folder, zip or URL in which those that are relative lie.
-        cache_dir: Where `remote_cache` keeps its files. None means the user's cache folder.
+        paths: One path or URL, or several. They are not treated as globs.
+        root: The folder, zip or URL that relative paths start from. None means the current folder.
+        max_record_bytes: The size of the largest file to accept.
+        storage_options: For URLs: credentials and other arguments of the file system. See `FileSource`.
+        remote_cache: For URLs: how much of what is downloaded to keep on disk. See `FileSource`.
+        retry_for: For URLs: for how many seconds to retry a failing request. See `FileSource`.
+        cache_dir: The folder for `remote_cache`. None means the user's cache folder, not the DataModule's `cache_dir`.
+
+    Returns:
+        A list with each file's bytes, in the order of `paths`. For a single path, just its bytes.
+
+    Raises:
+        BadRecord: If a file is missing or too large. `on_error` can then leave the record out, except in `collate`.
 
     Example:
-        def transform_batch(self, columns, split):
-            return {"audio": read_files(columns["path"], root="s3://bucket/clips"), "text": columns["text"]}
+        >>> Path("clips").mkdir()
+        >>> _ = Path("clips/a.wav").write_bytes(b"first"), Path("clips/b.wav").write_bytes(b"second")
+        >>> read_files(["b.wav", "a.wav"], root="clips")
+        [b'second', b'first']
     """
     is_one = isinstance(paths, str | os.PathLike)
     names = [paths] if is_one else list(paths)

@@ -30,17 +30,26 @@ def check(
     name: str | None = None,
     topologies: Sequence[tuple[int, int]] = ((1, 0), (2, 2), (3, 0)),
 ) -> None:
-    """Raises an AssertionError that names the guarantee, if one is broken.
+    r"""Tests that your own source or DataModule keeps the guarantees, by simulating jobs of several sizes.
 
-    It checks once, equal steps, true length and resume. It reads the split a few times for each
-    topology and keeps the batches, so give it a sample of a few thousand records.
+    It checks that each record comes once, that all ranks take equal steps, that `len` is true, and that a resume is
+    exact. It needs no GPU and no Trainer. It reads the split several times and keeps the batches in memory, so give it
+    only a few thousand records.
 
     Args:
-        data: A DataModule, whose hooks and options are checked along with its source, or a Source.
-            Its `keep` must not be random. `canonical_ranks` is left out, so that any topology can be tried.
+        data: A source, or a DataModule, whose hooks and options are then checked too. Its `keep` must not be random.
+            Its `steps_per_epoch` and `canonical_ranks` are ignored.
         split: The DataModule's split to check.
-        name: The key, if that split is a dict of sets.
-        topologies: Pairs of (world size, workers). Each is also resumed on the next.
+        name: The key of the set, if that split was given as a dict.
+        topologies: The jobs to simulate, as pairs of (world size, workers). Each is also resumed as the next one.
+
+    Raises:
+        AssertionError: If a guarantee is broken. The message says which.
+
+    Example:
+        >>> from lightning_shards.testing import check
+        >>> _ = Path("words.txt").write_text("".join(f"word {number}\n" for number in range(40)))
+        >>> check(TextLines("words.txt"), topologies=[(1, 0), (2, 0)])  # silent if all is well
     """
     module = ShardedDataModule(data, batch_size=8) if isinstance(data, Source) else copy.copy(data)
     module.steps_per_epoch = module.canonical_ranks = None

@@ -26,15 +26,23 @@ _WIDEST = 32
 
 
 class Arrow(TableSource):
-    """A record is a dict of Python values, as pyarrow's `to_pylist()` gives them.
+    """Reads Arrow and Feather files, with pyarrow. A record is one row, as a dict of Python values.
 
-    It reads Arrow's IPC file and stream formats, Feather version 2, and the folders of Hugging Face's `save_to_disk`.
+    It reads the IPC file and stream formats, Feather version 2, and the folders that Hugging Face's `save_to_disk`
+    writes. Give a saved `DatasetDict` as `splits_from`: as `train`, its top folder has the records of all splits. As
+    with `Parquet`, a float32 column becomes a float64 tensor, unless you override `transform_batch`.
 
     Args:
         paths: A path, glob, folder or URL, or a list of those.
         columns: The top-level columns to read, in this order. Every file must have them. None means all.
-        partitioning: "hive" makes a column of the values in folder names, such as `lang=en/`.
-        **options: Those of `FileSource`.
+        partitioning: "hive" adds a column for each key in folder names such as `lang=en/`. None adds no columns.
+        **options: The options that all file formats share. See `FileSource`.
+
+    Example:
+        >>> import pyarrow as pa, pyarrow.feather as feather
+        >>> feather.write_feather(pa.table({"text": ["good", "bad"], "stars": [5, 1]}), "reviews.feather")
+        >>> list(ShardedDataModule(Arrow("reviews.feather"), shuffle=False).loader("train"))
+        [{'text': ['good', 'bad'], 'stars': tensor([5, 1])}]
     """
 
     suffixes = (".arrow", ".arrows", ".feather")

@@ -30,26 +30,37 @@ _HEAD = 1 << 16
 
 
 class Csv(LineSource):
-    """A record is a dict by column name, of `str` unless `types` is given. Blank rows are not records.
+    r"""Reads CSV and TSV files. A record is one row, as a dict by column name.
+
+    Every cell is a `str`, even one that looks like a number, unless you give `types`. Blank rows are ignored.
 
     Args:
-        paths: A path, glob or folder, or a list of those.
-        delimiter: The characters between cells, or "whitespace" for any run of spaces and tabs. By default each
-            file's `sep=` line or first row decides among comma, semicolon, tab and `|`.
-        skip_lines: The number of lines above the header, or without one, above the rows. By default a title above
-            a header is skipped where it is plainly one, and is an error where it may be.
-        quoting: False makes every quote a plain character. True honours all well-formed quoting. The default
-            is as True, except where that would merge whole rows or cells of a tab-separated file.
+        paths: A path, glob, folder or URL, or a list of those.
+        delimiter: The characters between cells, or "whitespace" for any run of spaces and tabs. None chooses among
+            comma, semicolon, tab and `|`, from each file's first rows or its `sep=` line.
+        skip_lines: How many lines to skip at the top of each file, before any header. With None, lines that are clearly
+            a title are skipped, and doubtful ones are an error that says what to pass.
+        quoting: Whether quotes enclose cells. Pass False for a file written without quoting, as many TSV files are, or
+            a cell such as "Hello" loses its quotes. None is like True, except in tab-separated files, where quotes that
+            would merge whole cells or rows are read as text or refused.
         quotechar: The character that encloses a cell.
         escapechar: A character that makes the next one plain text, in quotes or not. Spark writes a backslash.
-        header: Whether each file's first row is a header. By default it is, unless `names` is given. With False
-            and no `names`, the keys are "0", "1" and so on.
-        names: A name for each column. With `header=True`, they replace the header's.
-        columns: The columns to take, in this order. Every file must have them, and the others are ignored.
-        fill: The text of each cell that a short row lacks. By default a short row is a bad record.
-        types: A NumPy number type for all columns, such as "float32", or a dict of those by column name. A row
-            with a cell that does not parse is a bad record. It needs pyarrow.
-        **options: `encoding`, and those of `FileSource`.
+        header: Whether each file's first row is a header. None means that it is, unless you give `names`. So for a file
+            with no header, pass False or `names`, or its first row is lost. With False and no `names`, the keys are
+            "0", "1" and so on.
+        names: A name for each column. With `header=True`, they replace the names in the header.
+        columns: The columns to read, in this order. Every file must have them. None means all.
+        fill: The text to use for the missing cells of a short row. With None, a short row is a bad record.
+        types: A NumPy number type for all columns, such as "float32", or a dict of those by column name. A cell that
+            does not parse, even an empty one, makes its row a bad record. `transform_batch` gets arrays of these types.
+            Without that hook, batches hold float64 and int64. It needs pyarrow.
+        **options: `encoding`, as in `TextLines`, and the options that all file formats share. See `FileSource`.
+
+    Example:
+        >>> _ = Path("reviews.csv").write_text("text,stars\ngood,5\nbad,1\n")
+        >>> source = Csv("reviews.csv", types={"stars": "int64"})
+        >>> list(ShardedDataModule(source, shuffle=False).loader("train"))
+        [{'text': ['good', 'bad'], 'stars': tensor([5, 1])}]
     """
 
     suffixes = (".csv", ".tsv")

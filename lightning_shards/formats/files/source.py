@@ -33,22 +33,33 @@ from .listing import FileListing, Found, RawFile
 
 
 class Files(PathSource):
-    """A record is a file: `{"path": str, "bytes": bytes}`. The shuffle is full. Decode it in `transform`.
+    """Reads folders of images, audio or other files. A record is one whole file: `{"path": str, "bytes": bytes}`.
+
+    Nothing is decoded, so do that in `transform`. All files are shuffled together, whatever `shuffle_buffer` is.
 
     Args:
         paths: A folder, glob, zip or URL, or a list of those. Hidden and system files are left out.
-        match: Extensions or patterns for names, in any letter case, such as "jpg" or ["*.wav", "*.flac"]. None means
-            the images, audio and video, or all files where there are none.
-        label: "folder" adds `"label"`: the number of the file's first folder among `classes`.
-        classes: The folders' names, in the order of their labels. None means sorted, as in torchvision's `ImageFolder`,
-            and for an evaluation split those of the training split.
+        match: Extensions or name patterns to take, in any letter case, such as "jpg" or ["*.wav", "*.flac"]. None means
+            the images, audio and video, or all files if there are none of those.
+        label: "folder" adds "label" to each record. The class is the file's first folder below the path, and the label
+            is that folder's position in `classes`.
+        classes: The folder names, in the order of their labels. None means sorted, as in torchvision's `ImageFolder`.
+            For an evaluation split, None means the classes of the training split.
         max_record_bytes: A larger file is a bad record.
-        storage_options: For URLs: the arguments of their fsspec file system, such as credentials or an endpoint.
-        remote_cache: For URLs: keep up to this much of what is downloaded, such as "20GB", in the cache folder.
-        retry_for: For URLs: for how many seconds a request is tried again while the store is down or throttles.
+        storage_options: For URLs: credentials and other arguments of the file system. See `FileSource`.
+        remote_cache: For URLs: how much of what is downloaded to keep on disk. See `FileSource`.
+        retry_for: For URLs: for how many seconds to retry a failing request. See `FileSource`.
 
     Example:
-        ShardedDataModule(train=Files("pets/train", label="folder"), val=Files("pets/val", label="folder"))
+        >>> for kind in "cat", "dog":
+        ...     Path("pets", kind).mkdir(parents=True)
+        ...     _ = Path("pets", kind, "1.jpg").write_bytes(kind.encode())
+        >>> pets = Files("pets", label="folder")
+        >>> pets.classes, pets.labels.tolist()
+        (['cat', 'dog'], [0, 1])
+        >>> (batch,) = ShardedDataModule(pets, shuffle=False).loader("train")
+        >>> batch["bytes"], batch["label"]
+        ([b'cat', b'dog'], tensor([0, 1]))
     """
 
     def __init__(
@@ -80,12 +91,12 @@ class Files(PathSource):
 
     @property
     def classes(self) -> list[str]:
-        """The name of each label. It lists the folders, and reads no file."""
+        """The class names, in the order of their labels. It needs `label="folder"`, and only lists the folders."""
         return list(self._labelled().classes or ())
 
     @property
     def labels(self) -> Ints:
-        """Each record's label, by its id."""
+        """An array with each record's label, in the order of the ids. It needs `label="folder"`, and reads no file."""
         labels = self._labelled().labels
         assert labels is not None
         return labels

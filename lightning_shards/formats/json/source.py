@@ -47,18 +47,24 @@ class _TooLargeError(DataError):
 
 
 class JsonLines(LineSource):
-    """A record is the parsed value of a line, as `json.loads` gives it. Blank lines are not records.
+    """Reads JSON Lines and JSON files. A record is the value on one line, as `json.loads` gives it.
 
-    If a file holds one array and is not named `.jsonl` or `.ndjson`, its elements are the records. If it holds
-    indented objects, each is a record.
+    Blank lines are ignored. If a file holds one array and is not named .jsonl or .ndjson, the array's elements are the
+    records. If it holds indented objects, each is a record. If the records lie inside one large object, give `field`.
 
     Args:
-        paths: A path, glob or folder, or a list of those.
-        encoding: The encoding of files that have no byte order mark.
-        field: Where the records are in a file that is one document. "data" gives the elements of the array under
-            that key, and "a.b" goes deeper. "*" and "a.*" give each value of an object, with its key under
-            "__key__". "." says that the document itself is the record.
-        **options: Those of `FileSource`.
+        paths: A path, glob, folder or URL, or a list of those.
+        encoding: The text encoding of files that have no byte order mark. It is never guessed.
+        field: Where the records are, in a file that is one JSON document. "data" gives the elements of the array under
+            that key, and "a.b" follows nested keys. "*" and "a.*" give each value of an object, with its key under
+            "__key__". "." makes the whole document one record.
+        **options: The options that all file formats share. See `FileSource`.
+
+    Example:
+        >>> _ = Path("reviews.json").write_text('{"version": 1, "data": [{"stars": 5}, {"stars": 2}]}')
+        >>> source = JsonLines("reviews.json", field="data")
+        >>> list(ShardedDataModule(source, shuffle=False).loader("train"))
+        [{'stars': tensor([5, 2])}]
     """
 
     suffixes = (".jsonl", ".ndjson", ".json")

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 import numpy as np
 from isal import isal_zlib
@@ -14,17 +14,17 @@ from numpy.typing import NDArray
 
 from ...checks import check_names
 from ...errors import DataError, OptionError
-from ...sources.contract.columns import ArrayRows, Columns
+from ...sources.contract.columns import ArrayRows
 from ...sources.contract.files import FileSource, Paths
 from ...sources.contract.index_key import IndexKey
 from ...sources.contract.indexing import Block
-from ...sources.contract.rows import Records
 from ...sources.contract.source import Index
 from ...storage.datafile import DataFile
 from ...storage.discovery import format_suffix
 from ...storage.stored import StoredFile
 from ...storage.unpacked import Content
 from . import fortran, npy
+from .npz import NpzMember, WholeArrays, read_npz_arrays, read_npz_rows
 from .unpacking import without_deflate
 
 _DEFLATED_BLOCK = 256 << 10
@@ -39,34 +39,26 @@ _FORTRAN_ADVICE = (
 )
 
 
-class _Member(NamedTuple):
-    """An array in a .npz file."""
-
-    name: str
-    header: str
-    header_size: int
-    offset: int
-    """Where its bytes start in the file, after the zip header."""
-    packed_size: int
-    deflated: bool
-
-
-class _WholeArrays(Records):
-    """Its items are read-only views of the bytes that were read, so its records are copies."""
-
-    def records(self) -> list[Any]:
-        return [array.copy() for array in self.items]
-
-
 class Arrays(FileSource):
-    """A record is a row of a .npy file, or a dict with a row of each array of a .npz file.
+    """Reads NumPy files. A record is one row of a .npy file, or a dict with one row of each array in a .npz file.
+
+    A .npz file must be given through this class, and not as a plain path, since it can be read in two ways. Arrays of
+    Python objects are refused, because nothing is ever unpickled.
 
     Args:
-        paths: A path, glob or folder, or a list of those.
-        records: "rows", or "arrays" for each stored array as one record: a .npz file's members in order, or
-            a whole .npy file.
+        paths: A path, glob, folder or URL, or a list of those.
+        records: With "rows", the arrays of a .npz file must have equal lengths. With "arrays", each whole array is one
+            record, which suits sequences of different lengths.
         columns: The arrays to read from each .npz file, in this order, such as ["x_train", "y_train"]. None means all.
-        **options: Those of `FileSource`.
+        **options: The options that all file formats share. See `FileSource`.
+
+    Example:
+        >>> np.savez("data.npz", x=[1, 2, 3], y=[4, 5, 6])
+        >>> list(ShardedDataModule(Arrays("data.npz"), shuffle=False).loader("train"))
+        [{'x': tensor([1, 2, 3]), 'y': tensor([4, 5, 6])}]
+        >>> list(ShardedDataModule(Arrays("data.npz", records="arrays"), shuffle=False).loader("train"))
+        [tensor([[1, 2, 3],
+                [4, 5, 6]])]
     """
 
     suffixes = (".npy", ".npz")
@@ -95,7 +87,7 @@ class Arrays(FileSource):
         index = super().index(cache_dir)
         if self.records == "rows" and any(map(_is_compressed_fortran, index.details.files)):
             return replace(index, advice=_FORTRAN_ADVICE)
-        members = (_Member(*member) for file in index.details.files for member in file.notes.get("members", ()))
+        members = (NpzMember(*member) for file in index.details.files for member in file.notes.get("members", ()))
         return replace(index, advice=_ADVICE) if any(member.deflated for member in members) else index
 
     def scan(self, file: DataFile) -> Iterator[Block]:
@@ -116,9 +108,9 @@ class Arrays(FileSource):
     def read_blocks(self, file: DataFile, blocks: Sequence[Block]) -> Iterator[Sequence[Any]]:
         with _explained(file):
             if "members" in file.notes:
-                yield from _read_npz_rows(file, blocks)
+                yield from read_npz_rows(file, blocks)
             elif "spans" in file.notes:
-                yield from (_read_npz_arrays(file, block) for block in blocks)
+                yield from (read_npz_arrays(file, block) for block in blocks)
             elif (header := npy.parse_header(file.notes["header"])).fortran and self.records == "rows":
                 yield from map(ArrayRows, _fortran_npy_rows(file, header, blocks))
             else:
@@ -129,7 +121,7 @@ class Arrays(FileSource):
                             yield ArrayRows(header.array(stream.read(block.size), block.records))
                         else:
                             npy.read_header(stream.read)
-                            yield _WholeArrays([header.array(stream.read(header.size))])
+                            yield WholeArrays([header.array(stream.read(header.size))])
 
     def _chosen_part(self) -> object:
         return self._array_names
@@ -201,7 +193,7 @@ class Arrays(FileSource):
         # As text, a member takes a fifth of the memory that a list would.
         file.notes["spans"] = spans.hex()
 
-    def _checked_members(self, file: DataFile) -> Iterator[_Member]:
+    def _checked_members(self, file: DataFile) -> Iterator[NpzMember]:
         """Reads each member through, since its CRC covers the whole and readers see only parts."""
         reader, at, checksum = npy.ByteStream(()), _TO_THE_END, 0
         for info in npy.list_members(file.stored, self._array_names):
@@ -221,7 +213,7 @@ class Arrays(FileSource):
                 self._check_size(file, header, f"array {npy.name_of(info)!r}")
                 _check_length(header, content.skip(_TO_THE_END))
             at, checksum = offset + info.compress_size, isal_zlib.crc32(info.CRC.to_bytes(4), checksum)
-            yield _Member(npy.name_of(info), text, header_size, offset, info.compress_size, deflated)
+            yield NpzMember(npy.name_of(info), text, header_size, offset, info.compress_size, deflated)
         file.notes["checksum"] = checksum
 
     def _check_size(self, file: DataFile, header: npy.NpyHeader, place: str) -> None:
@@ -284,7 +276,7 @@ def _verified(chunks: Iterable[Any], expected: int) -> Iterator[Any]:
 
 
 def _is_compressed_fortran(file: DataFile) -> bool:
-    members = (_Member(*member) for member in file.notes.get("members", ()))
+    members = (NpzMember(*member) for member in file.notes.get("members", ()))
     headers = [file.notes["header"]] if file.codec else [member.header for member in members if member.deflated]
     return any(npy.parse_header(text).fortran for text in headers)
 
@@ -300,43 +292,3 @@ def _fortran_npy_rows(file: DataFile, header: npy.NpyHeader, blocks: Sequence[Bl
             yield from iter(partial(stream.read, npy.CHUNK), b"")
 
     return fortran.streamed_rows(lambda: npy.ByteStream(chunks()), header, blocks)
-
-
-def _read_npz_rows(file: DataFile, blocks: Sequence[Block]) -> Iterator[Columns]:
-    members = [_Member(*member) for member in file.notes["members"]]
-    step = max(2 * npy.CHUNK // len(members), 16 << 10)
-    columns = {member.name: _member_rows(file.stored, member, blocks, step) for member in members}
-    for block in blocks:
-        yield Columns({name: ArrayRows(next(arrays)) for name, arrays in columns.items()}, block.records)
-
-
-def _member_rows(stored: StoredFile, member: _Member, blocks: Sequence[Block], step: int) -> Iterator[NDArray[Any]]:
-    header, start = npy.parse_header(member.header), member.offset + member.header_size
-
-    def inflated(offset: int = 0) -> npy.ByteStream:
-        reader = npy.ByteStream(npy.inflate(npy.fetch(stored, member.offset, member.packed_size, step), step))
-        reader.skip(member.header_size + offset)
-        return reader
-
-    if header.fortran and member.deflated:
-        return fortran.streamed_rows(inflated, header, blocks)
-    if header.fortran:
-        return fortran.scattered_rows(stored, start, header, blocks)
-    first, end = blocks[0].line * header.row_size, (blocks[-1].line + blocks[-1].records) * header.row_size
-    reader = inflated(first) if member.deflated else npy.ByteStream(npy.fetch(stored, start + first, end - first, step))
-    return (header.array(reader.read(block.records * header.row_size), block.records) for block in blocks)
-
-
-def _read_npz_arrays(file: DataFile, block: Block) -> Sequence[Any]:
-    text = file.notes["spans"][48 * block.line : 48 * (block.line + block.records)]
-    spans = np.frombuffer(bytes.fromhex(text), "<i8").reshape(-1, 3).tolist()
-    at = spans[0][0]
-    reader, arrays = npy.ByteStream(npy.fetch(file.stored, at, spans[-1][0] + spans[-1][1] - at)), []
-    for offset, size, deflated in spans:
-        reader.skip(offset - at)
-        packed = reader.read(size)
-        content = npy.ByteStream(npy.inflate([packed]) if deflated else [packed])
-        header = npy.parse_header(npy.read_header(content.read)[0])
-        arrays.append(header.array(content.read(header.size)))
-        at = offset + size
-    return _WholeArrays(arrays)

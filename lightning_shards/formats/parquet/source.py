@@ -25,13 +25,23 @@ _WIDEST = 48
 
 
 class Parquet(TableSource):
-    """A record is a dict of Python values, as pyarrow's `to_pylist()` gives them.
+    """Reads Parquet files, with pyarrow. A record is one row, as a dict of Python values.
+
+    So a float32 column becomes a float64 tensor, unless you override `transform_batch`, which gets the file's own
+    types. Large row groups shuffle poorly: write groups of about 4 MB or less, or pass `unpack=True`.
 
     Args:
         paths: A path, glob, folder or URL, or a list of those.
         columns: The top-level columns to read, in this order. Every file must have them. None means all.
-        partitioning: "hive" makes a column of the values in folder names, such as `lang=en/`.
-        **options: Those of `FileSource`.
+        partitioning: "hive" adds a column for each key in folder names such as `lang=en/`. None adds no columns.
+        **options: The options that all file formats share. See `FileSource`.
+
+    Example:
+        >>> import pyarrow as pa, pyarrow.parquet as pq
+        >>> pq.write_table(pa.table({"text": ["good", "bad"], "stars": [5, 1]}), "reviews.parquet")
+        >>> source = Parquet("reviews.parquet", columns=["stars"])
+        >>> list(ShardedDataModule(source, shuffle=False).loader("train"))
+        [{'stars': tensor([5, 1])}]
     """
 
     suffixes = (".parquet", ".parq", ".pq")

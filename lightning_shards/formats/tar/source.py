@@ -32,18 +32,25 @@ _SORT = "Pack the files again in order, as with `tar --sort=name`."
 
 
 class Tar(FileSource):
-    """A record is a dict of `bytes` by lower-case extension, with the members' common name as "__key__".
+    """Reads tar archives in the WebDataset layout. A record is a group of files with one name and different extensions.
 
-    The key is a member's path up to the first dot of its base name. Folders, hidden files and files with no
-    extension are ignored.
+    The record is a dict of each file's `bytes` by lower-case extension, with the common name under "__key__". The
+    extension starts at the first dot of the file name. Hidden files and files with no extension are ignored. The files
+    of a record must lie next to each other in the archive, so pack it with `tar --sort=name`.
+
+    It also takes the options that all file formats share. See `FileSource`.
 
     Args:
         paths: A path, glob, folder or URL, or a list of those.
-        max_record_bytes: A larger record is refused.
-        storage_options: For URLs: fsspec's arguments.
-        remote_cache: For URLs: so many bytes are kept on disk.
-        retry_for: For URLs: the seconds to wait out an outage.
-        unpack: Read compressed archives from uncompressed copies in the cache.
+
+    Example:
+        >>> import tarfile
+        >>> _ = Path("001.txt").write_text("a cat"), Path("001.cls").write_text("3")
+        >>> with tarfile.open("shard.tar", "w") as archive:
+        ...     archive.add("001.cls")
+        ...     archive.add("001.txt")
+        >>> list(ShardedDataModule(Tar("shard.tar")).loader("train"))
+        [{'__key__': ['001'], 'cls': [b'3'], 'txt': [b'a cat']}]
     """
 
     suffixes = (".tar",)

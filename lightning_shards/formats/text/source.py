@@ -16,14 +16,23 @@ from .paragraphs import find_paragraphs
 
 
 class TextLines(LineSource):
-    """A record is a line as `str`, without its ending. Blank lines are records too.
+    r"""Reads plain text. A record is one line as a `str`, without its line ending.
+
+    Blank lines are records too, so that parallel files stay aligned. To leave them out, override the `keep` hook.
 
     Args:
-        paths: A path, glob or folder, or a list of those.
-        encoding: The encoding of files that have no byte order mark.
-        records: With "paragraphs", a record is the lines between blank lines as one `str`, as a sentence is in a
-            CoNLL file. A line of only spaces and tabs is blank.
-        **options: Those of `FileSource`.
+        paths: A path, glob, folder or URL, or a list of those.
+        encoding: The text encoding of files that have no byte order mark. It is never guessed.
+        records: "lines" or "paragraphs". A paragraph is the lines between blank lines, as one `str`. A line of only
+            spaces and tabs counts as blank.
+        **options: The options that all file formats share. See `FileSource`.
+
+    Example:
+        >>> _ = Path("poem.txt").write_text("one\ntwo\n\nthree\n")
+        >>> list(ShardedDataModule(TextLines("poem.txt"), shuffle=False).loader("train"))
+        [['one', 'two', '', 'three']]
+        >>> list(ShardedDataModule(TextLines("poem.txt", records="paragraphs"), shuffle=False).loader("train"))
+        [['one\ntwo', 'three']]
     """
 
     suffixes = (".txt", ".text")

@@ -32,20 +32,26 @@ _FEWEST_BLOCKS, _MOST_BLOCKS = 1 << 10, 1 << 19
 
 
 class Tokens(FileSource):
-    """A record is `length` tokens of a flat file, as an int64 array.
+    """Reads flat files of token ids. A record is `length` consecutive tokens, as an int64 array.
 
-    It reads a raw .bin, a .bin with Megatron's .idx beside it, llm.c's .bin, and a .npy of one dimension. A record does
-    not cross files, so a file's last few tokens are left over. `plan` says how many.
+    It reads raw files as `array.tofile` writes them, one-dimensional .npy files, llm.c's .bin, and Megatron's .bin with
+    its .idx beside it. A record never spans two files, so each file's last few tokens are unused. `plan` counts them.
 
     Args:
         paths: A path, glob, folder or URL, or a list of those.
-        length: The tokens in a record.
-        dtype: What a raw file was written with, such as "uint16". The other kinds say it themselves.
-        overlap: How many tokens a record shares with the next. With 1, every token is a target.
-        **options: Those of `FileSource`.
+        length: The number of tokens in a record.
+        dtype: The integer type that a raw file was written with, such as "uint16". The other kinds of file state their
+            own. A wrong type gives wrong tokens, and is not always noticed.
+        overlap: How many tokens a record shares with the next. For next-token prediction pass 1, and take `batch[:,
+            :-1]` as inputs and `batch[:, 1:]` as targets.
+        **options: The options that all file formats share. See `FileSource`.
 
     Example:
-        Tokens("fineweb/*_train_*.bin", 1025, overlap=1)  # inputs are batch[:, :-1], and targets batch[:, 1:]
+        >>> np.arange(8, dtype="uint16").tofile("train.bin")
+        >>> source = Tokens("train.bin", 4, dtype="uint16", overlap=1)
+        >>> list(ShardedDataModule(source, shuffle=False).loader("train"))
+        [tensor([[0, 1, 2, 3],
+                [3, 4, 5, 6]])]
     """
 
     suffixes = (".bin", ".npy")

@@ -66,22 +66,43 @@ class PathSource(Source):
 
 
 class FileSource(PathSource):
-    """A file format. Subclass it with `scan` and `read_blocks`, and if need be `decode`.
+    """The base class of the file formats, with the options that they share. Subclass it for a format of your own.
+
+    Define `scan` and `read_blocks`, and if you need it, `decode`. Finding files, decompression, URLs and caching are
+    done for you. The result of `scan` is cached, so after you change its code, clear the cache or add a version number
+    to `scan_options`.
 
     Args:
-        paths: A path, glob, folder or URL, or a list of those. Files are taken in natural sorted order, and
-            a list keeps its own order.
-        max_record_bytes: A larger record is refused, before it can exhaust memory.
+        paths: A path, glob, folder or URL, or a list of those. Files are read in natural order, so part-2 comes before
+            part-10. A list keeps its own order.
+        max_record_bytes: The size of the largest record to accept, such as "256MB". The built-in formats refuse a file
+            with a larger one, so that it cannot use up the memory.
         storage_options: For URLs: the arguments of their fsspec file system, such as credentials or an endpoint.
-        remote_cache: For URLs: keep up to this much of what is downloaded, such as "20GB", in the cache folder.
-            All sources and processes that use that folder share the space, so give them the same limit.
-        retry_for: For URLs: for how many seconds a request is tried again while the store is down or throttles.
-            By default 600, or 30 if the store has never answered.
-        unpack: Read compressed files and Parquet from uncompressed copies in the cache folder, which mix well.
+            LightningCLI copies its config to the log folder, so with it, put credentials in environment variables.
+        remote_cache: For URLs: how much of what is downloaded to keep in the cache folder, such as "20GB". None keeps
+            nothing. All sources and processes that use the folder share that space, so give them the same limit.
+        retry_for: For URLs: for how many seconds to retry a request while the server is down or throttling. None means
+            600, or 30 if it has never answered. Keep it below the process group's timeout.
+        unpack: Whether to read compressed files and Parquet from uncompressed copies in the cache folder. Copies
+            shuffle better, but take as much disk as the uncompressed data. Changing this option changes the order, so
+            an earlier checkpoint's position in the data is refused.
+
+    Example:
+        >>> class Bytes(FileSource):
+        ...     def scan(self, file):
+        ...         with file.open() as stream:
+        ...             size = len(stream.read())
+        ...         yield Block(records=size, offset=0, size=size)  # a large file needs many blocks
+        ...     def read_blocks(self, file, blocks):
+        ...         with file.open(blocks[0].offset) as stream:
+        ...             yield from (list(stream.read(block.size)) for block in blocks)
+        >>> _ = Path("data.raw").write_bytes(bytes([7, 8, 9]))
+        >>> list(ShardedDataModule(Bytes("data.raw"), shuffle=False).loader("train"))
+        [tensor([7, 8, 9])]
     """
 
     suffixes: ClassVar[tuple[str, ...]] = ()
-    """The extensions to take from a folder, compression aside. Empty means all."""
+    """The extensions to take from a folder, such as ".csv", which also takes ".csv.gz". Empty means all."""
     releases_gil: ClassVar[bool] = False
     """True if this class's own `read_blocks` spends its time in native code, and can run in several threads at once."""
     _index_key = IndexKey("lightning_shards.sources.files", ("max_record_bytes",))
@@ -108,21 +129,41 @@ class FileSource(PathSource):
 
     @abstractmethod
     def scan(self, file: DataFile) -> Iterable[Block]:
-        """Goes through one file and yields its blocks in order. About 128 KB each mixes well."""
+        """Goes through one file and yields a `Block` for each run of records, in order. The result is cached.
+
+        Blocks of about 128 KB shuffle well.
+
+        Args:
+            file: The file. Put anything else that `read_blocks` needs, such as a header, in `file.notes`.
+        """
 
     @abstractmethod
     def read_blocks(self, file: DataFile, blocks: Sequence[Block]) -> Iterator[RawBlock]:
-        """Yields each of these consecutive blocks: a list of raw records, an array, a dict of columns or a table.
+        """Yields the raw records of each block, as a list, an array, a dict of columns or a pyarrow table.
 
-        The caller may stop early.
+        Arrays and tables are the fastest. Do not write to one after you yield it. The caller may stop early.
+
+        Args:
+            file: The file, with the `notes` that `scan` left.
+            blocks: Consecutive blocks from `scan`. In a compressed file, neighbours may have been merged into one.
         """
 
     def locate_in(self, file: DataFile, block: Block, row: int) -> str:
-        """Names a record within its file, such as "line 7"."""
+        """Says where a record is within its file, such as "line 7", for errors and `ShardedDataModule.locate`.
+
+        Args:
+            file: The record's file.
+            block: The record's block.
+            row: The record's position in that block, from 0.
+        """
         return f"record {row + 1} of the block at byte {block.offset}"
 
     def scan_options(self) -> dict[str, Any]:
-        """What `scan` depends on besides the file. When it changes, files are indexed again."""
+        """Returns the settings that `scan` depends on. When they change, the files are scanned again.
+
+        The default is the source's public attributes that are numbers, strings, bytes, None, or lists or tuples of
+        those. If `scan` depends on anything else, such as a dict, override this method to add it.
+        """
         return keyed_options(self)
 
     def index(self, cache_dir: Path) -> Index:

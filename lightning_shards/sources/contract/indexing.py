@@ -27,20 +27,34 @@ _LFS_POINTER = b"version https://git-lfs.github.com/spec/"
 
 
 class Block(NamedTuple):
-    """Some consecutive records of one file. `read_blocks` gets back what `scan` gave.
+    """A run of consecutive records in one file. `FileSource.scan` yields blocks, and `read_blocks` gets them back.
 
-    In a compressed file, neighbours may come back merged into one block that spans their bytes.
+    In a compressed file, neighbouring blocks may come back merged into one that spans their bytes. So in `read_blocks`,
+    go by each block's fields, and do not assume the size that `scan` chose.
+
+    Args:
+        records: The number of records in the block.
+        offset: Where the block starts, in the bytes that `DataFile.open` gives. If the file is not compressed, it may
+            be any number that your `read_blocks` understands, such as that of a row group.
+        size: The block's size in bytes once read, which is what `shuffle_buffer` counts.
+        line: A number for your own use, such as the block's first line or row, for `locate_in`.
+        joined: True if the block is cheap to read only directly after the one before it. You need not set it for a
+            compressed file.
+
+    Example:
+        >>> rows = np.zeros((250, 4), np.float32)  # 16 bytes each
+        >>> for first in range(0, len(rows), 200):
+        ...     some = rows[first : first + 200]
+        ...     print(Block(records=len(some), offset=16 * first, size=some.nbytes, line=first))
+        Block(records=200, offset=0, size=3200, line=0, joined=False)
+        Block(records=50, offset=3200, size=800, line=200, joined=False)
     """
 
     records: int
     offset: int
-    """Where the block starts in the stream that `DataFile.open` gives."""
     size: int
-    """Its length in bytes. `shuffle_buffer` counts these."""
     line: int = 0
-    """The number of its first line or row, for error messages."""
     joined: bool = False
-    """True if it is cheap to read only just after the block before it. Compression is seen to for you."""
 
 
 Scan = Callable[[DataFile], Iterable[Block]]

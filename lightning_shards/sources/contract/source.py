@@ -20,33 +20,46 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 @dataclass(frozen=True)
 class Index:
-    """What a source holds: records, in blocks that are read whole. Records are numbered through the blocks.
+    """What `Source.index` returns: how many records a source has, in blocks that are each read whole.
 
-    It must be the same in every process, and it is pickled into workers.
+    Record ids count through the blocks in order. The index must be the same in every process, and must pickle.
+
+    Args:
+        counts: The number of records in each block. No block may be empty.
+        sizes: The bytes that each block takes in memory once read, which is what `shuffle_buffer` counts.
+        joined: For each block, True if it is cheap to read only directly after the block before it.
+        fingerprint: Named values that change when the data changes, but not when it is moved. A resume compares them.
+        buffer_records: For a source without `sizes`: how many records are shuffled together.
+        random_access: True if `decode` can fetch a record from its id alone. `decode` then gets ids, `read` is never
+            called, and all records are shuffled together.
+        concurrency: For slow storage. Above 1, that many `read` calls run at once in threads, ahead of training.
+        details: Anything that your `read` and `locate` need.
+        advice: A sentence on why blocks are `joined`, and how to avoid it. `plan` shows it if reading is costly.
+        open_ended: True if the length is unknown. `counts` is then empty, and `read` starts at block 0 and yields until
+            the data ends.
+        releases_gil: True if `read` spends its time in native code, and is safe to call from several threads at once.
+
+    Example:
+        >>> class Squares(Source):
+        ...     def index(self, cache_dir):
+        ...         return Index(counts=[4], random_access=True)
+        ...     def decode(self, raw):
+        ...         return raw**2
+        >>> list(ShardedDataModule(Squares(), shuffle=False).loader("train"))
+        [tensor([0, 1, 4, 9])]
     """
 
     counts: Sequence[int] | Ints
-    """The number of records in each block. None may be 0."""
     sizes: Sequence[int] | Ints | None = None
-    """The bytes that each block takes in memory once read. Without them, `buffer_records` bounds memory."""
     joined: Sequence[bool] | NDArray[np.bool_] | None = None
-    """True for a block that is cheap to read only just after the one before it."""
     fingerprint: Mapping[str, int | str] = field(default_factory=dict)
-    """Facts that change with the data but not with its location. A resume compares them, by name."""
     buffer_records: int = 10_000
-    """For a source without `sizes`: how many records one reader mixes at a time."""
     random_access: bool = False
-    """True if a record's number is all that `decode` needs. Then `read` is never called."""
     concurrency: int = 1
-    """Above 1, that many `read` calls run at once in threads, and a window is read ahead."""
     details: Any = None
-    """Whatever `read` and `locate` need."""
     advice: str | None = None
-    """Why blocks are `joined`, and the cure. `plan` shows it where they make reading costly."""
     open_ended: bool = False
-    """True if the length is unknown. Then `counts` is empty, and `read` starts at 0 and yields until the data ends."""
     releases_gil: bool = False
-    """True if `read` spends its time in native code, and can run in several threads at once."""
 
 
 class Decoding(NamedTuple):
@@ -63,18 +76,24 @@ _DECODINGS: dict[Any, Decoding] = {}
 def decoder(
     *, bulk: Callable[[Any, Sequence[Any]], Any] | None = None, random: bool = True
 ) -> Callable[[_Function], _Function]:
-    """Decorates a source's `decode`, to make it faster. A subclass that overrides `decode` starts afresh.
+    r"""Decorates the `decode` method of your own source, to make decoding faster.
+
+    It applies only to the method that it decorates. A subclass that overrides `decode` must use it again.
 
     Args:
-        bulk: Called as `bulk(source, raws)` in place of `decode` for each record. It returns the records as a list,
-            an array, a dict of columns or a pyarrow table. After an error it is called for each record alone.
-        random: False promises that decoding draws no random numbers, so the generators are not seeded for it.
+        bulk: A function that decodes many raw records at once. It is called as `bulk(source, raws)` in place of
+            `decode`, and must give the same records, as a list, an array, a dict of columns or a pyarrow table. After
+            an error, it is called on each record alone, to find the bad one.
+        random: False promises that decoding draws no random numbers, which saves seeding the generators at each step.
 
     Example:
-        class Numbers(TextLines):
-            @decoder(bulk=lambda source, raws: np.array(raws, np.float32), random=False)
-            def decode(self, raw):
-                return np.float32(raw)
+        >>> class Numbers(TextLines):
+        ...     @decoder(bulk=lambda source, raws: np.array(raws, np.float32), random=False)
+        ...     def decode(self, raw):
+        ...         return np.float32(raw)
+        >>> _ = Path("numbers.txt").write_text("1.5\n2.5\n")
+        >>> list(ShardedDataModule(Numbers("numbers.txt"), shuffle=False).loader("train"))
+        [tensor([1.5000, 2.5000])]
     """
 
     def note(decode: _Function) -> _Function:
@@ -89,27 +108,63 @@ def decoding_of(source: "Source") -> Decoding:
 
 
 class Source(KeepsArguments, ABC):
-    """Where records come from. For a file format, subclass `FileSource`, which is less work.
+    """The base class of all sources. Subclass it for data that is not in files, and `FileSource` for a file format.
 
-    The constructor should only keep its arguments: a source is built on every rank, and pickled.
+    Define `index`, which counts the records in blocks, and `read`, which reads any of those blocks. Sharding, shuffling
+    and resume then work. The constructor should only store its arguments, because a source is built on every rank and
+    pickled for the workers. Test yours with `lightning_shards.testing.check`.
+
+    Example:
+        >>> class Pages(Source):
+        ...     def index(self, cache_dir):
+        ...         return Index(counts=[2, 2])
+        ...     def read(self, index, start, stop):
+        ...         for page in range(start, stop):
+        ...             yield [f"page {page}, top", f"page {page}, bottom"]
+        >>> list(ShardedDataModule(Pages(), shuffle=False).loader("train"))
+        [['page 0, top', 'page 0, bottom', 'page 1, top', 'page 1, bottom']]
     """
 
     @abstractmethod
     def index(self, cache_dir: Path) -> Index:
-        """Counts the records. One process per node calls this first, then all do: cache what is slow."""
+        """Counts the records, and returns an `Index` of their blocks.
+
+        One process on each machine calls it first, and then every rank does. So cache whatever is slow.
+
+        Args:
+            cache_dir: The folder in which to cache.
+        """
 
     def read(self, index: Index, start: int, stop: int) -> Iterator[RawBlock]:
-        """Yields each block from `start` up to `stop`: a list of raw records, an array, a dict of columns or a table.
+        """Yields the raw records of each block, as a list, an array, a dict of columns or a pyarrow table.
 
-        The caller may stop early. Leave costly work per record to `decode`: some of these records are other readers'.
+        A block must give the same records whatever was read before it. The caller may stop early. Leave costly work on
+        single records to `decode`, since some of these records belong to other workers.
+
+        Args:
+            index: What `index` returned.
+            start: The number of the first block to yield.
+            stop: The number of the block to stop before.
         """
         raise NotImplementedError(f"{type(self).__name__} must define read(), or set Index.random_access.")
 
     @decoder(bulk=lambda source, raws: raws, random=False)
     def decode(self, raw: Any) -> Any:
-        """Turns a raw record into a record, on the one reader that owns it. Raises if it is bad."""
+        """Turns a raw record into the record that the hooks get. By default, nothing changes.
+
+        It runs only in the worker that uses the record. If it raises, the record is bad, and `on_error` applies.
+
+        Args:
+            raw: One item or row of a block. With `Index.random_access`, the record's id.
+        """
         return raw
 
     def locate(self, index: Index, block: int, row: int) -> str:
-        """Names a record for an error message, such as "data.jsonl, line 7"."""
+        """Says where a record is stored, such as "data.jsonl, line 7", for errors and `ShardedDataModule.locate`.
+
+        Args:
+            index: What `index` returned.
+            block: The number of the record's block.
+            row: The record's position in that block, from 0.
+        """
         return f"{type(self).__name__}, record {int(np.sum(index.counts[:block])) + row}"
