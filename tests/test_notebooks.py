@@ -1,6 +1,11 @@
-"""The notebooks assert their own claims, so running them is the test."""
+"""The notebooks assert their own claims, so running them is the test.
+
+To store new outputs in them: python tests/test_notebooks.py [notebook ...]
+"""
 
 import re
+import sys
+import tempfile
 from pathlib import Path
 
 import nbformat
@@ -32,7 +37,7 @@ def assert_shows_a_picture_and_a_plan(notebook):
 
 
 def test_the_notebooks_are_numbered_without_gaps():
-    assert [path.name[0] for path in NOTEBOOKS] == ["1", "2", "3", "4"]
+    assert [path.name[0] for path in NOTEBOOKS] == ["1", "2", "3", "4", "5"]
 
 
 @each_notebook
@@ -59,8 +64,25 @@ def test_a_notebook_reads_well_without_running(path):
     assert [cell.execution_count for cell in cells] == list(range(1, len(cells) + 1))
     assert not [output for cell in cells for output in cell.outputs if output.output_type == "error"]
     assert_shows_a_picture_and_a_plan(notebook)
-    text = "\n".join([printed(notebook), *shown(notebook, "text/plain")])
+    tables = [re.sub("<[^>]*>", " ", html) for html in shown(notebook, "text/html")]
+    text = "\n".join([printed(notebook), *shown(notebook, "text/plain"), *tables])
     assert not re.findall(r"(?<!\w)/[\w.]+/\S*|\w*Warning\b", text)
-    for cell in notebook.cells:
-        for link in re.findall(r"\]\(([^)]+\.(?:ipynb|md))\)", cell.source):
-            assert (path.parent / link).exists()
+
+
+@each_notebook
+def test_a_notebook_links_to_files_that_exist(path):
+    prose = "\n".join(cell.source for cell in nbformat.read(path, as_version=4).cells if cell.cell_type == "markdown")
+    assert not [link for link in re.findall(r"\]\(([^)]+)\)", prose) if not (path.parent / link).exists()]
+
+
+def store_outputs(path):
+    """Plans and messages name files by absolute path, so the notebook's temporary folder is stored as "data"."""
+    notebook = nbformat.read(path, as_version=4)
+    NotebookClient(notebook, timeout=SECONDS_PER_CELL, record_timing=False).execute()
+    scratch = re.escape(tempfile.gettempdir()) + r"/tmp\w{8}(?=/)"
+    path.write_text(re.sub(scratch, "data", nbformat.writes(notebook)) + "\n", encoding="utf-8")
+
+
+if __name__ == "__main__":
+    for path in sys.argv[1:] or NOTEBOOKS:
+        store_outputs(Path(path))
