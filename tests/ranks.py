@@ -7,6 +7,7 @@ import os
 import pickle
 import signal
 import socket
+import subprocess
 import tempfile
 import time
 import traceback
@@ -88,6 +89,21 @@ def _be_rank(rank, world_size, port, function, result):
     except BaseException:
         outcome = Failed(traceback.format_exc())
     result.write_bytes(pickle.dumps(outcome))
+
+
+def run_command(*command):
+    """What a program prints, which may start ranks of its own. A hang is a failure."""
+    environment = {**os.environ, "MASTER_PORT": str(free_port()), "GLOO_SOCKET_IFNAME": "lo"}
+    environment |= {"PET_MASTER_PORT": environment["MASTER_PORT"]}  # For torchrun.
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    with subprocess.Popen(list(map(str, command)), env=environment, start_new_session=True, **pipes) as process:
+        try:
+            output, _ = process.communicate(timeout=150)
+        except subprocess.TimeoutExpired:
+            os.killpg(process.pid, signal.SIGKILL)
+            raise
+    assert process.returncode == 0, output
+    return output
 
 
 def make_trainer(**options):

@@ -5,8 +5,6 @@ import json
 import os
 import re
 import runpy
-import signal
-import subprocess
 import sys
 from pathlib import Path
 
@@ -15,29 +13,15 @@ import pytest
 import torch
 from lightning.pytorch import cli  # noqa: F401  (Imported once here, not in every rank.)
 
-from tests.ranks import free_port, on_ranks, write_records
+from tests.ranks import on_ranks, run_command, write_records
 
 ROOT = Path(__file__).parent.parent
 EXAMPLES = ROOT / "examples"
 TRAINED = ["byte_model", "translate"]
 
 
-def python(*arguments, cwd=ROOT):
-    environment = {**os.environ, "MASTER_PORT": str(free_port()), "GLOO_SOCKET_IFNAME": "lo"}
-    command = [sys.executable, *map(str, arguments)]
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-    with subprocess.Popen(command, cwd=cwd, env=environment, start_new_session=True, **pipes) as process:
-        try:
-            output, _ = process.communicate(timeout=150)
-        except subprocess.TimeoutExpired:
-            os.killpg(process.pid, signal.SIGKILL)
-            raise
-    assert process.returncode == 0, output
-    return output
-
-
 def test_the_demo_learns_and_loses_no_record(tmp_path):
-    output = python("examples/demo.py", write_records(tmp_path / "a.jsonl", 1001))
+    output = run_command(sys.executable, EXAMPLES / "demo.py", write_records(tmp_path / "a.jsonl", 1001))
     losses = re.findall(r"loss (\S+), steps per rank \[8, 8\], records seen 1,001, missing 0, repeated 0", output)
     assert len(losses) == 3 and float(losses[2]) < float(losses[1]) < float(losses[0])
 

@@ -1,4 +1,4 @@
-"""A position in the data as plain values, for checkpoints. docs/resume.md describes the format."""
+"""A position in the data as plain values, for checkpoints. docs/internals/stored-formats.md has the format."""
 
 import copy
 from collections.abc import Mapping

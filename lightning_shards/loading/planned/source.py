@@ -96,5 +96,5 @@ def explain_reading(source: IndexedSource, plan: Plan, topology: Topology) -> tu
 _CANNOT_SEEK = (
     "Some of the data cannot be entered in the middle, so readers skip through it. "
     "unpack=True on the source cures that. More files would split cheaply too, and for compressed ones gzip, or "
-    "zstd in several frames (see docs/indexes.md)"
+    "zstd in several frames (see docs/reference/indexes.md)"
 )

@@ -1,0 +1,16 @@
+"""The manual's pages and their code blocks."""
+
+import re
+from pathlib import Path
+
+ROOT = Path(__file__).parent.parent.parent
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", ROOT / "examples/README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+
+
+def blocks(page):
+    """Each block's label, such as `python` or `py fragment`, and its code."""
+    return re.findall(r"^ *```(.*?)\n(.*?)^ *```$", (ROOT / page).read_text(), re.DOTALL | re.MULTILINE)
+
+
+def script(page):
+    return "\n\n".join(code for label, code in blocks(page) if label == "python")

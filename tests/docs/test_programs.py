@@ -1,0 +1,159 @@
+"""The manual's programs run as they stand, from an empty folder."""
+
+import contextlib
+import csv
+import io
+import json
+import math
+import os
+import re
+import runpy
+import shlex
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from lightning.pytorch import cli  # noqa: F401  (Imported once here, not in every rank.)
+
+from tests.docs.manual import ROOT, blocks, script
+from tests.ranks import on_ranks, run_command
+
+SCRIPTS = ["README.md", "docs/getting-started.md", "docs/reference/writing-a-source.md"]
+JOBS = ["pretraining", "finetuning", "tables", "images", "audio-video", "clusters"]
+GUIDES = [f"docs/guides/{job}.md" for job in JOBS]
+
+
+@pytest.fixture(autouse=True)
+def empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    monkeypatch.setenv("TOKENIZERS_PARALLELISM", "false")
+
+
+def in_shell(line):
+    program, *arguments = shlex.split(line)
+    return run_command(Path(sys.executable).with_name(program), *arguments)
+
+
+def forked(line):
+    """The same on forked ranks, which spares each one the imports."""
+    program, *arguments = shlex.split(line)
+    if program == "torchrun":
+        return in_shell(line)
+    folder = os.getcwd()
+    texts = [Path(name).read_text() for name in arguments if name.endswith((".py", ".yaml"))]
+    is_alone = program != "python" or "--trainer.devices 1" in line or not re.search("devices(=|: )2", "".join(texts))
+
+    def be_rank():
+        os.chdir(folder)
+        sys.path.insert(0, folder)
+        with contextlib.redirect_stdout(io.StringIO()) as output:
+            if program == "python":
+                sys.argv = arguments
+                runpy.run_path(arguments[0], run_name="__main__")
+            else:
+                from lightning_shards.cli import main
+
+                assert main(arguments) == 0
+        return output.getvalue()
+
+    return on_ranks(1 if is_alone else 2, be_rank)[0]
+
+
+@pytest.fixture(params=[forked, pytest.param(in_shell, marks=pytest.mark.long)])
+def follow(request):
+    """Saves a guide's files and runs its commands, in order. Gives what each command printed."""
+
+    def follow(job):
+        outputs = []
+        for label, code in blocks(f"docs/guides/{job}.md"):
+            if label in ("python", "yaml"):
+                Path(re.match(r"# (\w+\.\w+)", code)[1]).write_text(code)
+            elif label == "sh":
+                outputs += map(request.param, code.splitlines())
+        return outputs
+
+    return follow
+
+
+def logged(name):
+    """The last value in each run's log."""
+    runs = [list(csv.DictReader(path.read_text().splitlines())) for path in sorted(Path().glob("*_logs/*/metrics.csv"))]
+    return [[float(row[name]) for row in rows if row[name]][-1] for rows in runs if rows and name in rows[0]]
+
+
+def save_stand_in(name):
+    """A tokenizer of words and a tiny GPT-2, in a folder that has the name of the model on the Hub."""
+    from tokenizers import Tokenizer, models, pre_tokenizers
+    from transformers import GPT2Config, GPT2LMHeadModel, PreTrainedTokenizerFast
+
+    words = ["<end>", *sorted({word for page in GUIDES[:2] for word in re.findall(r"\w+", blocks(page)[0][1])})]
+    splitter = Tokenizer(models.WordLevel({word: number for number, word in enumerate(words)}, "<end>"))
+    splitter.pre_tokenizer = pre_tokenizers.Whitespace()
+    PreTrainedTokenizerFast(tokenizer_object=splitter, eos_token="<end>").save_pretrained(name)
+    sizes = {"vocab_size": len(words), "n_positions": 64, "n_layer": 1, "n_embd": 8, "n_head": 1}
+    GPT2LMHeadModel(GPT2Config(**sizes, bos_token_id=0, eos_token_id=0)).save_pretrained(name)
+
+
+def test_the_readme_trains_and_resumes():
+    runpy.run_path(str(ROOT / "examples/make_data.py"), run_name="__main__")
+    Path("train.py").write_text(script("README.md").replace("max_epochs=3", "max_epochs=1"))
+    forked("python train.py")
+    assert torch.load("checkpoints/last.ckpt")["global_step"] == 15
+    Path("train.py").write_text(script("README.md"))
+    forked("python train.py")
+    assert torch.load("checkpoints/last.ckpt")["global_step"] == 45
+    assert len(Path("lightning_logs/version_1/metrics.csv").read_text().splitlines()) == 1 + 2
+    assert logged("val_loss")[1] < logged("val_loss")[0]
+
+
+def test_getting_started_prints_what_it_says():
+    Path("start.py").write_text(script("docs/getting-started.md"))
+    output = in_shell("python start.py")
+    assert re.search(r"steps\D+29\b", output)
+    for line in ["320 records so far", "900 records in all, 900 different", "accuracy 100%"]:
+        assert line in output
+
+
+def test_a_source_written_from_the_page_passes_its_check():
+    Path("points.py").write_text(script("docs/reference/writing-a-source.md"))
+    assert runpy.run_path("points.py")["Points"].suffixes == (".points",)
+
+
+def test_pretraining(follow):
+    save_stand_in("openai-community/gpt2")
+    *_, stats = follow("pretraining")
+    by_class, from_yaml = logged("val_loss")
+    assert max(by_class, from_yaml) < 0.8 * math.log(50257)
+    assert "web" in stats and "books" in stats
+
+
+def test_finetuning(follow):
+    save_stand_in("distilbert/distilgpt2")
+    follow("finetuning")
+    assert len(logged("val_loss")) == 2
+    rows = list(map(json.loads, Path("answers.jsonl").read_text().splitlines()))
+    assert [row["record_id"] for row in rows] == list(range(7)) and all("answer" in row for row in rows)
+
+
+@pytest.mark.parametrize("job", ["tables", "images"])
+def test_a_classifier_learns(follow, job):
+    follow(job)
+    by_class, from_yaml = logged("accuracy")
+    assert min(by_class, from_yaml) > 0.9
+
+
+def test_audio_and_video(follow):
+    follow("audio-video")
+    checkpoints = [torch.load(path) for path in sorted(Path().glob("lightning_logs/*/checkpoints/*"))]
+    assert [(one["epoch"], "Speech" in one) for one in checkpoints] == [(1, True), (1, False)] * 2
+    assert [one["global_step"] for one in checkpoints[1::2]] == [12, 12]
+
+
+def test_a_job_goes_on_with_fewer_ranks_to_the_same_weights(follow):
+    ends = [re.findall(r"step \d+: y = .*", output) for output in follow("clusters")]
+    Path("checkpoints").rename("earlier")
+    unbroken = re.findall(r"step 50: y = .*", forked("python job.py points 50"))
+    assert len(unbroken) == 1 and ends[2] == ends[4] == unbroken
+    assert ends[1] == ends[3] and ends[1][0].startswith("step 20")
