@@ -97,9 +97,9 @@ def verdict(ranks: Sequence[RankReport], setup: Setup) -> str:
     if total := sum(worst.stages.values()):
         lines.append(f"Loading time goes to: {', '.join(_share_of(stage, worst, total) for stage in _STAGES)}.")
     if share >= _NOTABLE and worst.slowest and worst.stages.get("transform", 0) >= _NOTABLE * total:
-        lines.append(
-            f"The slowest records: {'; '.join(f'{at} ({took * 1000:,.0f} ms)' for at, took, _ in worst.slowest)}."
-        )
+        least = _NOTABLE * max(took for _, took, _ in worst.slowest)
+        records = [f"{at} ({took * 1000:,.0f} ms)" for at, took, _ in worst.slowest if took >= least]
+        lines.append(f"The slowest records: {'; '.join(records)}.")
     if advice := next(_all_advice(ranks, worst, setup), None):
         lines += [f"Cause: {advice.cause}.", f"Cure: {advice.cure}."]
     return "\n".join([*lines, *_memory(ranks)])

@@ -52,10 +52,12 @@ def continued(spec: Spec, state: Mapping[str, Any], position: PassPosition) -> t
     version = _next_version(spec, history, position, arrived)
     arrivals = {name: tuple(arrival_of(one.source) for one in some) for name, some in arrived.items()}
     position, lost = _without_pieces_of_others(position, history, version, spec.options.drop_last)
+    by_tokens = isinstance(data.source, Mix) and data.source.by == "tokens"
+    unit = "The weights are shares of tokens, and a part's share of records need not follow its weight. " * by_tokens
     _tell(
         spec,
         list(_changes(history, version, arrived)),
-        "Each part goes on from its place." + _of_length(spec, history) + lost,
+        unit + "Each part goes on from its place." + _of_length(spec, history) + lost,
     )
     return spec.with_history(History((*history.versions, version), history.arrivals | arrivals)), position
 

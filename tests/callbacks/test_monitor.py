@@ -58,6 +58,12 @@ def test_a_calm_run_gets_no_advice_but_on_uneven_memory():
         assert text in verdict([RankReport(**CALM), RankReport(**CALM | {memory: 2 << 30})], Setup(**SETUP))
 
 
+def test_records_that_are_far_quicker_than_the_slowest_are_not_named():
+    slowest = [("line 1", 0.5, 0.5), ("line 2", 0.2, 0.2), ("line 3", 0.001, 0.001)]
+    rank = RankReport(**CALM | slow("transform", 1) | {"slowest": slowest})
+    assert "The slowest records: line 1 (500 ms); line 2 (200 ms).\n" in verdict([rank], Setup(**SETUP))
+
+
 def test_the_slowest_record_is_named_from_a_worker(tmp_path):
     class Stumbles(ShardedDataModule):
         def transform(self, record, split):

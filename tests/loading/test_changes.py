@@ -290,6 +290,13 @@ def test_a_mix_by_tokens_goes_on_from_the_counts_that_it_had(folders):
     assert len({pair for pair in [*seen_in(first), *rest[: left + 3]] if pair[0] == "large"}) == 600
 
 
+def test_a_change_of_weights_by_tokens_says_that_its_shares_are_of_records(folders):
+    first = play(Named(folders.mix({"large": 1, "tiny": 1}, by="tokens")), (1, 0), steps=2)
+    data = Named(folders.mix({"large": 3, "tiny": 1}, by="tokens"), on_change="continue")
+    with pytest.warns(UserWarning, match="of the records. The weights are shares of tokens"):
+        play(data, (1, 0), state=first.state, steps=1)
+
+
 def test_the_option_is_named_checked_and_leaves_a_subclass_alone(folders):
     data = Named(folders.root / "large")
     state = play(data, (1, 0), steps=1).state
