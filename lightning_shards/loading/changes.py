@@ -52,7 +52,7 @@ def continued(spec: Spec, state: Mapping[str, Any], position: PassPosition) -> t
     version = _next_version(spec, history, position, arrived)
     arrivals = {name: tuple(arrival_of(one.source) for one in some) for name, some in arrived.items()}
     position, lost = _without_pieces_of_others(position, history, version, spec.options.drop_last)
-    by_tokens = isinstance(data.source, Mix) and data.source.by == "tokens"
+    by_tokens = is_mix and data.index.details.by_tokens
     unit = "The weights are shares of tokens, and a part's share of records need not follow its weight. " * by_tokens
     _tell(
         spec,
