@@ -31,18 +31,15 @@ test-all: lint
 demo: setup
 	$(BIN)/python examples/demo.py $(FILES)
 
-# make bench ARGS="--loaders ours --workloads jsonl" measures a part. ARGS=--help lists the options.
-bench: .venv-bench/.ready
-	.venv-bench/bin/python -m benchmarks.peers $(ARGS)
-
-# The table, text, token and JSONL jobs, each beside a tuned loop. It downloads GPT-2's tokenizer.
-bench-jobs: .venv-bench/.ready
+# make bench ARGS="--jobs table --loaders ours loop" measures a part. ARGS=--help lists the options.
+# It downloads GPT-2's tokenizer.
+bench bench-jobs: .venv-bench/.ready
 	.venv-bench/bin/python -m benchmarks.jobs $(ARGS)
 
 # torch comes first, so that nothing else chooses a build of it.
-.venv-bench/.ready: pyproject.toml $(wildcard benchmarks/peers/requirements*.txt)
+.venv-bench/.ready: pyproject.toml $(wildcard benchmarks/jobs/requirements*.txt)
 	test -x .venv-bench/bin/python || $(PYTHON) -m venv .venv-bench
 	.venv-bench/bin/pip install --quiet torch==2.13.0
-	.venv-bench/bin/pip install --quiet -r benchmarks/peers/requirements.txt
-	.venv-bench/bin/pip install --quiet --no-deps -r benchmarks/peers/requirements-no-deps.txt
+	.venv-bench/bin/pip install --quiet -r benchmarks/jobs/requirements.txt
+	.venv-bench/bin/pip install --quiet --no-deps -r benchmarks/jobs/requirements-no-deps.txt
 	touch $@

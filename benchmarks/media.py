@@ -1,23 +1,23 @@
 """Images, video and a slow collate, each beside what people would otherwise use. Figures are medians within one run.
 
-The row for SPDL needs `pip install spdl`.
+The images are those of `make bench`, which has the other peers. Here they are also read over HTTP.
 """
 
 import argparse
-import io
+import itertools
 import runpy
 import tempfile
 import time
-from importlib.util import find_spec
 from pathlib import Path
 from statistics import median
 
 import numpy as np
 import torch
 from data import MB, in_new_process, memory, print_header, print_row
-from PIL import Image
+from jobs import images as jpegs
+from jobs.loaders import PROCESSES, THREADS
 from quick_server import quickly_served
-from torch.utils.data import DataLoader, default_collate
+from torch.utils.data import DataLoader
 
 from lightning_shards import Files, FromDataset, JsonLines, ShardedDataModule, TokenBudget
 
@@ -25,74 +25,19 @@ EXAMPLES = Path(__file__).parents[1] / "examples"
 BATCH, WORKERS = 32, 2
 
 
-def write_jpegs(folder, count):
-    """Of 500 x 375 and about 50 KB, with detail at several scales as photographs have."""
-    draw = np.random.default_rng(0)
-    for number in range(count):
-        layers = (Image.fromarray(draw.integers(0, 256, (3 * n, 4 * n, 3), np.uint8)) for n in (2, 10, 50))
-        pixels = sum(w * np.array(one.resize((500, 375))) for w, one in zip((0.6, 0.25, 0.15), layers, strict=True))
-        (folder / f"{number % 10}").mkdir(parents=True, exist_ok=True)
-        Image.fromarray(pixels.astype(np.uint8)).save(folder / f"{number % 10}" / f"{number}.jpg", quality=90)
-
-
-def decode(data):
-    image = Image.open(io.BytesIO(data))
-    image.draft("RGB", (224, 224))
-    return np.array(image.convert("RGB").resize((224, 224), Image.Resampling.BILINEAR))
-
-
-class Images(ShardedDataModule):
-    def transform(self, record, split):
-        return decode(record["bytes"]), record["label"]
-
-
-class ImageFolder:
-    def __init__(self, folder):
-        self.paths = sorted(folder.glob("*/*.jpg"))
-
-    def __len__(self):
-        return len(self.paths)
-
-    def __getitem__(self, number):
-        return decode(self.paths[number].read_bytes()), int(self.paths[number].parent.name)
-
-
-class Spdl:
-    def __init__(self, dataset):
-        self.dataset = dataset
-
-    def __iter__(self):
-        from spdl.pipeline import PipelineBuilder
-
-        builder = PipelineBuilder().add_source(np.random.permutation(len(self.dataset)).tolist())
-        builder = builder.pipe(self.dataset.__getitem__, concurrency=WORKERS).aggregate(BATCH).pipe(default_collate)
-        with (pipeline := builder.add_sink(2 * WORKERS).build(num_threads=WORKERS + 1)).auto_stop():
-            yield from pipeline
-
-
 def images(folder, options):
-    in_new_process(write_jpegs, folder / "images", options.images)
+    in_new_process(jpegs.make, folder / "images", options.images)
     with quickly_served(folder / "images", 0.03) as url:
-
-        def ours(paths, worker_type):
-            files, cache = Files(paths, label="folder"), folder / "cache"
-            data = Images(files, batch_size=BATCH, num_workers=WORKERS, worker_type=worker_type, cache_dir=cache)
-            return data.loader("train")
-
-        dataset = ImageFolder(folder / "images")
         loaders = {
-            "DataLoader": lambda: DataLoader(
-                dataset, BATCH, shuffle=True, num_workers=WORKERS, persistent_workers=True
-            ),
-            "Ours, threads": lambda: ours(folder / "images", "thread"),
-            "Ours, processes": lambda: ours(folder / "images", "process"),
-            **({"SPDL": lambda: Spdl(dataset)} if find_spec("spdl") else {}),
-            "Ours, threads, over HTTP": lambda: ours(url, "thread"),
-            "Ours, processes, over HTTP": lambda: ours(url, "process"),
+            "DataLoader": (jpegs.dataloader, folder / "images", PROCESSES),
+            "Ours, threads": (jpegs.ours, folder / "images", THREADS),
+            "Ours, processes": (jpegs.ours, folder / "images", PROCESSES),
+            "Ours, threads, over HTTP": (jpegs.ours, url, THREADS),
+            "Ours, processes, over HTTP": (jpegs.ours, url, PROCESSES),
         }
-        images.loaders = loaders
         rounds = [
-            {name: in_new_process(rate_of, name, options.images) for name in loaders} for _ in range(options.rounds)
+            {name: in_new_process(rate_of, *its, folder / "cache", options.images) for name, its in loaders.items()}
+            for _ in range(options.rounds)
         ]
     print_header("Loader", "Images a second", "Against the DataLoader", "Against the same from a disk")
     for name in loaders:
@@ -103,11 +48,11 @@ def images(folder, options):
         print_row(name, f"{median(its[name] for its in rounds):,.0f}", *(f"{ratio:.2f}" for ratio in ratios))
 
 
-def rate_of(name, count):
+def rate_of(epochs_of, paths, workers, cache, count):
     """Over two epochs, after one that starts the workers."""
-    loader, seconds = images.loaders[name](), []
+    seconds = []
     torch.set_num_threads(1)
-    for _ in range(3):
+    for loader in itertools.islice(epochs_of(paths, cache, workers), 3):
         began = time.perf_counter()
         assert sum(len(batch[1]) for batch in loader) == count
         seconds.append(time.perf_counter() - began)

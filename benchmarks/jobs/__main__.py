@@ -1,199 +1,182 @@
-"""Times the table, text, token and JSONL jobs, and prints the rates and their ratios.
+"""Times four jobs beside a tuned loop and the peers, and checks what each loader delivered.
 
-The loaders take turns, round after round, and each measurement has its own process. Every epoch is checked.
+A run with the default jobs, loaders and seconds, and 3 rounds or more, writes docs/speed.md and docs/speed.png.
+Any other run writes only under build/.
 """
 
 import argparse
 import gc
-import itertools
+import importlib
+import json
 import os
-import re
-import subprocess
+import shutil
 import sys
-import tarfile
 import tempfile
 import time
-from collections import defaultdict
 from functools import partial
-from io import BytesIO
+from inspect import getdoc
 from pathlib import Path
-from statistics import median
 
-ENVIRONMENT = dict(os.environ)  # Before the next imports take the peers offline.
-
-from benchmarks.data import print_header, print_row  # noqa: E402
-from benchmarks.peers import timing  # noqa: E402
-
-from . import jsonl, table, text, tokens  # noqa: E402
+from . import images, report, table, text, tokens
+from .chart import draw_chart
+from .check import check
+from .measure import LONGEST, Failed, Memory, consume, isolated, seconds_of
 
 ROOT = Path(__file__).parents[2]
-RELEASE = "2facf74"
-
-TABLES = {
-    "tuned loop": table.tuned_loop,
-    "plain loop": table.plain_loop,
-    "transform_batch": table.ours,
-    "transform_batch, 2 workers": partial(table.ours, num_workers=2),
-    "own format": table.own_format,
+BUILD = ROOT / "build"
+JOBS = {"text": text, "table": table, "tokens": tokens, "images": images}
+# The table job without the peers: what differs, and the options of its `make`.
+VARIANTS = {
+    "table-own-format": ("the same files", {}),
+    "table-small-groups": ("row groups of 10,000", {"row_group": 10_000}),
+    "table-tenfold": ("ten times the files", {"copies": 10}),
+    "table-small-groups-tenfold": ("row groups of 10,000 and ten times the files", {"row_group": 10_000, "copies": 10}),
 }
-TENFOLD = {"transform_batch": table.ours, "16MB buffer": partial(table.ours, shuffle_buffer="16MB")}
-JSONL = {
-    "recipe": jsonl.recipe,
-    "no hook": jsonl.ours,
-    "release": jsonl.ours,
-    "no hook, 2 workers": partial(jsonl.ours, num_workers=2),
-    "release, 2 workers": partial(jsonl.ours, num_workers=2),
-}
-# For each set of files: its job, and the loaders. Those named "release" run the code of that commit.
-JOBS = {
-    "table": (table, TABLES | {"release, transform": table.per_record}),
-    "table-small-groups": (table, TABLES),
-    "table-tenfold": (table, TENFOLD),
-    "table-small-groups-tenfold": (table, TENFOLD),
-    "text": (
-        text,
-        {
-            "tuned loop": text.tuned_loop,
-            "transform_batch": text.ours,
-            "split packs": partial(text.ours, too_long="split"),
-            "Hugging Face": text.hugging_face,
-            "release, transform": partial(text.ours, in_bulk=False),
-        },
-    ),
-    "tokens": (
-        tokens,
-        {
-            "memmap loop": tokens.memmap_loop,
-            "Tokens": tokens.ours,
-            "Tokens, 2 workers": partial(tokens.ours, num_workers=2),
-            "LitData": tokens.litdata_loader,
-        },
-    ),
-    "jsonl": (jsonl, JSONL),
-    "jsonl-130MB": (jsonl, JSONL),
-}
-RATIOS = [
-    *(
-        ((files, one), (files, other))
-        for files in ("table", "table-small-groups")
-        for one, other in [
-            ("transform_batch", "tuned loop"),
-            ("transform_batch", "plain loop"),
-            ("own format", "transform_batch"),
-        ]
-    ),
-    *(
-        ((f"{files}-tenfold", "transform_batch"), (files, "transform_batch"))
-        for files in ("table", "table-small-groups")
-    ),
-    (("text", "transform_batch"), ("text", "tuned loop")),
-    (("text", "transform_batch"), ("text", "Hugging Face")),
-    (("text", "split packs"), ("text", "tuned loop")),
-    (("tokens", "Tokens"), ("tokens", "memmap loop")),
-    (("tokens", "Tokens"), ("tokens", "LitData")),
-    *(
-        ((files, one), (files, other))
-        for files in ("jsonl", "jsonl-130MB")
-        for one, other in [("no hook", "recipe"), ("no hook", "release"), ("no hook, 2 workers", "release, 2 workers")]
-    ),
-]
+# Imported once, before any clock starts, for all the forked measurements.
+IMPORTS = (
+    "lightning_shards.datamodule datasets litdata polars spdl.pipeline webdataset zephon.pipeline zephon.work "
+    "pyarrow.dataset PIL.JpegImagePlugin"
+)
 
 
-def make(name, root):
-    folder = root / name
-    if folder.exists():
-        return
-    if name.endswith("-tenfold"):
-        make(original := name.removesuffix("-tenfold"), root)
-        return table.repeat(folder, root / original, 10)
-    {
-        "table": lambda: table.make(folder),
-        "table-small-groups": lambda: table.make(folder, row_group=10_000),
-        "text": lambda: text.make(folder, ENVIRONMENT),
-        "tokens": lambda: tokens.make(folder),
-        "jsonl": lambda: jsonl.make(folder, 15),
-        "jsonl-130MB": lambda: jsonl.make(folder, 130),
-    }[name]()
+def parse():
+    names = sorted({name for job in JOBS.values() for name in job.LOADERS} | set(table.OURS_ALONE))
+    parser = argparse.ArgumentParser("make bench", description=__doc__)
+    parser.add_argument("--jobs", nargs="+", choices=[*JOBS, *VARIANTS], default=list(JOBS))
+    parser.add_argument("--loaders", nargs="+", choices=names, default=names)
+    parser.add_argument("--rounds", type=int, default=3, help="after the trial round; 0 reports that one (%(default)s)")
+    parser.add_argument("--seconds", type=float, default=3, help="of batches in each measurement (%(default)s)")
+    parser.add_argument("--folder", type=Path, help="keep the data here, for later runs")
+    parser.add_argument("--reuse", action="store_true", help="take conversions and their times from --folder")
+    parser.add_argument("--report-only", nargs="?", const=BUILD / "speed.json", type=Path, metavar="JSON")
+    options = parser.parse_args()
+    same = all(getattr(options, name) == parser.get_default(name) for name in ("jobs", "loaders", "seconds", "reuse"))
+    options.full = same and options.rounds >= 3
+    return options
 
 
-def megabytes(field):
-    return int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
+def say(*words):
+    print(*words, file=sys.stderr, flush=True)
 
 
-def measure(name, loader, root, seconds):
-    """The rate from one epoch's first batch to a later one's, and the memory that loading added at its peak."""
-    job, loaders = JOBS[name]
-    if loader.startswith("release"):
-        sys.path.insert(0, str(root / "release"))
-    import lightning_shards.datamodule
+class Bench:
+    """One job's files, and the results of its loaders as they go in the JSON."""
 
-    assert loader.startswith("release") == lightning_shards.__file__.startswith(str(root))
-    before = megabytes("VmRSS")
-    batches_of = loaders[loader](root / name, root / "cache")
-    starts, epochs = [], []
-    for epoch in itertools.count():
-        batches = iter(batches_of(epoch))
-        first = next(batches)
-        starts.append(time.perf_counter())
-        skipped = int(epoch > 0 and starts[1] - starts[0] < timing.LONG_EPOCH)
-        if epoch > skipped and starts[-1] - starts[skipped] >= seconds:
-            break
-        epochs.append(list(map(job.summarize, itertools.chain([first], batches))))
-    added = megabytes("VmHWM") - before
-    return sum([job.count(root / name, one) for one in epochs][skipped:]) / (starts[-1] - starts[skipped]), added
+    def __init__(self, name, root, options):
+        self.name, self.options, self.job = name, options, JOBS.get(name, table)
+        variant, self.layout = VARIANTS.get(name, ("", {}))
+        self.folder, self.raw = root / name, root / name / "raw"
+        self.isolated = partial(isolated, BUILD / "bench.log")
+        known = table.OURS_ALONE if variant else self.job.LOADERS
+        self.loaders = [loader for loader in known.values() if loader.name in options.loaders]
+        self.results = {
+            "title": ", ".join(filter(None, [self.job.TITLE, variant])),
+            "about": getdoc(self.job),
+            "unit": self.job.UNIT,
+            "scale": self.job.SCALE,
+            "left_out": {} if variant else self.job.LEFT_OUT,
+            "loaders": {
+                loader.name: {
+                    "title": loader.title,
+                    "about": getdoc(loader.epochs),
+                    "prepares": bool(loader.convert or loader.preloads),
+                    "conversion": 0,
+                    "settings": {str(workers): {"rounds": []} for workers in loader.tries},
+                }
+                for loader in self.loaders
+            },
+        }
+
+    def prepare(self):
+        if not (made := self.folder / "made").exists():
+            seconds = self.isolated(600, seconds_of, partial(self.job.make, **self.layout), emptied(self.raw))
+            made.touch()
+            say(f"{self.name}: made in {seconds:.1f} s")
+        self.results["rows"] = self.isolated(60, self.job.rows_in, self.raw)
+        for loader in (loader for loader in self.loaders if loader.convert):
+            folder, timed = self.folder / loader.name, self.folder / f"{loader.name}.seconds"
+            try:
+                if not (self.options.reuse and timed.exists()):
+                    timed.unlink(missing_ok=True)
+                    timed.write_text(str(self.isolated(600, seconds_of, loader.convert, self.raw, emptied(folder))))
+                self.results["loaders"][loader.name]["conversion"] = seconds = float(timed.read_text())
+                say(f"{self.name}, {loader.name}: converted in {seconds:.1f} s")
+            except Failed as cause:
+                for setting in self.results["loaders"][loader.name]["settings"].values():
+                    setting["failed"] = str(cause)
+                say(f"{self.name}, {loader.name}: conversion failed: {cause}")
+
+    def run_round(self, number):
+        """Round 0 is the trial: it has every setting, and samples the memory. The others have the quicker settings."""
+        for loader in self.loaders:
+            settings = self.results["loaders"][loader.name]["settings"]
+            contenders = report.contenders(settings, number)
+            for workers in (workers for workers in loader.tries if str(workers) in contenders):
+                setting, began = settings[str(workers)], time.monotonic()
+                try:
+                    result = self.measure(loader, workers, None if number else Memory())
+                    setting.update({"rounds": [*setting["rounds"], result]} if number else {"trial": result})
+                    outcome = f"{report.figure(result['rate'] * self.job.SCALE)} {self.job.UNIT}"
+                except Failed as cause:
+                    setting["failed"], outcome = str(cause), f"failed: {cause}"
+                took = time.monotonic() - began
+                say(f"round {number}: {self.name}, {loader.name}, workers {workers}: {outcome} ({took:.1f} s)")
+
+    def measure(self, loader, workers, memory):
+        folder = self.folder / loader.name if loader.convert else self.raw
+        cache, keys, seconds = emptied(self.folder / "cache"), self.folder / "keys", self.options.seconds
+        arguments = self.job, loader, folder, cache, workers, seconds, keys
+        delivery = self.isolated(45 + LONGEST * seconds, consume, *arguments, meanwhile=memory and memory.sample)
+        mixing = self.isolated(120, check, self.job, self.raw, delivery, keys, self.layout.get("copies", 1))
+        result = {"rate": delivery.rows_per_second(), "first": delivery.times[0], "mixing": mixing}
+        return result | {"epochs": len(delivery.epochs) - 1, "memory": memory and memory.peak}
+
+
+def emptied(folder):
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir(parents=True)
+    return folder
+
+
+def run(options):
+    (BUILD / "bench.log").write_text("")
+    with tempfile.TemporaryDirectory() as temporary:
+        # What the peers cache goes when the run ends.
+        tempfile.tempdir = os.environ["TMPDIR"] = temporary
+        os.environ.update(HF_HOME=f"{temporary}/hf", LITDATA_CACHE_DIR=f"{temporary}/litdata")
+        environment = dict(os.environ)
+        for name in IMPORTS.split():
+            importlib.import_module(name)
+        # One library's limits on threads must not reach another, nor its modules another's garbage collections.
+        os.environ.clear()
+        os.environ.update(environment)
+        gc.freeze()
+        benches = [Bench(name, (options.folder or Path(temporary)).absolute(), options) for name in options.jobs]
+        for bench in benches:
+            bench.prepare()
+        os.sync()  # Or the kernel would write the new files out during the first measurements.
+        for number in range(1 + options.rounds):
+            for bench in benches:
+                bench.run_round(number)
+    tempfile.tempdir = None
+    setup = {name: getattr(options, name) for name in ("full", "rounds", "seconds")}
+    return setup | report.machine() | {"jobs": {bench.name: bench.results for bench in benches if bench.loaders}}
 
 
 def main():
-    parser = argparse.ArgumentParser("make bench-jobs", description=__doc__)
-    parser.add_argument("--jobs", nargs="+", choices=list(JOBS), default=list(JOBS))
-    parser.add_argument("--loaders", default="", help="only those whose name this pattern is found in")
-    parser.add_argument("--rounds", type=int, default=7)
-    parser.add_argument("--seconds", type=float, default=1, help="least time per measurement (%(default)s)")
-    parser.add_argument("--folder", type=Path, help="keep the files here, for later runs")
-    options = parser.parse_args()
-    log = ROOT / "build" / "bench.log"
-    log.parent.mkdir(exist_ok=True)
-    cells = [(name, loader) for name in options.jobs for loader in JOBS[name][1] if re.search(options.loaders, loader)]
-    results = defaultdict(list)
-    with tempfile.TemporaryDirectory() as temporary:
-        root = (options.folder or Path(temporary)).absolute()
-        archive = subprocess.check_output(["git", "archive", RELEASE, "lightning_shards"], cwd=ROOT)
-        with tarfile.open(fileobj=BytesIO(archive)) as release:
-            release.extractall(root / "release", filter="data")
-        for name in options.jobs:
-            timing.isolated(log, make, name, root)
-        import datasets  # noqa: F401 - imported once, for all the forked measurements
-        import lightning.pytorch  # noqa: F401
-
-        gc.freeze()
-        for number in range(options.rounds):
-            for cell in cells:
-                results[cell].append(timing.isolated(log, measure, *cell, root, options.seconds))
-            print(f"round {number + 1} of {options.rounds}", file=sys.stderr, flush=True)
-    report(results)
-
-
-def report(results):
-    print_header("Files", "Loader", "Thousands a second", "Range", "Memory added, MB")
-    for (name, loader), measured in results.items():
-        rates, memory = [rate / 1000 for rate, _ in measured], median(added for _, added in measured)
-        spread = f"{min(rates):,.0f} to {max(rates):,.0f}"
-        print_row(
-            name,
-            loader,
-            f"{median(rates):,.0f} {JOBS[name][0].UNIT}",
-            spread,
-            "" if "workers" in loader else f"{memory:.0f}",
-        )
-    print()
-    print_header("Rate of", "Against", "Median of the rounds' ratios", "Range")
-    for one, other in RATIOS:
-        if one in results and other in results:
-            ratios = [a[0] / b[0] for a, b in zip(results[one], results[other], strict=True)]
-            print_row(
-                ", ".join(one), ", ".join(other), f"{median(ratios):.2f}", f"{min(ratios):.2f} to {max(ratios):.2f}"
-            )
+    options, began = parse(), time.monotonic()
+    BUILD.mkdir(exist_ok=True)
+    results = json.loads(options.report_only.read_text()) if options.report_only else run(options)
+    stem = "speed" if results["full"] else "speed-partial"
+    if not options.report_only:
+        (BUILD / f"{stem}.json").write_text(json.dumps(results, indent=1))
+    page = (ROOT / "docs" if results["full"] else BUILD) / f"{stem}.md"
+    print(content := report.markdown(results, f"{stem}.png"))
+    page.write_text(content)
+    draw_chart(results, page.with_suffix(".png"))
+    say(f"Wrote {page} in {time.monotonic() - began:.0f} s. The loaders' output is in {BUILD / 'bench.log'}.")
+    return any(report.failures(job) for job in results["jobs"].values())
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())
