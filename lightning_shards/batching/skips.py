@@ -45,11 +45,13 @@ class SkipCounts:
             warnings.warn(f"Skipped {self.bad:,} bad of {self.read:,} {split} records. {self._listed()}", stacklevel=1)
 
     def describe_cuts(self, split: str, too_long: str, longest: float | None, when: str) -> str:
+        is_text = not self.tokens % 1  # Otherwise the lengths are such as seconds.
+        ending = 'tokens. For running text, Packing(..., too_long="split") loses none.' if is_text else "in length."
         return (
             f"{'Skipped' if too_long == 'skip' else 'Truncated'} {self.too_long:,} {split} samples that are too "
             f"long for {longest:,}. {when}, that is {_percent(self.too_long, self.samples)} of the "
             f"{self.samples:,} samples, and loses {_percent(self.cut_tokens, self.tokens)} of their {self.tokens:,.0f} "
-            'tokens. Packing(..., too_long="split") loses none.'
+            + ending
         )
 
     def _listed(self) -> str:

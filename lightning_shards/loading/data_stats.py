@@ -89,7 +89,7 @@ class DataStats:
             (f"{low:,} to {high:,}" if low < high else f"{low:,}", f"{share:.1%}", "#" * round(_BAR * share / most))
             for low, high, share in self.histogram
         ]
-        return [("length", f"{self._about('histogram')}samples", ""), *rows] if rows else []
+        return [("length", "share of samples", ""), *rows] if rows else []
 
     def _parts(self) -> Table:
         left = {name: (part.total_length or 0) * (1 - part.cut_share) for name, part in self.parts.items()}
@@ -112,7 +112,7 @@ class DataStats:
             )
             for name, part in self.parts.items()
         ]
-        heading = "part", "records", "figures", "kept", "mean length", "total length", "cut", "share of what is left"
+        heading = "part", "records", "figures", "kept", "mean length", "total length", "cut", "share of the length"
         return [heading, *rows] if rows else []
 
 

@@ -107,7 +107,7 @@ def _of_each_suffix(files: list[StoredFile]) -> Iterator[StoredFile]:
 
 def _unknown_format(name: str) -> DataError:
     names = ", ".join(source.__name__ for source in FORMATS)
-    advice = advice_on(name) or f"Name it with one of {names}, as in TextLines(path)."
+    advice = advice_on(name) or f"Name it with one of {names}, as in TextLines(path), or give paths that leave it out."
     return DataError(f"The format of {name} does not follow from its extension. {advice}")
 
 

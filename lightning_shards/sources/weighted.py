@@ -56,7 +56,7 @@ class Weighted(Source):
         if not inner.index.random_access or inner.weights:
             raise OptionError(
                 f"Weighted needs a source with random access, such as Files or FromDataset, and got {inner.label}. To "
-                "weigh groups of other files, use Mix, and to leave records out, `keep`."
+                "weigh the rows of a small table, pass FromDataset(list_of_rows). To weigh groups of files, use Mix."
             )
         balanced = isinstance(self.weights, str)
         values = _class_numbers(inner.source) if balanced else _numbers(self.weights)

@@ -23,6 +23,7 @@ from .guard import Guard
 from .loops import Progress
 from .quirks import accumulated_by_strategy, is_scaling_batch_size
 from .reloading import carried_over, like_the_last
+from .schedules import warn_of_short_schedules
 from .train_loader import TrainLoader
 
 _NOT_STARTED = {FORMAT_KEY: 1}
@@ -192,6 +193,7 @@ class Tracker:
             progress = replace(progress, ended=True, owes_validation=True)
         loops.rewrite_loops(trainer, at.epoch, at.done, progress)
         self._make_up_for(state.get("unfinished", {}), state["epoch"])
+        warn_of_short_schedules(trainer, at.epoch, at.done)
         return at, progress
 
     def _make_up_for(self, unfinished: Mapping[str, Any], epoch: int) -> None:

@@ -176,7 +176,7 @@ def test_fields_with_a_value_per_token_are_extended_and_cut_alike(form):
 @pytest.mark.parametrize("sample", [np.array([1, 2], np.uint8), torch.tensor([1, 2], dtype=torch.uint8)])
 def test_a_separator_need_not_fit_the_type_and_follows_whole_samples_too(sample):
     assert batches_of([sample], Packing(4, separator=256))[0]["input_ids"] == [[1, 2, 256, 0]]
-    with pytest.raises(ShardsError, match=r'has length 3.*"split" to lose nothing'):
+    with pytest.raises(ShardsError, match=r'has length 3.*running text "split" to lose nothing'):
         batches_of([sample], Packing(2, separator=256))
 
 

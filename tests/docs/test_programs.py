@@ -98,10 +98,10 @@ def save_stand_in(name):
 
 def test_the_readme_trains_and_resumes():
     runpy.run_path(str(ROOT / "examples/make_data.py"), run_name="__main__")
-    Path("train.py").write_text(script("README.md").replace("max_epochs=3", "max_epochs=1"))
+    Path("train.py").write_text(script("README.md").replace("max_epochs=100", "max_epochs=1"))
     forked("python train.py")
     assert torch.load("checkpoints/last.ckpt")["global_step"] == 15
-    Path("train.py").write_text(script("README.md"))
+    Path("train.py").write_text(script("README.md").replace("max_epochs=100", "max_epochs=3"))
     forked("python train.py")
     assert torch.load("checkpoints/last.ckpt")["global_step"] == 45
     assert len(Path("lightning_logs/version_1/metrics.csv").read_text().splitlines()) == 1 + 2

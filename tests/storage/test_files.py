@@ -158,6 +158,14 @@ def test_classes_that_may_be_wrong_are_told_of(tmp_path, names, message):
         records(Files(write(tmp_path / "set", dict.fromkeys(names, b"")), label="folder"))
 
 
+def test_asking_for_classes_that_are_splits_warns_until_they_are_taken_as_splits(tmp_path):
+    files = Files(write(tmp_path / "set", dict.fromkeys(["train/a/1.jpg", "val/a/1.jpg"], b"")), label="folder")
+    with pytest.warns(UserWarning, match="takes the folders train and val as classes"):
+        assert files.classes == ["train", "val"]
+    ShardedDataModule(splits_from=files)
+    assert files.classes == ["a"]
+
+
 def test_a_class_on_a_disk_that_is_not_mounted_is_an_error(pets, tmp_path):
     (pets / "dog").symlink_to(tmp_path / "disk" / "dog")
     with pytest.raises(ShardsError, match="dog is a link that leads nowhere"):

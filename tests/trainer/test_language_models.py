@@ -227,3 +227,18 @@ def test_auto_on_another_global_batch_keeps_the_share_of_the_epoch_that_is_left(
         fit(2, data, resume=tmp_path / "a.ckpt")
     )
     assert sorted(seen) == all_tokens(lengths)
+
+
+@pytest.mark.parametrize(("accumulate", "epochs", "needs"), [(1, 1, 12), (2, 2, 16)])
+def test_a_resume_that_will_outrun_its_schedule_says_so_at_once(tmp_path, accumulate, epochs, needs):
+    path = write_documents(tmp_path / "a.jsonl", [5] * 40)
+    data = Documents(path, batch_size=2, batching=Packing(5, "split"), steps_per_epoch="auto")
+    fit(2, data, OneCycle, stop=(tmp_path / "a.ckpt", 4))
+
+    def resume():
+        trainer = make_trainer(max_epochs=epochs, accumulate_grad_batches=accumulate, limit_val_batches=0)
+        with pytest.warns(UserWarning, match=f"OneCycleLR has 6 steps left.* this run has {needs}"):  # noqa: SIM117
+            with pytest.raises(ValueError, match="Tried to step 11 times"):
+                trainer.fit(OneCycle(), data, ckpt_path=tmp_path / "a.ckpt")
+
+    on_ranks(1, resume)

@@ -1,7 +1,7 @@
 """Signs that a `Files` has taken the wrong files, or the wrong folders for classes."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from ...storage.names import MEDIA_KINDS
 from ...storage.split_names import LOOSE_WORDS
@@ -27,11 +27,10 @@ def doubts_about_listing(label: str, listing: FileListing, wanted: Wanted, has_g
 
 
 def _of_folders(chosen: Chosen, wanted: Wanted, has_given_classes: bool) -> Iterator[str]:
-    splits = {LOOSE_WORDS[name.lower()]: name for name, _ in chosen.folders if name.lower() in LOOSE_WORDS}
-    if len(splits) > 1 and not has_given_classes:
+    if (splits := several_splits(name for name, _ in chosen.folders)) and not has_given_classes:
         kind = "classes" if wanted.by_folder else "one split"
         yield (
-            f"{chosen.root} has the folders {' and '.join(splits.values())}, which are taken as {kind}. Give one of "
+            f"{chosen.root} has the folders {' and '.join(splits)}, which are taken as {kind}. Give one of "
             "them, or pass the source as splits_from=."
         )
     if chosen.outside_folders:
@@ -42,6 +41,12 @@ def _of_folders(chosen: Chosen, wanted: Wanted, has_given_classes: bool) -> Iter
             f"{chosen.root}{chosen.unused_folders[0]} is no class, since it has no media file of its own. To keep its "
             "label, give classes=. For other extensions, give match=."
         )
+
+
+def several_splits(folders: Iterable[str]) -> list[str]:
+    """A folder for each split that they are named for, if that is more than one."""
+    splits = {LOOSE_WORDS[name.lower()]: name for name in folders if name.lower() in LOOSE_WORDS}
+    return list(splits.values()) if len(splits) > 1 else []
 
 
 def counted(suffixes: Counter[str]) -> str:

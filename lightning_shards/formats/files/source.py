@@ -2,6 +2,7 @@
 
 import glob
 import os
+import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from itertools import groupby
@@ -10,7 +11,7 @@ from typing import Any, Literal
 from urllib.parse import unquote
 
 from ...checks import check_choice, check_names
-from ...errors import DataError, OptionError
+from ...errors import DataError, OptionError, printable
 from ...plan.hashing import Ints
 from ...sources.contract.files import Paths, PathSource
 from ...sources.contract.source import Index, decoder
@@ -27,7 +28,7 @@ from ...storage.whole_files import path_in_zip
 from ...storage.zips.member import ZipMember
 from ...storage.zips.search import split_at_zip
 from .choice import Wanted, choose, patterns_of
-from .doubts import counted, doubts_about_listing
+from .doubts import counted, doubts_about_listing, several_splits
 from .folder_cache import list_folder
 from .listing import FileListing, Found, RawFile
 
@@ -92,7 +93,14 @@ class Files(PathSource):
     @property
     def classes(self) -> list[str]:
         """The class names, in the order of their labels. It needs `label="folder"`, and only lists the folders."""
-        return list(self._labelled().classes or ())
+        classes = list(self._labelled().classes or ())
+        if self._classes is None and (splits := several_splits(classes)):
+            warnings.warn(
+                printable(f"{self!r} takes the folders {' and '.join(splits)} as classes. ")
+                + "Give one of them, or first pass this source as splits_from=.",
+                stacklevel=2,
+            )
+        return classes
 
     @property
     def labels(self) -> Ints:

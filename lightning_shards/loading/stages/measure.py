@@ -30,7 +30,7 @@ class Measure:
     ) -> tuple[Any, float] | None:
         """For a sample that is longer than `longest`. None leaves it out."""
         if self.too_long == "raise":
-            more = ', or "split" to lose nothing' * (self.owner == "Packing")
+            more = ', or for running text "split" to lose nothing' * (self.owner == "Packing")
             raise self._refusal(locate(), length, f'pass too_long="truncate" or "skip"{more}')
         fitted = None
         if self.too_long == "truncate":
