@@ -1,4 +1,4 @@
-"""A format written from docs/writing-a-source.md alone."""
+"""A format written from docs/reference/writing-a-source.md alone."""
 
 import pyarrow.parquet as pq
 

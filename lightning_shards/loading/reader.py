@@ -9,6 +9,7 @@ import numpy as np
 
 from ..errors import printable
 from ..formats.tokens.rows import TokenRows
+from ..formats.tokens.windows import WindowMemory, are_local_tokens, local_rows
 from ..plan.hashing import Ints
 from ..sources.chunk import Chunk
 from ..sources.contract.rows import Records, Rows
@@ -60,6 +61,7 @@ class WindowReader:
         self._source, self._windows, self._part = source, windows, part
         self._write_status = status_writer()
         self._blocks = BlockReader(source, threads)
+        self._memory, self._has_local_tokens = WindowMemory(), are_local_tokens(source.source, source.index)
         self._upcoming = self._plan_next()
         self._kept: dict[int, Any] = {}
         self._ahead: tuple[_Wanted, Future[list[Rows] | Window]] | None = None
@@ -115,11 +117,23 @@ class WindowReader:
         return loaded if isinstance(loaded, Window) else window_of(loaded, wanted.order, wanted.ids, self._blocks.map)
 
     def _load(self, wanted: _Wanted) -> list[Rows] | Window:
-        parts: Iterator[Any] = self._wanted_rows(wanted.ascending)
+        source, ids = self._source, wanted.ascending
+        parts: Iterator[Any] = (
+            local_rows(source.source, source.index.details, source.offsets, ids, self._note_file)
+            if self._has_local_tokens
+            else self._wanted_rows(ids)
+        )
         first = next(parts)
-        if isinstance(first, TokenRows) and len(wanted.ids) == len(wanted.ascending):
-            return TokenWindow(chain([first], parts), wanted.order, wanted.ids)
-        return [first, *parts]
+        loaded: list[Rows] | Window = (
+            TokenWindow(chain([first], parts), wanted.order, wanted.ids, self._memory)
+            if isinstance(first, TokenRows) and len(wanted.ids) == len(ids)
+            else [first, *parts]
+        )
+        self._write_status(decoding_status(source))
+        return loaded
+
+    def _note_file(self, name: str) -> None:
+        self._write_status(f"reading {printable(name)}")
 
     def _pop_wanted(self) -> _Wanted:
         wanted, self._upcoming = self._upcoming, self._plan_next()
@@ -145,7 +159,7 @@ class WindowReader:
         fresh, noted = self._blocks.read([block for block in blocks if block not in kept]), None
         for block, begin, end in zip(blocks, bounds, bounds[1:], strict=False):
             if (file := source.file_of(block)) is not noted:
-                self._write_status(f"reading {printable(noted := file)}")
+                self._note_file(noted := file)
             records = kept.pop(block) if block in kept else next(fresh)
             if end - begin == len(records):
                 yield rows_of(records)
@@ -155,7 +169,6 @@ class WindowReader:
                 self._kept[block] = records
             yield rows_of(records, ids[begin:end] - source.offsets[block])
         next(fresh, None)
-        self._write_status(decoding_status(source))
 
 
 def _unique(ids: Ints) -> tuple[Ints, Ints]:

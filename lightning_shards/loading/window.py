@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..formats.tokens.rows import TokenRows, in_order
+from ..formats.tokens.rows import TokenRows
+from ..formats.tokens.windows import WindowMemory, in_order
 from ..plan.hashing import Ints
 from ..sources.contract.columns import ArrayRows, Columns
 from ..sources.contract.rows import ColumnMap, Rows, concat
@@ -38,8 +39,8 @@ def window_of(parts: list[Rows], order: Ints, ids: Ints, in_threads: Map = map) 
 class TokenWindow(Window):
     """It is put in order as it is read, so a token is copied once here and once into its batch."""
 
-    def __init__(self, parts: Iterable[TokenRows], order: Ints, ids: Ints) -> None:
-        self._tokens, self.ids = in_order(parts, order), ids
+    def __init__(self, parts: Iterable[TokenRows], order: Ints, ids: Ints, memory: WindowMemory) -> None:
+        self._tokens, self.ids = in_order(parts, order, memory), ids
 
     def rows(self, start: int, stop: int) -> Rows:
         return self._tokens.slice(start, stop)

@@ -1,4 +1,5 @@
 import gzip
+import os
 import struct
 import zipfile
 
@@ -10,6 +11,7 @@ from hypothesis import strategies as st
 
 from lightning_shards import Mix, ShardedDataModule, ShardedDataset, ShardsError, Tokens
 from lightning_shards.formats.tokens import source as tokens_source
+from lightning_shards.formats.tokens.windows import WindowMemory
 from lightning_shards.loading import worker
 from lightning_shards.loading.options import Options
 from lightning_shards.testing import check
@@ -132,6 +134,48 @@ def test_workers_datasets_and_pinning_give_the_same_tensors(tmp_path, monkeypatc
     loaders = [ShardedDataModule(source, shuffle=False, **one).loader("train") for one in options]
     for batches in ShardedDataset(source, batch_size=32, shuffle=False), *loaders:
         assert all(torch.equal(*pair) for pair in zip(batches, expected, strict=True))
+
+
+class ReadByBlocks(Tokens):
+    """A subclass does not take the short way that local files of `Tokens` take."""
+
+
+@settings(max_examples=40)
+@given(
+    st.integers(0, 7), st.sampled_from([None, 0.3]), st.sampled_from(["2KB", "20KB"]), st.booleans(), st.integers(1, 3)
+)
+def test_local_files_give_what_their_blocks_give(tmp_path_factory, overlap, val, buffer, shuffle, ranks):
+    folder = tmp_path_factory.mktemp("tokens")
+    saved(folder / "a.npy", TOKENS[:7000].astype(">u2")), saved(folder / "b.npy", TOKENS[7000:9000].astype("i4"))
+    llmc(folder / "c.bin", TOKENS[9000:])
+
+    def batches(kind):
+        source = kind(folder, 8, overlap=overlap)
+        data = ShardedDataModule(source, val, batch_size=50, shuffle=shuffle, shuffle_buffer=buffer)
+        splits = ["train", "val"] if val else ["train"]
+        return [batch.tolist() for split in splits for batch in data.loader(split, rank=ranks - 1, world_size=ranks)]
+
+    assert batches(Tokens) == batches(ReadByBlocks)
+
+
+@pytest.mark.parametrize("tokens", [TOKENS[::-1], TOKENS[:100]], ids=["rewritten", "cut"])
+def test_a_file_that_changes_between_windows_is_an_error(tmp_path, tokens):
+    source = Tokens(raw(tmp_path / "a.bin"), 8, dtype="uint16")
+    batches = iter(ShardedDataModule(source, batch_size=50, shuffle_buffer="2KB").loader("train"))
+    next(batches)
+    os.utime(raw(tmp_path / "a.bin", tokens), ns=(0, 0))
+    with pytest.raises(ShardsError, match=r"a\.bin has changed"):
+        list(batches)
+
+
+def test_a_windows_memory_is_used_again_only_when_no_row_of_it_is_held():
+    memory, kind = WindowMemory(), np.dtype("uint16")
+    held = memory.empty((4, 8), kind)[1:2, ::2]
+    second = memory.empty((4, 8), kind)
+    assert not np.shares_memory(held, second)
+    second[:] = 7
+    del second
+    assert (memory.empty((3, 8), kind) == 7).all()
 
 
 def test_splits_are_found_by_name(tmp_path):

@@ -1,6 +1,5 @@
 """Rows of tokens, held in the file's own narrow type and widened only on the way out."""
 
-from collections.abc import Iterable
 from typing import Any, Self
 
 import numpy as np
@@ -45,17 +44,3 @@ class TokenRows(Rows):
 
     def stacked(self) -> Any:
         return self.column()
-
-
-def in_order(parts: Iterable[TokenRows], order: Ints) -> TokenRows:
-    """Row `i` is row `order[i]` of the parts, which names each once. Each is copied while still in the CPU's cache."""
-    places = np.empty_like(order)
-    places[order] = np.arange(len(order))
-    rows, at = np.empty((0, 0), np.uint8), 0
-    for part in parts:
-        if not at:
-            rows = np.empty((len(order), part.array.shape[1]), part.array.dtype.newbyteorder("="))
-        elif not np.can_cast(part.array.dtype, rows.dtype):
-            rows = rows.astype(np.int64)
-        rows[places[at : (at := at + len(part))]] = part.array
-    return TokenRows(rows)
