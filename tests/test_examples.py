@@ -17,7 +17,7 @@ from tests.ranks import on_ranks, run_command, write_records
 
 ROOT = Path(__file__).parent.parent
 EXAMPLES = ROOT / "examples"
-TRAINED = ["byte_model", "translate"]
+TRAINED = ["byte_model", "regress", "translate"]
 
 
 def test_the_demo_learns_and_loses_no_record(tmp_path):
@@ -56,7 +56,7 @@ def losses(version=0, name="loss"):
 
 
 def test_every_config_is_tested():
-    others = "anneal", "classify", "finetune", "generate", "language_model", "pretrain", "pretrain_tokens", "regress"
+    others = "anneal", "classify", "finetune", "generate", "language_model", "pretrain", "pretrain_tokens"
     assert {path.stem for path in EXAMPLES.glob("*.yaml")} == {*TRAINED, *others, "images", "speech", "video"}
 
 
@@ -94,15 +94,6 @@ def test_a_second_phase_goes_on_with_another_mixture(run, tmp_path):
         [["prose", 1120], ["sums", 280]],
         [["prose", 450], ["sums", 900], ["stories", 150]],
     ]
-
-
-def test_a_config_resumes_within_an_epoch(run, tmp_path):
-    run("regress", "fit")
-    assert losses()[-1] < losses()[0] / 10
-    run("regress", "fit", "--trainer.max_steps=9")
-    (checkpoint,) = tmp_path.glob("lightning_logs/version_1/checkpoints/*.ckpt")
-    run("regress", "fit", "--ckpt_path", checkpoint)
-    assert losses(2) == pytest.approx(losses(0), rel=1e-4)
 
 
 def test_the_classifier_scores_the_same_on_other_ranks(run):

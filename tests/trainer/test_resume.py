@@ -102,8 +102,9 @@ KINDS = [
 ]
 
 
+@pytest.mark.parametrize("every_pair", [False, pytest.param(True, marks=pytest.mark.long)])
 @pytest.mark.parametrize("kind", KINDS)
-def test_a_resumed_run_is_the_unbroken_one(data, tmp_path, kind):
+def test_a_resumed_run_is_the_unbroken_one(data, tmp_path, kind, every_pair):
     def rank():
         for accumulate in 1, 2:
             options = {"accumulate_grad_batches": accumulate, "val_check_interval": 4}
@@ -113,7 +114,7 @@ def test_a_resumed_run_is_the_unbroken_one(data, tmp_path, kind):
                 max_steps = 14 // accumulate if kind == "max_steps" else -1
                 before = run(data, None, estimates, stop, max_steps=max_steps, **options)
                 assert 0 < len(before["steps"]) <= 2 * STEPS
-                for max_steps in -1, 1000:
+                for max_steps in (-1, 1000) if every_pair else [-1 if estimates == (accumulate == 1) else 1000]:
                     after = run(data, stop.path, estimates, max_steps=max_steps, **options)
                     repeated = assert_continues(whole, before, after)
                     assert repeated <= accumulate - 1 + kind.startswith("exception")
