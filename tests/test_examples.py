@@ -14,6 +14,7 @@ import torch
 from lightning.pytorch import cli  # noqa: F401  (Imported once here, not in every rank.)
 
 from tests.ranks import on_ranks, run_command, write_records
+from tests.tiny_models import word_tokenizer
 
 ROOT = Path(__file__).parent.parent
 EXAMPLES = ROOT / "examples"
@@ -111,19 +112,17 @@ def tiny(run, monkeypatch):
     """Saves a tokenizer of the sample data's words, and a GPT-2 with random weights, in the folder "tiny"."""
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     monkeypatch.setenv("TOKENIZERS_PARALLELISM", "false")
-    from tokenizers import Tokenizer, models, pre_tokenizers
-    from transformers import GPT2Config, GPT2LMHeadModel, PreTrainedTokenizerFast
+    from transformers import GPT2Config, GPT2LMHeadModel
 
     texts = (text for record in read("answers.jsonl") for text in record.values())
-    words = ["<end>", *sorted({word for text in texts for word in re.findall(r"\w+|[.:]", text)})]
-    splitter = Tokenizer(models.WordLevel({word: number for number, word in enumerate(words)}, "<end>"))
-    splitter.pre_tokenizer = pre_tokenizers.Whitespace()
-    tokenizer = PreTrainedTokenizerFast(tokenizer_object=splitter, eos_token="<end>")
+    tokenizer = word_tokenizer({word for text in texts for word in re.findall(r"\w+|[.:]", text)})
     tokenizer.save_pretrained("tiny")
 
     def save(**sizes):
         torch.manual_seed(0)
-        config = GPT2Config(vocab_size=len(words), n_positions=64, n_layer=1, bos_token_id=0, eos_token_id=0, **sizes)
+        config = GPT2Config(
+            vocab_size=len(tokenizer), n_positions=64, n_layer=1, bos_token_id=0, eos_token_id=0, **sizes
+        )
         (model := GPT2LMHeadModel(config).eval()).save_pretrained("tiny")
         return tokenizer, model
 

@@ -19,6 +19,17 @@ def tiny_model(kind, attention):
     return AutoModelForCausalLM.from_config(config, attn_implementation=attention).eval()
 
 
+def word_tokenizer(words):
+    """Token 0 is the end of a text, and any word that is not among these."""
+    from tokenizers import Tokenizer, models, pre_tokenizers
+    from transformers import PreTrainedTokenizerFast
+
+    numbers = {word: number for number, word in enumerate(["<end>", *sorted(words)])}
+    splitter = Tokenizer(models.WordLevel(numbers, "<end>"))
+    splitter.pre_tokenizer = pre_tokenizers.Whitespace()
+    return PreTrainedTokenizerFast(tokenizer_object=splitter, eos_token="<end>")
+
+
 class ComparesLogits(L.LightningModule):
     """Notes how far each document's logits are from its own alone. Token 0 is padding."""
 

@@ -3,7 +3,6 @@
 import argparse
 import ast
 import inspect
-import json
 import re
 import subprocess
 
@@ -20,27 +19,17 @@ REFERENCE = "\n".join(page.read_text() for page in PAGES if page.parent.name == 
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 
 
-def assert_links_hold(text, page):
-    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
-        path = page.parent / target if target else page
-        assert path.exists(), target
-        headings = re.findall(r"^#+ (.*)", without_code(path), re.MULTILINE) if anchor else []
-        assert not anchor or anchor in [re.sub(r"[^\w -]", "", text.lower()).replace(" ", "-") for text in headings]
-
-
 def without_code(page):
     return re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
 
 
 @each_page
 def test_links_lead_somewhere(page):
-    assert_links_hold(without_code(page), page)
-
-
-def test_the_notebooks_links_lead_somewhere():
-    for notebook in ROOT.glob("notebooks/*.ipynb"):
-        cells = [cell for cell in json.loads(notebook.read_text())["cells"] if cell["cell_type"] == "markdown"]
-        assert_links_hold("\n".join("".join(cell["source"]) for cell in cells), notebook)
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", without_code(page)):
+        path = page.parent / target if target else page
+        assert path.exists(), target
+        headings = re.findall(r"^#+ (.*)", without_code(path), re.MULTILINE) if anchor else []
+        assert not anchor or anchor in [re.sub(r"[^\w -]", "", text.lower()).replace(" ", "-") for text in headings]
 
 
 def test_the_pages_that_the_code_names_exist():

@@ -18,6 +18,7 @@ from lightning.pytorch import cli  # noqa: F401  (Imported once here, not in eve
 
 from tests.docs.manual import ROOT, blocks, script
 from tests.ranks import on_ranks, run_command
+from tests.tiny_models import word_tokenizer
 
 SCRIPTS = ["README.md", "docs/getting-started.md", "docs/reference/writing-a-source.md"]
 JOBS = ["pretraining", "finetuning", "tables", "images", "audio-video", "clusters"]
@@ -85,14 +86,11 @@ def logged(name):
 
 def save_stand_in(name):
     """A tokenizer of words and a tiny GPT-2, in a folder that has the name of the model on the Hub."""
-    from tokenizers import Tokenizer, models, pre_tokenizers
-    from transformers import GPT2Config, GPT2LMHeadModel, PreTrainedTokenizerFast
+    from transformers import GPT2Config, GPT2LMHeadModel
 
-    words = ["<end>", *sorted({word for page in GUIDES[:2] for word in re.findall(r"\w+", blocks(page)[0][1])})]
-    splitter = Tokenizer(models.WordLevel({word: number for number, word in enumerate(words)}, "<end>"))
-    splitter.pre_tokenizer = pre_tokenizers.Whitespace()
-    PreTrainedTokenizerFast(tokenizer_object=splitter, eos_token="<end>").save_pretrained(name)
-    sizes = {"vocab_size": len(words), "n_positions": 64, "n_layer": 1, "n_embd": 8, "n_head": 1}
+    tokenizer = word_tokenizer({word for page in GUIDES[:2] for word in re.findall(r"\w+", blocks(page)[0][1])})
+    tokenizer.save_pretrained(name)
+    sizes = {"vocab_size": len(tokenizer), "n_positions": 64, "n_layer": 1, "n_embd": 8, "n_head": 1}
     GPT2LMHeadModel(GPT2Config(**sizes, bos_token_id=0, eos_token_id=0)).save_pretrained(name)
 
 
