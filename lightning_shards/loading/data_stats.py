@@ -89,7 +89,8 @@ class DataStats:
             (f"{low:,} to {high:,}" if low < high else f"{low:,}", f"{share:.1%}", "#" * round(_BAR * share / most))
             for low, high, share in self.histogram
         ]
-        return [("length", "share of samples", ""), *rows] if rows else []
+        heading = "estimated " * ("histogram" in self.estimated) + "share of samples"
+        return [("length", heading, ""), *rows] if rows else []
 
     def _parts(self) -> Table:
         left = {name: (part.total_length or 0) * (1 - part.cut_share) for name, part in self.parts.items()}

@@ -88,6 +88,7 @@ def test_a_sample_gives_figures_near_the_real_ones_and_says_that_they_are_estima
     some, whole = data.stats(records=4000, world_size=2), data.stats(records=None, world_size=2)
     assert some.sampled < 4100 and {"steps", "total_length", "kept_share"} <= set(some.estimated)
     assert some.total_length == pytest.approx(whole.total_length, rel=0.04) and "about" in str(some)
+    assert "estimated share of samples" in str(some) and "estimated share" not in str(whole)
     real = len(play(data, (2, 0)).ranks[0])
     assert some.steps == pytest.approx(real, rel=0.04) and whole.steps == pytest.approx(real, rel=0.015)
     assert whole.steps == real or whole.estimated == ("steps",)
