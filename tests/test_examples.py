@@ -18,7 +18,7 @@ from tests.tiny_models import word_tokenizer
 
 ROOT = Path(__file__).parent.parent
 EXAMPLES = ROOT / "examples"
-TRAINED = ["byte_model", "regress", "translate"]
+TRAINED = ["byte_model", "translate"]
 
 
 def test_the_demo_learns_and_loses_no_record(tmp_path):
@@ -57,7 +57,7 @@ def losses(version=0, name="loss"):
 
 
 def test_every_config_is_tested():
-    others = "anneal", "classify", "finetune", "generate", "language_model", "pretrain", "pretrain_tokens"
+    others = "anneal", "classify", "finetune", "generate", "language_model", "pretrain", "pretrain_tokens", "regress"
     assert {path.stem for path in EXAMPLES.glob("*.yaml")} == {*TRAINED, *others, "images", "speech", "video"}
 
 
@@ -95,6 +95,11 @@ def test_a_second_phase_goes_on_with_another_mixture(run, tmp_path):
         [["prose", 1120], ["sums", 280]],
         [["prose", 450], ["sums", 900], ["stories", 150]],
     ]
+
+
+def test_the_regression_fits(run):
+    run("regress", "fit")
+    assert losses()[-1] < losses()[0] / 10
 
 
 def test_the_classifier_scores_the_same_on_other_ranks(run):
