@@ -7,14 +7,15 @@ import torch
 
 
 def tiny_model(kind, attention):
-    from transformers import AutoModelForCausalLM, GPT2Config, LlamaConfig
+    from transformers import AutoConfig, AutoModelForCausalLM
 
     shared = {"vocab_size": 50, "initializer_range": 0.3, "bos_token_id": 1, "eos_token_id": 2}
     if kind == "gpt2":
-        config = GPT2Config(n_positions=64, n_embd=16, n_layer=2, n_head=2, **shared)
+        config = AutoConfig.for_model(kind, n_positions=64, n_embd=16, n_layer=2, n_head=2, **shared)
     else:
         sizes = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
-        config = LlamaConfig(**sizes, num_key_value_heads=1, **shared)
+        layers = {"layer_types": ["conv", "full_attention"]} if kind == "lfm2" else {}
+        config = AutoConfig.for_model(kind, **sizes, **layers, num_key_value_heads=1, **shared)
     torch.manual_seed(0)
     return AutoModelForCausalLM.from_config(config, attn_implementation=attention).eval()
 

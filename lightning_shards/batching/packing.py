@@ -35,7 +35,7 @@ class Packing(Batching):
         style: What a batch holds. "segments" gives `input_ids`, `position_ids` and `segment_ids`, and your model must
             use the last to keep samples from attending to each other. "hf" gives the arguments of a Hugging Face causal
             model, for `model(**batch)`. A model that does not build its attention mask from `position_ids` then lets
-            samples attend to each other, with no error.
+            samples attend to each other. A Trainer warns of the kinds that are known to, such as Bloom and Mamba.
 
     Example:
         >>> _ = Path("tokens.jsonl").write_text("[1, 2, 3]\n[4, 5]\n")

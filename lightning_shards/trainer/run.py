@@ -7,6 +7,7 @@ from weakref import WeakSet
 
 from lightning.pytorch import Trainer
 
+from ..batching.packing import Packing
 from ..batching.rank_group import GlooGroup, RankGroup, SingleRank
 from ..errors import DataError, OptionError
 from ..loading.estimates import from_rank_zero
@@ -22,6 +23,7 @@ from ..sources.indexed import IndexedSource
 from ..storage.listings import current_listings, listing_once
 from .agreement import SharedEstimates
 from .growing import files_that_a_rank_lacks, warn_of_new_files
+from .hf_models import warn_of_joined_documents
 from .limit import StepLimit
 from .loops import loaders_in_use, strategy_timeout
 from .quirks import has_process_group
@@ -124,6 +126,10 @@ class Run:
         """Takes charge of stopping a loader's workers, if it is still around at the end."""
         self._loaders.add(loader)
         loader.stream.find_group = self._group_of
+        # Not in `setup`, which comes before `configure_model`.
+        batching = loader.stream.spec.options.batching
+        if self.trainer.is_global_zero and isinstance(batching, Packing) and batching.style == "hf":
+            warn_of_joined_documents(self.trainer.lightning_module)
         return loader
 
     def batch_info(self, batch_idx: int, dataloader_idx: int | None) -> BatchInfo:

@@ -1,6 +1,7 @@
 """`style="hf"`, in real models with random weights."""
 
 import sys
+import warnings
 from itertools import pairwise
 from types import SimpleNamespace
 
@@ -36,6 +37,41 @@ def test_each_document_gets_the_logits_that_it_gets_alone(ranks, too_long):
     # The same packs with a mask, as the default style gives them, show that these models would tell.
     assert min(map(max, leaks)) > 0.1
     assert sum(tokens) == sum(len(sample["input_ids"]) + 1 for sample in SAMPLES)
+
+
+class BuildsLate(ComparesLogits):
+    def __init__(self, kind):
+        super().__init__([])
+        self.kind = kind
+
+    def configure_model(self):
+        self.models = torch.nn.ModuleList([tiny_model(self.kind, "eager")])
+
+
+def fit_and_warnings(kind):
+    module = BuildsLate(kind)
+    data = ShardedDataModule(FromDataset(SAMPLES[:6]), batch_size=2, batching=Packing(24, style="hf"))
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        make_trainer().fit(module, data)
+    return max(module.errors), [str(one.message) for one in caught if "can see those before" in str(one.message)]
+
+
+@pytest.mark.parametrize(
+    ("kind", "cause"),
+    [("bloom", "BloomForCausalLM takes no position_ids"), ("lfm2", "has conv layers"), ("llama", None)],
+)
+def test_a_model_is_warned_of_if_its_documents_see_each_other(kind, cause):
+    error, warned = fit_and_warnings(kind)
+    assert (error > 1e-4) == bool(cause)
+    assert [cause in text for text in warned] == [True] * bool(cause)
+
+
+def test_a_model_that_needs_a_later_transformers_is_warned_of(monkeypatch):
+    assert fit_and_warnings("stablelm")[1] == []
+    monkeypatch.setattr("transformers.__version__", "4.57.6")
+    (warned,) = fit_and_warnings("stablelm")[1]
+    assert "StableLmForCausalLM builds no mask from position_ids in transformers 4.57.6" in warned
 
 
 def only_batch(samples, style="hf"):
