@@ -29,6 +29,7 @@ from .detect import FORMATS
 from .indexed import IndexedSource
 
 FOLDER = "fields-v1"
+_HASH_VERSION = 2
 _AT_ONCE = 256
 _CHECKED_BLOCKS = 4
 _BAD = object()
@@ -48,7 +49,7 @@ def field_hashes(data: IndexedSource, fields: Sequence[Field | None], cache_dir:
         known, key = _IN_MEMORY.setdefault(data.source, {}), (*wanted, data.records)
         table = known[key] = known[key] if key in known else _read(data, wanted)
     else:
-        name = hashlib.blake2b(ascii([identity, wanted]).encode(), digest_size=16).hexdigest()
+        name = hashlib.blake2b(ascii([identity, wanted, _HASH_VERSION]).encode(), digest_size=16).hexdigest()
         table = _cached(data, wanted, cache_dir / FOLDER / f"{name}.npy")
     return [None if field is None else table[wanted.index(field)] for field in fields]
 
@@ -135,7 +136,10 @@ def _hash(value: Any) -> int:
 
 def _plain(value: Any) -> Any:
     """Equal values give the same text in every process: 1 as 1.0 does, a tensor of it, and a CSV file's "1"."""
-    if type(value) in (str, bytes) or value is None:
+    if type(value) is str:
+        # pandas writes all of a column's integers so in a file where one of them is missing.
+        return value[:-2] if value.endswith(".0") and value[:-2].removeprefix("-").isdigit() else value
+    if type(value) is bytes or value is None:
         return value
     if type(value) is int:
         return str(value)

@@ -149,6 +149,14 @@ def test_group_and_stratify(tmp_path, kind):
     assert Counter(i // 50 for i in val) == dict.fromkeys(range(20), 5)
 
 
+def test_a_group_is_one_whether_a_csv_file_has_it_as_an_integer_or_as_a_float(tmp_path):
+    for first, kind in (0, int), (100, float):
+        rows = "".join(f"{first + i},{kind(i - 50)}\n" for i in range(100))
+        (tmp_path / f"{first}.csv").write_text(f"id,user\n{rows}")
+    val = ids(ShardedDataModule(Csv(tmp_path, types={"id": "int64"}), val=Holdout(0.2, group="user")), "val")
+    assert [i + 100 for i in val if i < 100] == [i for i in val if i >= 100] != []
+
+
 def test_fields_are_read_once_and_again_when_the_file_changes(tmp_path, monkeypatch):
     path = write(tmp_path / "a.jsonl")
     data = ShardedDataModule(path, val=Holdout(0.2, group="user"))
