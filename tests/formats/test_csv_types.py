@@ -92,8 +92,8 @@ def test_large_integers_are_exact(tmp_path):
     ("row", "cause"),
     [
         ([1, "n/a", "t"], "the cell 'n/a' in column 'x' is not a number of type float32"),
-        ([1, "", "t"], "the cell '' in column 'x'"),
         ([1, '"1,5"', "t"], "the cell '1,5' in column 'x'"),
+        ([1, "", "t"], "the cell in column 'x' is empty"),
         ([1.5, "?", "t"], "the cell '1.5' in column 'id' is not a number of type int16"),
         ([32768, 1, "t"], "the cell '32768' in column 'id'"),
         ([1, 2], "the row has 2 cells"),

@@ -97,6 +97,10 @@ def _refused(texts: Any, kind: Any) -> list[str]:
 
 def _not_a_number(name: str, kind: str, cell: Any) -> str:
     start = cell.as_buffer()[:80].to_pybytes().decode(errors="ignore")
+    if not start.strip():
+        return (
+            f"the cell in column {name!r} is empty. To keep such rows, leave that column out of Csv(..., types={{...}})"
+        )
     return (
         f"the cell {start!r} in column {name!r} is not a number of type {kind}. Correct it, or give the column another "
         "type in Csv(..., types={...}), or none to keep it as text"
