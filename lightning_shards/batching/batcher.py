@@ -6,6 +6,7 @@ from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
+from ..errors import BadRecord
 from ..generators import borrowed_generators, seed_generators, set_place
 from ..plan.buffers import Group
 from ..plan.hashing import Ints, key_of
@@ -60,7 +61,11 @@ class Collator:
 
     def __call__(self, rows: Rows, group: Group = ()) -> Any:
         if self.hook is not None:
-            return self.hook(self.policy.arrange(rows.records(), group), self.split)
+            try:
+                return self.hook(self.policy.arrange(rows.records(), group), self.split)
+            except BadRecord as error:
+                error.add_note("on_error cannot leave a record out in collate. For that, read it in transform.")
+                raise
         try:
             return self.policy.collate_rows(rows, group)
         except CollateError as error:

@@ -3,6 +3,7 @@
 import errno
 import os
 import posixpath
+import re
 import threading
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future
@@ -30,6 +31,7 @@ from .zips.search import split_at_zip
 T = TypeVar("T")
 
 _LOCAL_THREADS = 8
+_DOTS = re.compile(r"(^|/)\.\.?/")
 _OF_ONE_FILE = errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.EACCES, errno.EPERM, errno.ELOOP, errno.ENAMETOOLONG
 _NO_WAIT = getattr(os, "O_NONBLOCK", 0)
 
@@ -169,7 +171,10 @@ def _joined(root: str | None, name: str) -> str:
     if not is_remote(root):
         return os.path.join(absolute(root), name)
     address, query = split_query(root)
-    name = name.removeprefix("./").lstrip("/")
+    # A store takes ".." as part of a key. It may lead out of the root's folders, but not out of the bucket or host.
+    name = posixpath.normpath(name.lstrip("/")) if _DOTS.search(name) else name.lstrip("/")
+    while name.startswith("../") and public_name(address).rstrip("/").count("/") > 2:
+        address, name = address.rstrip("/").rpartition("/")[0], name[3:]
     return f"{address.removesuffix('/')}/{quote(name) if is_web(root) else name}{query}"
 
 
