@@ -19,6 +19,7 @@ from .loading.options import Options, default_seed
 from .loading.planned.opening import prepare
 from .loading.spec import Spec
 from .loading.standalone import UnrankedLoader
+from .loading.state import FORMAT_KEY
 from .sources.contract.files import FileSource
 from .sources.detect import Data
 from .sources.holdout import Side
@@ -225,6 +226,8 @@ class ShardedDataModule(DefaultHooks, Inspection, SafeHyperparameters, Lightning
             self._shards_tracker.load_state_dict(state_dict)
             if self.seed is None:
                 run.seed = self._shards_tracker.seed_or(run.seed)
+        elif run is not None and FORMAT_KEY in state_dict:
+            run.compare_classes(state_dict)
 
     def teardown(self, stage: str | None = None) -> None:
         if self._shards_run is not None:

@@ -1,7 +1,7 @@
 """What a DataModule holds for the length of one `fit`, `validate`, `test` or `predict`."""
 
 import uuid
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar
 from weakref import WeakSet
 
@@ -22,6 +22,7 @@ from ..sources.holdout import Side
 from ..sources.indexed import IndexedSource
 from ..storage.listings import current_listings, listing_once
 from .agreement import SharedEstimates
+from .checkpoint_warnings import warn_of_other_classes
 from .growing import files_that_a_rank_lacks, warn_of_new_files
 from .hf_models import warn_of_joined_documents
 from .limit import StepLimit
@@ -121,6 +122,11 @@ class Run:
                     f"Rank {self.trainer.global_rank} sees other {key[0]} data than rank 0: {mine.get(key)} against "
                     f"{first.get(key)}. Give all ranks the same files, in the same order; the sharding is done here."
                 )
+
+    def compare_classes(self, state: Mapping[str, Any]) -> None:
+        if self.trainer.is_global_zero:
+            for (split, _), (_, opened) in self._opened.items():
+                warn_of_other_classes(state, split, opened.fingerprint())
 
     def adopt(self, loader: L) -> L:
         """Takes charge of stopping a loader's workers, if it is still around at the end."""

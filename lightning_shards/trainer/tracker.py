@@ -16,6 +16,7 @@ from ..loading.spec import Spec
 from ..loading.state import FORMAT_KEY, EpochPosition, check_format, dump_state
 from ..plan.position import PassPosition
 from . import loops
+from .checkpoint_warnings import warn_of_another_global_batch
 from .epoch import Epoch
 from .epoch_length import EpochLength, length_to_keep, steps_after_resume
 from .failure import HALF_APPLIED
@@ -67,6 +68,8 @@ class Tracker:
         state = {**dump_state(spec := epoch.loader.stream.spec, at), "trainer": asdict(progress)}
         if spec.steps_per_epoch:
             state["epoch_length"] = EpochLength.of(self.trainer, spec)._asdict()
+        if "canonical" in state:
+            state["canonical"]["accumulate"] = int(self.trainer.accumulate_grad_batches)
         unfinished = epoch.watch.unfinished()
         if epoch.watch.is_half_applied:
             unfinished = {"half_applied": True}
@@ -194,6 +197,8 @@ class Tracker:
         loops.rewrite_loops(trainer, at.epoch, at.done, progress)
         self._make_up_for(state.get("unfinished", {}), state["epoch"])
         warn_of_short_schedules(trainer, at.epoch, at.done)
+        if spec.options.canonical_ranks and trainer.is_global_zero:
+            warn_of_another_global_batch(trainer, state, spec.world_size)
         return at, progress
 
     def _make_up_for(self, unfinished: Mapping[str, Any], epoch: int) -> None:

@@ -11,6 +11,7 @@ from ..loading.spec import Spec
 from ..loading.state import EpochPosition
 from . import loops
 from .quirks import is_scaling_batch_size
+from .schedules import warn_if_asked_for_steps
 
 if TYPE_CHECKING:
     from .tracker import Tracker
@@ -27,6 +28,8 @@ class TrainLoader(Loader):
         self._refused = spec if spec.drops_everything and is_scaling_batch_size() else None
         super().__init__(replace(spec, options=replace(spec.options, drop_last=False)) if self._refused else spec)
         self._tracker = tracker
+        if self.stream.epoch_steps is None and tracker.trainer.is_global_zero:
+            warn_if_asked_for_steps(tracker.trainer)
         start = self.first_position(tracker.trainer.current_epoch)
         self.begin(start, self.stream.steps_left(start), {})
 

@@ -3,6 +3,7 @@
 import io
 import os
 import time
+import warnings
 import zipfile
 from collections import Counter
 
@@ -98,6 +99,31 @@ def test_each_file_comes_once_on_real_ranks_also_over_a_resume(store, tmp_path, 
 @pytest.fixture
 def pets(tmp_path):
     return write(tmp_path / "pets", PETS)
+
+
+def test_an_evaluation_is_warned_if_its_labels_are_not_the_checkpoints(pets, tmp_path):
+    class AnyLabel(Numbered):
+        def transform(self, record, split):
+            return super().transform(record, split) if split == "train" else 0
+
+    class Idle(Evaluates):
+        def validation_step(self, batch, batch_idx):
+            pass
+
+    train, trainer = Files(pets, label="folder"), make_trainer(max_steps=1)
+    trainer.fit(Evaluates(), AnyLabel(Mix({"pets": train}), batch_size=3))
+    trainer.save_checkpoint(tmp_path / "last.ckpt")
+    fewer = write(tmp_path / "val", {name: data for name, data in PETS.items() if not name.startswith("9/")})
+
+    def warned(train=None, **options):
+        data = AnyLabel(train, val=Files(fewer, **options), batch_size=3)
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            make_trainer().validate(Idle(), data, ckpt_path=tmp_path / "last.ckpt", verbose=False)
+        return sum("val data's 3 classes are not the 4" in str(one.message) for one in caught)
+
+    assert warned(label="folder") == 1
+    assert warned(train, label="folder") == warned(label="folder", classes=CLASSES) == warned() == 0
 
 
 def test_the_guarantees_hold_and_the_data_may_move(pets, tmp_path):
@@ -309,12 +335,23 @@ def test_read_files_gives_what_records_name(store):
         assert (
             read_files("./9/1.jpg", **options) == read_files([f"{store.url}/pets/9/1.jpg"], **options)[0] == b"9 1.jpg"
         )
+        beside = {**options, "root": f"{root}/9/deep/"}
+        assert read_files(["../1.jpg", "../../10/./deep/../2.jpg"], **beside) == [b"9 1.jpg", b"10 2.jpg"]
         for name, message in ("9/none.jpg", "none.jpg"), ("9", "9: "), (None, "takes paths"):
             with pytest.raises(BadRecord, match=message):
                 read_files(["9/1.jpg", name], **options)
         with pytest.raises(BadRecord, match="max_record_bytes"):
             read_files("9/1.jpg", max_record_bytes=3, **options)
     assert read_files([]) == []
+
+
+def test_a_bad_record_in_collate_says_why_it_is_not_left_out(pets):
+    class Late(ShardedDataModule):
+        def collate(self, samples, split):
+            return read_files("none.jpg", root=pets)
+
+    with pytest.raises(BadRecord, match=r"(?s)none.jpg.*read it in transform"):
+        list(Late(Files(pets), on_error="shrink").loader("train"))
 
 
 def test_read_files_downloads_once_with_a_cache(store, tmp_path):

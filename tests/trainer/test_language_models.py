@@ -1,6 +1,7 @@
 """Split packs, per-token metrics and estimated lengths, under a real Trainer."""
 
 import random
+import warnings
 
 import lightning as L
 import pytest
@@ -242,3 +243,34 @@ def test_a_resume_that_will_outrun_its_schedule_says_so_at_once(tmp_path, accumu
                 trainer.fit(OneCycle(), data, ckpt_path=tmp_path / "a.ckpt")
 
     on_ranks(1, resume)
+
+
+class WarmsUp(Notes):
+    def configure_optimizers(self):
+        optimizer, rates = super().configure_optimizers(), torch.optim.lr_scheduler
+        cosine = rates.CosineAnnealingLR(optimizer, self.trainer.estimated_stepping_batches - 2)
+        both = rates.SequentialLR(optimizer, [rates.LinearLR(optimizer, total_iters=2), cosine], [2])
+        return [optimizer], [{"scheduler": both, "interval": "step"}]
+
+
+def warnings_of_schedule(data, model=WarmsUp, resume=None, **options):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        make_trainer(limit_val_batches=0, **options).fit(model(), data, ckpt_path=resume)
+    return [text for one in caught if "steps left" in (text := str(one.message)) or "is -1" in text]
+
+
+def test_a_cosine_that_will_rise_again_is_warned_of(tmp_path):
+    path, saved = write_documents(tmp_path / "a.jsonl", [5] * 40), tmp_path / "a.ckpt"
+    data = Documents(path, batch_size=2, batching=Packing(5, "split"), steps_per_epoch="auto")
+    fit(2, data, WarmsUp, stop=(saved, 4))
+    assert warnings_of_schedule(data, resume=saved, accumulate_grad_batches=2) == []
+    (warned,) = warnings_of_schedule(data, resume=saved)
+    assert "CosineAnnealingLR has 6 steps left, and will rise again after them, since this run has 12" in warned
+
+
+def test_a_schedule_from_a_loader_with_no_length_is_warned_of(tmp_path):
+    data = Documents(write_documents(tmp_path / "a.jsonl", [5] * 10), batch_size=2, batching=Packing(5, "split"))
+    (warned,) = warnings_of_schedule(data, Decays)
+    assert 'steps_per_epoch="auto"' in warned
+    assert warnings_of_schedule(data, Decays, max_steps=5) == warnings_of_schedule(data, Notes) == []

@@ -94,6 +94,25 @@ def test_steps_per_epoch_counts_steps_of_the_canonical_ranks(tmp_path):
     assert fit(1, resume=tmp_path / "last.ckpt") == (pytest.approx(weights, rel=1e-12), 21) == (weights, steps)
 
 
+def test_a_resume_on_other_ranks_is_warned_if_the_global_batch_changes(tmp_path):
+    files, path = write_files(tmp_path), tmp_path / "last.ckpt"
+
+    def fit(accumulate, resume=None):
+        trainer = make_trainer(max_steps=3 if resume else 2, accumulate_grad_batches=accumulate)
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            trainer.fit(Learns(), cases(files, canonical_ranks=4)["plain"], ckpt_path=resume)
+        if not resume:
+            trainer.save_checkpoint(path)
+        return [str(one.message) for one in caught if "canonical_ranks" in str(one.message)]
+
+    assert on_ranks(2, lambda: fit(2) + fit(4, path)) == [[], []]
+    assert fit(4, path) == []
+    (warned,) = fit(2, path)
+    assert "had 4 batches before the checkpoint, and has 2 now" in warned
+    assert "accumulate_grad_batches=4" in warned
+
+
 class Packed(ShardedDataModule):
     def keep(self, record, split):
         return record["id"] % 5
