@@ -68,6 +68,8 @@ def test_a_model_is_warned_of_if_its_documents_see_each_other(kind, cause):
 
 
 def test_a_model_that_needs_a_later_transformers_is_warned_of(monkeypatch):
+    tiny_model("stablelm", "eager")  # transformers replaces its own module when it first loads a model.
+    monkeypatch.setattr("transformers.__version__", "5.27.1")
     assert fit_and_warnings("stablelm")[1] == []
     monkeypatch.setattr("transformers.__version__", "4.57.6")
     (warned,) = fit_and_warnings("stablelm")[1]

@@ -104,7 +104,7 @@ def test_resume_on_the_same_and_on_another_topology(tmp_path, kind, steps_per_ep
     stop, epochs = SaveAndStop(tmp_path / "stop.ckpt", "step", 0), {"max_epochs": 3 if steps_per_epoch else 2}
 
     def rank():
-        warnings.filterwarnings("ignore", "Skipp.* bad")
+        warnings.filterwarnings("ignore", "Skipp.* bad|.*estimated_stepping_batches is -1")
         whole, before = run(data, **epochs), run(data, stop=stop)
         after = run(data, stop.path, estimates=True, **epochs)
         assert assert_continues(whole, before, after) == 0 and after["validations"] == whole["validations"]
