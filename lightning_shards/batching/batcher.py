@@ -34,8 +34,8 @@ class Batch(NamedTuple):
     is_padding: bool = False
     lengths: Ints | None = None
     """Where samples are split: how many tokens of each record the batch has."""
-    bad: tuple[str, ...] = ()
-    """With `on_error="shrink"`: the place and the fault of each record that it lacks."""
+    bad: tuple[tuple[str, str], ...] = ()
+    """With `on_error="shrink"`: the place of each record that it lacks, and the message."""
 
 
 class CollateJob(NamedTuple):

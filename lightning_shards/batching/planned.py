@@ -41,7 +41,7 @@ class PlannedBatcher(Batcher):
             chunk.ids,
             step.is_padding,
             None,
-            tuple(step.skipped.examples),
+            tuple(zip(step.skipped.places, step.skipped.examples, strict=True)) if step.skipped.bad else (),
         )
 
     def batches(self, position: PassPosition) -> Iterator[tuple[Batch, PassPosition]]:
@@ -68,14 +68,15 @@ class PlannedBatcher(Batcher):
             skipped.report(self._shrinking.split)
 
     def _note(self, batch: Batch, shrinking: Shrinking) -> None:
-        """A record that is drawn again counts once."""
+        """A record that is drawn again counts once. Its message may differ: Pillow's has an address in memory."""
         split, max_bad_share, records = shrinking
-        bad = tuple(text for text in dict.fromkeys(batch.bad) if hash(text) not in self._known)
-        self._known.update(map(hash, bad))
+        new = {hash(place): text for place, text in batch.bad if hash(place) not in self._known}
+        self._known.update(new)
+        bad = list(new.values())
         for text in bad[: max(_MOST_NAMED - self._skipped.bad, 0)]:
             warnings.warn(printable(f"A bad {split} record is left out of its batch. {text}"), stacklevel=1)
         self._skipped.add(
-            SkipCounts(read=len(bad) + len(batch.ids) * (not batch.is_padding), bad=len(bad), examples=list(bad))
+            SkipCounts(read=len(bad) + len(batch.ids) * (not batch.is_padding), bad=len(bad), examples=bad)
         )
         self._skipped.check(max_bad_share, records, finished=False)
 

@@ -21,6 +21,8 @@ class SkipCounts:
     tokens: float = 0
     cut_tokens: float = 0
     examples: list[str] = field(default_factory=list)
+    places: list[str] = field(default_factory=list)
+    """Of one step's bad records, each beside its example. `add` does not keep them."""
 
     def add(self, other: "SkipCounts") -> None:
         self.read += other.read

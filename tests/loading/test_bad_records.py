@@ -80,7 +80,15 @@ def test_an_emptied_batch_is_padding_and_resumes_exactly(tmp_path, batch_size):
 
 
 def test_a_bad_file_that_is_drawn_again_and_again_counts_once(tmp_path):
-    loader = Decodes(Weighted(write_numbers(tmp_path / "a", {0}), [99] + [1] * 99), on_error="shrink").loader("train")
+    class NewMessage(Decodes):
+        def transform(self, record, split):
+            try:
+                return super().transform(record, split)
+            except BadRecord:
+                raise BadRecord(f"cannot identify the file at {split.rng.random()}") from None
+
+    files = Weighted(write_numbers(tmp_path / "a", {0}), [99] + [1] * 99)
+    loader = NewMessage(files, on_error="shrink").loader("train")
     with pytest.warns(UserWarning, match="left out") as told:
         assert sum(len(batch["id"]) for batch in loader) == 50
     assert len(told) == 1

@@ -35,7 +35,8 @@ class SkipsBad(Skips):
         if isinstance(error, MemoryError):
             super().bad(chunk, row, error)
         self.counts.bad += 1
-        self.counts.examples.append(f"{chunk.locate(row)}: {cause_of(error)}")
+        self.counts.places.append(place := chunk.locate(row))
+        self.counts.examples.append(f"{place}: {cause_of(error)}")
 
 
 class Stage(ABC):
