@@ -2,8 +2,11 @@
 
 from collections.abc import Callable, Iterator, Sequence
 
+from ..sources.contract.column_order import files_in_another_order
+from ..sources.contract.indexing import FileLayout
 from ..sources.detect import Data
 from ..sources.doubts import doubts_about, warn_of
+from ..sources.indexed import IndexedSource
 from ..sources.overlap import files_in_both
 from .mixing import mixing_doubts
 from .planned.opening import OnRankZero
@@ -23,6 +26,8 @@ def _doubts(spec: Spec, training: TrainingData | None) -> Iterator[str]:
         return
     yield from doubts_about(opened)
     yield from mixing_doubts(spec)
+    if spec.hooks.transform_batch and isinstance(opened, IndexedSource):
+        yield from _column_order_doubts(opened)
     # `keep` may well divide one file between the splits.
     if training is None or split not in ("val", "test") or spec.hooks.keep:
         return
@@ -32,3 +37,12 @@ def _doubts(spec: Spec, training: TrainingData | None) -> Iterator[str]:
             f"The train and {split} data share {shared[0]}{more}, so the model is scored on records that it trains on. "
             f"Give {split} files of its own, or hold a share of train out with {split}=0.1."
         )
+
+
+def _column_order_doubts(data: IndexedSource) -> Iterator[str]:
+    for leaf in data.leaves():
+        if isinstance(layout := leaf.index.details, FileLayout) and (two := files_in_another_order(layout.files)):
+            yield (
+                f"{two[0]} and {two[1]} have their columns in different orders, so a transform_batch that loops over "
+                "the columns would mix them up. Give the source columns=[...], which fixes the order."
+            )

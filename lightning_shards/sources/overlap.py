@@ -75,7 +75,10 @@ def _also_trained_on(listing: FileListing, training: Data | None, cache_dir: Pat
 
 def _part_read_by(source: FileSource) -> str:
     """Any option of a user's own format may choose a part of the file."""
-    return repr(source._chosen_part()) if type(source) in FORMATS else index_name(source)  # noqa: SLF001
+    if type(source) not in FORMATS:
+        return index_name(source)
+    part = source._chosen_part()  # noqa: SLF001
+    return repr(sorted(part, key=repr) if isinstance(part, list | tuple) else part)
 
 
 def _sources_near(data: Data | None, names: list[str]) -> Iterator[FileSource]:

@@ -66,6 +66,9 @@ class ArrowFile:
         self._columns = {name: layouts[name] for name in selection.among(stored.name, self._schema.names)}
         self._last_dictionaries: dict[int, tuple[int, DictionaryValues]] = {}
 
+    def names(self) -> list[str]:
+        return list(self._columns)
+
     def width(self) -> int:
         """The number of arrays without children that are read."""
         return sum(not array.children for column in self._columns.values() for array in column.arrays())

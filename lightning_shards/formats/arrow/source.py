@@ -5,6 +5,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from ...errors import DataError
+from ...sources.contract.column_order import note_columns
 from ...sources.contract.index_key import IndexKey
 from ...sources.contract.indexing import Block
 from ...sources.contract.rows import Rows, concat
@@ -73,6 +74,7 @@ class Arrow(TableSource):
         from .file import ArrowFile
 
         arrow, target = ArrowFile(file.stored, selection, file.notes, self.max_record_bytes), self._block_bytes(file)
+        note_columns(file, arrow.names())
         width = 1 if self._unpack else min(max(arrow.width(), 1), _WIDEST)
         # So that the batches of 1,000 texts that `save_to_disk` writes are read whole, which is quicker.
         uncut = target * (2 if self._unpack else max(2 * width, 8))

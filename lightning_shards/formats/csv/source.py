@@ -10,6 +10,7 @@ from typing import Any
 from isal import isal_zlib
 
 from ...errors import DataError, OptionError, ShardsError
+from ...sources.contract.column_order import note_columns
 from ...sources.contract.doubt import Doubt
 from ...sources.contract.files import Paths
 from ...sources.contract.index_key import IndexKey
@@ -121,6 +122,7 @@ class Csv(LineSource):
                 )
             return iter(())
         check_columns(file.name, header.names, options)
+        note_columns(file, options.columns or header.names)
         # The notes are part of the fingerprint, and these options change what the same bytes mean.
         file.notes.update(header._asdict(), quoting=self.quoting)
         file.notes.update(options.stated())

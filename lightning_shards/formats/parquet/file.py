@@ -167,11 +167,8 @@ class ParquetFile:
             if len(path) > _MAX_DEPTH:
                 raise DataError(f"{self._stored.name}: column {path[0]!r} is nested too deeply. Write it flatter.")
             leaves.setdefault(path[0], []).append(leaf)
-        return [
-            leaf
-            for name in selection.among(self._stored.name, self._reader.schema_arrow.names)
-            for leaf in leaves[name]
-        ]
+        self.names = selection.among(self._stored.name, self._reader.schema_arrow.names)
+        return [leaf for name in self.names for leaf in leaves[name]]
 
     def _chunks(self, group: int) -> list[Any]:
         return list(map(self._metadata.row_group(group).column, self._leaves))

@@ -6,6 +6,7 @@ from itertools import groupby
 from typing import TYPE_CHECKING, Any
 
 from ...errors import DataError
+from ...sources.contract.column_order import note_columns
 from ...sources.contract.index_key import IndexKey
 from ...sources.contract.indexing import Block
 from ...sources.contract.rows import concat
@@ -78,6 +79,7 @@ class Parquet(TableSource):
 
         parquet = ParquetFile(file.stored, selection, self.max_record_bytes)
         file.notes["checksum"] = parquet.checksum
+        note_columns(file, parquet.names)
         starts, sizes = parquet.first_rows, parquet.sizes()
         for group, (least, _) in enumerate(sizes):
             # Page headers and statistics count in the footer's figure, so only a clear excess is refused here.
