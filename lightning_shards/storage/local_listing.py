@@ -204,4 +204,6 @@ def _nothing_at(written: str, path: str) -> str:
         return f"{shown!r} was taken as a path, since it does not start with a protocol, and does not exist.{cure}"
     if glob.has_magic(written):
         return f"The glob {written!r} matches no file (looked for {path}).{cure}"
+    if os.path.isfile(f"{path}.bin"):
+        return f"{written} does not exist. Megatron takes a prefix, but here give the file: {written}.bin."
     return f"{written} does not exist (looked for {path}).{cure}"

@@ -235,6 +235,7 @@ def test_a_file_that_would_be_misread_is_refused(tmp_path, message):
         ("int64", "uint16", "wider"),
         ("int64", "int32", "wider"),
         ("uint16", "uint32", "narrower"),
+        ("uint16", "int16", "unsigned"),
     ],
 )
 def test_the_wrong_type_is_warned_of(tmp_path, written, read, message):
@@ -242,6 +243,14 @@ def test_the_wrong_type_is_warned_of(tmp_path, written, read, message):
     without_warnings(ShardedDataModule(Tokens(path, 8, dtype=written)).plan)()
     with pytest.warns(UserWarning, match=f"a.bin is read with dtype='{read}'.*{message}"):
         ShardedDataModule(Tokens(path, 8, dtype=read)).plan()
+
+
+def test_a_small_vocabulary_in_too_wide_a_type_and_a_megatron_prefix(tmp_path):
+    path = raw(tmp_path / "a.bin", TOKENS[:-1] % 65, "uint16")
+    with pytest.warns(UserWarning, match="narrower"):
+        ShardedDataModule(Tokens(path, 8, dtype="uint32")).plan()
+    with pytest.raises(ShardsError, match=r"give the file: .*a\.bin"):
+        indexed_of(Tokens(tmp_path / "a", 8))
 
 
 def test_mistakes_in_the_call(tmp_path):

@@ -110,8 +110,11 @@ def likelier_type(head: bytes, dtype: np.dtype[Any]) -> str | None:
     tokens = np.frombuffer(head, dtype.str.replace("i", "u"), len(head) // dtype.itemsize)
     if len(tokens) < 64:
         return None
-    if dtype.itemsize > 2 and 10 * np.count_nonzero(tokens >> 24) > len(tokens):
+    # No vocabulary has 2 million tokens. A file of labels may hold -100.
+    if dtype.itemsize > 2 and 10 * np.count_nonzero(tokens >> 21) > len(tokens):
         return "a narrower type"
+    if dtype.kind == "i" and dtype.itemsize <= 2 and tokens.view(dtype).min() < -100:
+        return "an unsigned type"
     # The upper half of a token below a million is under 16, and most lower halves are not.
     upper = 16 if dtype.itemsize == 2 else 1
     if dtype.itemsize < 8 and tokens[1::2].max() < upper and 8 * np.count_nonzero(tokens[::4] >= upper) > len(tokens):
