@@ -36,6 +36,8 @@ def _column(value: Any, count: int, where: str, packed: bool) -> Column:
         return records_of(
             {_name(key, where): _column(part, count, f"{where}[{key!r}]", packed) for key, part in value.items()}
         )
+    if isinstance(value, tuple) and all(isinstance(entry, str | bytes) for entry in value):
+        value = list(value)  # As the default collate gives the texts of tuple samples.
     is_array = isinstance(value, torch.Tensor | np.ndarray)
     # A tuple may hold a value for each record or a tensor for each output, and some batch sizes would fit both.
     if not (value.ndim if is_array else isinstance(value, list)):

@@ -181,6 +181,11 @@ def test_results_that_make_no_rows_are_refused(tmp_path, three, name, result, me
     assert os.listdir(tmp_path) == ["in.jsonl"]
 
 
+def test_a_tuple_of_texts_is_a_column(tmp_path, three):
+    rows = predict(tmp_path / "out.jsonl", three, lambda batch: {"text": tuple(batch["text"])})
+    assert [row["text"] for row in rows] == ["record 0", "record 1", "record 2"]
+
+
 @pytest.mark.parametrize("value", ["a\ud83d", ["fine", "\ud83d"], {"text": "\ud83d"}, {"\ud83d": 1}])
 def test_a_lone_surrogate_is_named_for_parquet_and_kept_in_jsonl(tmp_path, three, value):
     def step(batch):
