@@ -6,6 +6,7 @@ import os
 import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from datetime import datetime, time
 from itertools import islice
 from numbers import Number
 from pathlib import Path
@@ -143,6 +144,8 @@ def _plain(value: Any) -> Any:
         return value
     if type(value) is int:
         return str(value)
+    if isinstance(value, datetime) and not value.utcoffset() and value.time() == time():
+        return str(value.date())  # As pandas writes such a column to CSV.
     if hasattr(value, "tolist"):
         return _plain(value.tolist())
     if isinstance(value, Number):

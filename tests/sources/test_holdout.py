@@ -2,6 +2,7 @@ import gzip
 import json
 import pickle
 from collections import Counter
+from datetime import UTC, datetime, timedelta
 
 import numpy as np
 import pyarrow as pa
@@ -155,6 +156,19 @@ def test_a_group_is_one_whether_a_csv_file_has_it_as_an_integer_or_as_a_float(tm
         (tmp_path / f"{first}.csv").write_text(f"id,user\n{rows}")
     val = ids(ShardedDataModule(Csv(tmp_path, types={"id": "int64"}), val=Holdout(0.2, group="user")), "val")
     assert [i + 100 for i in val if i < 100] == [i for i in val if i >= 100] != []
+
+
+def test_a_day_is_one_group_as_a_date_as_a_text_and_as_its_midnight():
+    days = [datetime(2020, 1, 1) + timedelta(number) for number in range(50)]
+    forms = [datetime.date, lambda day: f"{day:%Y-%m-%d}", lambda day: day, lambda day: day.replace(tzinfo=UTC)]
+
+    class OnlyIds(ShardedDataModule):
+        def transform(self, record, split):
+            return {"id": record[0]}
+
+    sets = (FromDataset(list(enumerate(map(form, days)))) for form in forms)
+    held = [ids(OnlyIds(rows, val=Holdout(0.2, group=1)), "val") for rows in sets]
+    assert held[0] and held == held[:1] * 4
 
 
 def test_fields_are_read_once_and_again_when_the_file_changes(tmp_path, monkeypatch):
