@@ -227,7 +227,7 @@ class ShardedDataModule(DefaultHooks, Inspection, SafeHyperparameters, Lightning
             if self.seed is None:
                 run.seed = self._shards_tracker.seed_or(run.seed)
         elif run is not None and FORMAT_KEY in state_dict:
-            run.compare_classes(state_dict)
+            run.compare_with_training(state_dict, self.__options("val").cache_path)
 
     def teardown(self, stage: str | None = None) -> None:
         if self._shards_run is not None:

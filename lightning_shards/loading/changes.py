@@ -54,6 +54,11 @@ def continued(spec: Spec, state: Mapping[str, Any], position: PassPosition) -> t
     position, lost = _without_pieces_of_others(position, history, version, spec.options.drop_last)
     by_tokens = is_mix and data.index.details.by_tokens
     unit = "The weights are shares of tokens, and a part's share of records need not follow its weight. " * by_tokens
+    if by_tokens and any(0 < len(history.arrivals.get(name, ())) < len(some) for name, some in arrived.items()):
+        unit += (
+            "If the new files' records are longer or shorter than the old ones, their part's share of tokens is off "
+            "until it starts its next round. As a part of their own, they would keep it. "
+        )
     _tell(
         spec,
         list(_changes(history, version, arrived)),

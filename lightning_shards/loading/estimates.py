@@ -1,5 +1,6 @@
 """Gives a spec the estimates that `Mix(by="tokens")` and `steps_per_epoch="auto"` need."""
 
+import warnings
 from collections.abc import Callable, Mapping
 from functools import cache
 from typing import Any
@@ -8,12 +9,15 @@ import numpy as np
 
 from ..batching.estimate import rows_in_pass
 from ..batching.rank_group import RankError, RankGroup
-from ..errors import DataError
+from ..errors import DataError, printable
+from ..sources.mix import MixLayout
 from .sampling import DEFAULT_RECORDS, Measured, measure_parts
 from .spec import Spec
 
 # Given what is asked and a function that works it out: the answer that all ranks go by. Both are JSON values.
 Agree = Callable[[Any, Callable[[], Any]], Any]
+
+_MOST_DRIFT = 0.03
 
 
 def alone(question: Any, estimate: Callable[[], Any]) -> Any:
@@ -59,6 +63,28 @@ def with_saved_estimates(spec: Spec, saved: Mapping[str, Any]) -> Spec:
     if spec.estimates_steps and saved.get("rows_under") == _what_decides_rows(spec):
         spec = spec.with_estimates(rows=saved["rows"], rows_under=saved["rows_under"])
     return spec.with_estimates(lengths=saved["lengths"]) if saved.get("lengths") else spec
+
+
+def warn_of_stale_lengths(spec: Spec, saved: Mapping[str, Any]) -> None:
+    """The saved lengths define the order, so they stay. With other hooks or batching, they give other shares."""
+    if spec.rank or not spec.data.weighs_tokens or not (then := saved.get("lengths")):
+        return
+    now: Mapping[Any, float] = spec.estimates.lengths or {
+        name: part.fitted(spec.collator.policy).length_per_record
+        for name, part in measure_parts(spec, DEFAULT_RECORDS, spec.measure.sample_length, "").items()
+    }
+    layout: MixLayout = spec.opened.index.details  # type: ignore[union-attr]
+    weights = {name: share for name, share in zip(layout.parts, layout.shares, strict=True) if share}
+    tokens = {name: weight * now[name] / then[name] for name, weight in weights.items()}
+    meant, real = sum(weights.values()), sum(tokens.values()) or 1
+    name = max(weights, key=lambda name: tokens[name] / real - weights[name] / meant)
+    if tokens[name] / real - weights[name] / meant > _MOST_DRIFT:
+        text = (
+            f"The samples have other lengths than when the checkpoint's run began, so {name!r} now gives "
+            f"{tokens[name] / real:.0%} of the tokens, and not {weights[name] / meant:.0%}. To have them measured "
+            'anew, change a weight a little, and pass on_change="continue".'
+        )
+        warnings.warn(printable(text), stacklevel=1)
 
 
 def rows_of(spec: Spec, measured: dict[str | None, Measured]) -> int:

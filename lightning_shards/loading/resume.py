@@ -10,7 +10,7 @@ from ..sources.arrivals import differences
 from ..sources.doubts import files_of
 from ..sources.listing_doubts import why_fewer_files
 from .changes import continued
-from .estimates import with_saved_estimates
+from .estimates import warn_of_stale_lengths, with_saved_estimates
 from .history import History
 from .planned.opening import OnRankZero
 from .spec import Spec
@@ -57,7 +57,8 @@ def in_this_data(spec: Spec, state: Mapping[str, Any], position: PassPosition) -
             'The data has changed in this run, and then every rank needs its index. Use sharding="auto" in place of '
             f'"dispatch". {START_AFRESH}'
         )
-    return with_saved_estimates(spec, state.get("estimates", {})).with_history(history), position
+    warn_of_stale_lengths(spec, estimates := state.get("estimates", {}))
+    return with_saved_estimates(spec, estimates).with_history(history), position
 
 
 def _on_canonical_ranks(spec: Spec, at: EpochPosition, saved_ranks: int) -> EpochPosition:

@@ -42,6 +42,21 @@ def warn_of_other_classes(state: Mapping[str, Any], split: str, fingerprint: Map
         )
 
 
+def warn_of_another_holdout(state: Mapping[str, Any], split: str, training: Mapping[str, Any]) -> None:
+    """For an evaluation. `training` is the fingerprint of what its holdouts leave."""
+    saved = state.get("data", {})
+    for fact, value in training.items():
+        # Training may have had no holdout. A part that it did not have at all is safe.
+        had_the_data = f"{fact.removesuffix('holdout')}records" in saved
+        if fact.rpartition(" ")[2] == "holdout" and had_the_data and saved.get(fact) != value:
+            warnings.warn(
+                f"Other records are held out than when the checkpoint was saved, so the {split} data may hold records "
+                "that the model was trained on. Use the files, and the val and test, of that run.",
+                stacklevel=1,
+            )
+            return
+
+
 def _classes_in(fingerprint: Mapping[str, Any]) -> set[str]:
     """Each is a count and a hash. A part's facts start with its name."""
     return {value for fact, value in fingerprint.items() if fact.rpartition(" ")[2] == "classes"}

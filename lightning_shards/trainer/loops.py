@@ -137,6 +137,12 @@ def unclaimed_loader_states(trainer: Trainer) -> list[dict[str, Any]]:
     return states
 
 
+def loader_states_in_checkpoint(trainer: Trainer) -> list[dict[str, Any]]:
+    """Of the checkpoint being loaded, if any is."""
+    saved = trainer._checkpoint_connector._loaded_checkpoint.get("loops", {}).get("fit_loop", {})
+    return list(saved.get("state_dict", {}).get("combined_loader", ()))
+
+
 def rewrite_checkpoint(trainer: Trainer, epoch: int, within: bool) -> None:
     """Sets the epoch in the checkpoint being loaded: Lightning may stop on it before it asks the loader anything."""
     saved = trainer._checkpoint_connector._loaded_checkpoint.get("loops", {}).get("fit_loop")
@@ -282,6 +288,10 @@ def zero_grad_choice(trainer: Trainer) -> Method:
 
 def scheduler_steps(trainer: Trainer) -> Method:
     return Method(trainer.fit_loop.epoch_loop, "update_lr_schedulers")
+
+
+def datamodule_restore(trainer: Trainer) -> Method:
+    return Method(trainer._checkpoint_connector, "restore_datamodule")
 
 
 def checkpoint_dump(trainer: Trainer) -> Method:

@@ -2,6 +2,8 @@
 
 import uuid
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from pathlib import Path
 from typing import Any, TypeVar
 from weakref import WeakSet
 
@@ -22,7 +24,7 @@ from ..sources.holdout import Side
 from ..sources.indexed import IndexedSource
 from ..storage.listings import current_listings, listing_once
 from .agreement import SharedEstimates
-from .checkpoint_warnings import warn_of_other_classes
+from .checkpoint_warnings import warn_of_another_holdout, warn_of_other_classes
 from .growing import files_that_a_rank_lacks, warn_of_new_files
 from .hf_models import warn_of_joined_documents
 from .limit import StepLimit
@@ -123,10 +125,13 @@ class Run:
                     f"{first.get(key)}. Give all ranks the same files, in the same order; the sharding is done here."
                 )
 
-    def compare_classes(self, state: Mapping[str, Any]) -> None:
+    def compare_with_training(self, state: Mapping[str, Any], cache_dir: Path) -> None:
+        """For an evaluation of the checkpoint that has this state."""
         if self.trainer.is_global_zero:
-            for (split, _), (_, opened) in self._opened.items():
+            for (split, _), (given, opened) in self._opened.items():
                 warn_of_other_classes(state, split, opened.fingerprint())
+                if isinstance(given, Side):
+                    warn_of_another_holdout(state, split, replace(given, name="train").open(cache_dir).fingerprint())
 
     def adopt(self, loader: L) -> L:
         """Takes charge of stopping a loader's workers, if it is still around at the end."""

@@ -10,7 +10,7 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.utilities import rank_zero_info
 
 from ..errors import START_AFRESH, ResumeError
-from ..loading.estimates import with_saved_estimates
+from ..loading.estimates import warn_of_stale_lengths, with_saved_estimates
 from ..loading.loader import Loader
 from ..loading.spec import Spec
 from ..loading.state import FORMAT_KEY, EpochPosition, check_format, dump_state
@@ -46,6 +46,7 @@ class Tracker:
 
     def begin_fit(self, guard: Guard, restores: bool) -> None:
         self.restores, self._guard, self._is_training = restores, guard, False
+        guard.wrappers.wrap(loops.datamodule_restore(self.trainer), self._restore)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.forget()
@@ -82,7 +83,8 @@ class Tracker:
         if self._loaded is None:
             return spec if self.loader is None else like_the_last(spec, self.loader.stream.spec)
         if self._loaded.get("data") == spec.fingerprint():
-            spec = with_saved_estimates(spec, self._loaded.get("estimates", {}))
+            warn_of_stale_lengths(spec, saved := self._loaded.get("estimates", {}))
+            spec = with_saved_estimates(spec, saved)
         return spec.with_epoch_steps(steps_after_resume(self.trainer, self._loaded, spec))
 
     def begin_epoch(self, loader: TrainLoader, epoch: int) -> None:
@@ -116,6 +118,13 @@ class Tracker:
             self.loader.close()
         self._epoch = self._loaded = self._scheduled_epoch = None
 
+    def _restore(self, restore: Callable[[], None]) -> None:
+        """Lightning gives a renamed class no state, and may end the run before the loader gets its copy."""
+        restore()
+        state = _first_of_ours(loops.loader_states_in_checkpoint(self.trainer))
+        if state and self.restores and self._loaded is None:
+            self.load_state_dict(state)
+
     def _attach(self, loader: TrainLoader, start: EpochPosition, resumed: Progress | None = None) -> None:
         trainer, watch, last = self.trainer, self._guard.watch, self._epoch
         if last is not None and last.loader is not loader:
@@ -148,8 +157,7 @@ class Tracker:
 
     def _resume(self, loader: TrainLoader, epoch: int) -> tuple[EpochPosition, Progress | None]:
         trainer = self.trainer
-        states = [self._loaded or {}, *self.spare_states, *loops.unclaimed_loader_states(trainer)]
-        state = next((state for state in states if FORMAT_KEY in state and "trainer" in state), None)
+        state = _first_of_ours([self._loaded or {}, *self.spare_states, *loops.unclaimed_loader_states(trainer)])
         self.spare_states = []
         if state is None or not self.restores:
             if self.restores and not is_scaling_batch_size():
@@ -223,6 +231,10 @@ class Tracker:
         updates = (trainer.num_training_batches - start.done) / trainer.accumulate_grad_batches
         out_of_steps = updates < math.inf and 0 <= trainer.max_steps <= trainer.global_step + updates
         return start.epoch + 1 == trainer.max_epochs or out_of_steps
+
+
+def _first_of_ours(states: list[dict[str, Any]]) -> dict[str, Any] | None:
+    return next((state for state in states if FORMAT_KEY in state and "trainer" in state), None)
 
 
 def _tell_of_epoch_length(saved: EpochLength, now: EpochLength) -> None:

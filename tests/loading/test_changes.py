@@ -297,6 +297,14 @@ def test_a_change_of_weights_by_tokens_says_that_its_shares_are_of_records(folde
         play(data, (1, 0), state=first.state, steps=1)
 
 
+def test_new_files_in_a_mix_by_tokens_come_with_a_warning_about_its_shares(folders):
+    first = play(Named(folders.mix({"large": 1, "tiny": 1}, by="tokens")), (1, 0), steps=2)
+    folders.add("large", 5, "z")
+    data = Named(folders.mix({"large": 1, "tiny": 1}, by="tokens"), on_change="continue")
+    with pytest.warns(UserWarning, match="share of tokens is off until it starts its next round"):
+        play(data, (1, 0), state=first.state, steps=1)
+
+
 def test_the_option_is_named_checked_and_leaves_a_subclass_alone(folders):
     data = Named(folders.root / "large")
     state = play(data, (1, 0), steps=1).state

@@ -1,6 +1,7 @@
 """Split packs, per-token metrics and estimated lengths, under a real Trainer."""
 
 import random
+import re
 import warnings
 
 import lightning as L
@@ -62,7 +63,7 @@ class StopsAt(L.Callback):
             raise Stop
 
 
-def fit(ranks, data, kind=Notes, resume=None, stop=None, **options):
+def fit(ranks, data, kind=Notes, resume=None, stop=None, allowed="$^", **options):
     def run():
         model, trainer = (
             kind(),
@@ -72,7 +73,7 @@ def fit(ranks, data, kind=Notes, resume=None, stop=None, **options):
             trainer.fit(model, data, ckpt_path=resume, weights_only=True)
         return {"batches": model.batches, "rates": model.rates, "step": trainer.global_step}
 
-    return on_ranks(ranks, without_warnings(run, but=".*(Checkpoint directory|no `val_dataloader`)"))
+    return on_ranks(ranks, without_warnings(run, but=f".*(Checkpoint directory|no `val_dataloader`|{allowed})"))
 
 
 def tokens_in(ranks):
@@ -155,6 +156,24 @@ def test_weights_by_tokens_hold_over_a_pass_that_moves_from_2_ranks_to_3(tmp_pat
     assert shares.tolist() == pytest.approx([0.5, 0.3, 0.2], abs=0.015)
 
 
+def test_a_resume_is_warned_if_longer_rows_move_the_shares_of_tokens(tmp_path):
+    def drift(length, resume=tmp_path / "a.ckpt", books=0.5, **options):
+        mix = three_parts(tmp_path)
+        mix.weights["books"] = books
+        data = Documents(mix, batch_size=8, batching=Packing(length, "truncate"), **options)
+        trainer = make_trainer(max_steps=4 if resume else 2, limit_val_batches=0)
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            trainer.fit(Notes(), data, ckpt_path=resume)
+        if not resume:
+            trainer.save_checkpoint(tmp_path / "a.ckpt")
+        return [text for one in caught if "other lengths" in (text := str(one.message))]
+
+    assert drift(16, None) == drift(16) == drift(256, books=0.51, on_change="continue") == []
+    (warned,) = drift(256)
+    assert re.search(r"'books' now gives [78]\d% of the tokens, and not 50%", warned)
+
+
 class Unruly(Documents):
     """Its samples differ from process to process."""
 
@@ -190,7 +209,7 @@ def test_a_resume_goes_by_the_estimates_in_the_checkpoint(tmp_path):
     unbroken = fit(1, data, Decays)[0]
     fit(1, data, Decays, stop=(tmp_path / "a.ckpt", 5))
     data.longest = 20
-    resumed = fit(1, data, Decays, resume=tmp_path / "a.ckpt")[0]
+    resumed = fit(1, data, Decays, resume=tmp_path / "a.ckpt", allowed="other lengths")[0]
     assert resumed["step"] == unbroken["step"] and resumed["rates"].items() <= unbroken["rates"].items()
     assert [{token // WIDTH for token in batch} for batch in resumed["batches"][:9]] == [
         {token // WIDTH for token in batch} for batch in unbroken["batches"][5:14]

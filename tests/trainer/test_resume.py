@@ -219,6 +219,13 @@ def test_a_renamed_class_and_a_copy_of_the_data_resume_with_the_saved_seed(data,
     assert after["steps"] == stopped[1]["steps"][5:]
 
 
+def test_a_renamed_class_finishes_a_last_epoch_that_max_steps_cut_short(data, tmp_path):
+    stop = SaveAndStop(tmp_path / "stop.ckpt", "max_steps")
+    before = run(data, stop=stop, max_steps=5)
+    after = run(Renamed(data.train, data.val, batch_size=4), stop.path, max_epochs=1)
+    assert ids_of([before["steps"], after["steps"]]) == list(range(RECORDS))
+
+
 def test_changed_data_is_refused_unless_the_position_is_ignored(data, stopped):
     write_records(data.train, RECORDS + 1)
 

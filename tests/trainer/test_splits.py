@@ -214,3 +214,19 @@ def test_shards_may_differ_in_a_hash(tmp_path):
 def test_the_arguments_of_a_holdout_are_not_taken_for_sets():
     with pytest.raises(OptionError, match=r"class_path: lightning_shards\.Holdout"):
         ShardedDataModule("a.csv", {"share": 0.1, "group": "user"})
+
+
+def test_validating_a_checkpoint_on_another_holdout_is_warned_of(tmp_path):
+    path = write_records(tmp_path / "a.jsonl", 100)
+    for name, val in ("held", 0.2), ("none", None):
+        trainer = make_trainer(max_steps=1)
+        trainer.fit(Trains(), ShardedDataModule(path, val=val))
+        trainer.save_checkpoint(tmp_path / name)
+
+    def validate(name, val):
+        make_trainer().validate(Evaluates(), ShardedDataModule(path, val=val), tmp_path / name, verbose=False)
+
+    without_warnings(lambda: validate("held", 0.2), but=".*weights_only")()
+    for name, val in ("held", Holdout(0.2, seed=1)), ("none", 0.2):
+        with pytest.warns(UserWarning, match="val data may hold records that the model was trained on"):
+            validate(name, val)
