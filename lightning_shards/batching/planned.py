@@ -1,7 +1,7 @@
 """Equal steps where the plan knows every batch beforehand: a step of the plan is a batch, and no rank waits."""
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import torch
@@ -9,7 +9,7 @@ import torch
 from ..errors import printable
 from ..formats.tokens.rows import TokenRows
 from ..plan.position import PassPosition
-from ..sources.chunk import concat_chunks
+from ..sources.chunk import Chunk, concat_chunks
 from .batcher import Batch, Batcher, Collator, StepChunks, Turns, Workers
 from .skips import SkipCounts
 
@@ -35,9 +35,8 @@ class PlannedBatcher(Batcher):
     @staticmethod
     def in_worker(step: StepChunks, collator: Collator) -> Batch:
         chunk = concat_chunks(step.chunks)
-        is_late = type(chunk.rows) is TokenRows and collator.hook is None
         return Batch(
-            chunk.rows if is_late else collator(chunk.rows),
+            chunk.rows if _is_late(chunk, collator) else collator(chunk.rows),
             chunk.ids,
             step.is_padding,
             None,
@@ -79,6 +78,18 @@ class PlannedBatcher(Batcher):
             SkipCounts(read=len(bad) + len(batch.ids) * (not batch.is_padding), bad=len(bad), examples=bad)
         )
         self._skipped.check(max_bad_share, records, finished=False)
+
+
+def batches_of(chunk: Chunk, bounds: Iterable[tuple[int, int]], collator: Collator) -> Iterator[Batch]:
+    """As `in_worker` gives them, for several steps that were read as one chunk and lack no record."""
+    rows, ids = chunk.rows, chunk.ids
+    if _is_late(chunk, collator):
+        return (Batch(rows.slice(start, stop), ids[start:stop]) for start, stop in bounds)
+    return (Batch(collator(rows.slice(start, stop)), ids[start:stop]) for start, stop in bounds)
+
+
+def _is_late(chunk: Chunk, collator: Collator) -> bool:
+    return type(chunk.rows) is TokenRows and collator.hook is None
 
 
 def finished(batch: Batch) -> Batch:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from ..batching.batcher import CollateJob, StepChunks
 from ..batching.messages import Message
-from ..batching.planned import finished
+from ..batching.planned import batches_of, finished
 from ..batching.skips import SkipCounts
 from ..errors import DataError
 from ..generators import borrowed_generators, seed_generators, set_place
@@ -135,14 +135,17 @@ class Worker:
             return
         (raw,) = self._read(reader, steps, sum(sizes))
         self._lap("read")
-        skips = self._skips()
+        skips, bounds = self._skips(), pairwise(accumulate(sizes, initial=0))
         try:
             done: Chunk | None = self._through_stages(raw, skips)
         except DataError:
             done = None  # It is raised again below, after the steps that come before it.
-        for start, stop in pairwise(accumulate(sizes, initial=0)):
-            chunk = done.slice(start, stop) if done else self._through_stages(raw.slice(start, stop), skips)
-            outputs.append(self._finish(StepChunks([chunk], skips.counts), self._spec.collator))
+        if done:
+            outputs.extend(batches_of(done, bounds, self._spec.collator))
+        else:
+            for start, stop in bounds:
+                chunk = self._through_stages(raw.slice(start, stop), skips)
+                outputs.append(self._finish(StepChunks([chunk], skips.counts), self._spec.collator))
         self._lap("collate")
 
     def _step(self, reader: StepReader, step: int, size: int) -> Any:

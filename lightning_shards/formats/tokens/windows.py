@@ -44,8 +44,14 @@ def in_order(parts: Iterable[TokenRows], order: Ints, memory: WindowMemory) -> T
             rows = memory.empty((len(order), part.array.shape[1]), part.array.dtype.newbyteorder("="))
         elif not np.can_cast(part.array.dtype, rows.dtype):
             rows = rows.astype(np.int64)
-        rows[places[at : (at := at + len(part))]] = part.array
+        array = part.array if part.array.dtype == rows.dtype else part.array.astype(rows.dtype, order="C")
+        _as_items(rows)[places[at : (at := at + len(part))]] = _as_items(array)
     return TokenRows(rows)
+
+
+def _as_items(rows: NDArray[Any]) -> NDArray[np.void]:
+    """A view with one item for each row, which NumPy indexes faster."""
+    return rows.view(f"V{rows.shape[1] * rows.itemsize}")[:, 0]
 
 
 def are_local_tokens(source: Source, index: Index) -> bool:
