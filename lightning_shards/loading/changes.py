@@ -54,7 +54,7 @@ def continued(spec: Spec, state: Mapping[str, Any], position: PassPosition) -> t
     position, lost = _without_pieces_of_others(position, history, version, spec.options.drop_last)
     by_tokens = is_mix and data.index.details.by_tokens
     unit = "The weights are shares of tokens, and a part's share of records need not follow its weight. " * by_tokens
-    if by_tokens and any(0 < len(history.arrivals.get(name, ())) < len(some) for name, some in arrived.items()):
+    if by_tokens and any(_has_grown(name, history, version) for name in parts):
         unit += (
             "If the new files' records are longer or shorter than the old ones, their part's share of tokens is off "
             "until it starts its next round. As a part of their own, they would keep it. "
@@ -137,8 +137,12 @@ def _changes(history: History, version: Version, arrived: Mapping[str, list[Arri
             yield f"{subject} is {'back' if name in history.arrivals else 'new'}, with {now} of the records"
         elif (was := f"{last[name].per_pass / old_total:.1%}") != now:
             yield f"{subject} goes from {was} to {now} of the records"
-        if 0 < len(history.arrivals.get(name, ())) < share.arrivals:
+        if _has_grown(name, history, version):
             yield f"{subject} has {what_is_new(arrived[name][-1])}"
+
+
+def _has_grown(part: str, history: History, version: Version) -> bool:
+    return 0 < len(history.arrivals.get(part, ())) < version.shares[part].arrivals
 
 
 def _of_length(spec: Spec, history: History) -> str:

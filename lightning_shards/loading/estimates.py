@@ -69,10 +69,9 @@ def warn_of_stale_lengths(spec: Spec, saved: Mapping[str, Any]) -> None:
     """The saved lengths define the order, so they stay. With other hooks or batching, they give other shares."""
     if spec.rank or not spec.data.weighs_tokens or not (then := saved.get("lengths")):
         return
-    now: Mapping[Any, float] = spec.estimates.lengths or {
-        name: part.fitted(spec.collator.policy).length_per_record
-        for name, part in measure_parts(spec, DEFAULT_RECORDS, spec.measure.sample_length, "").items()
-    }
+    now: Mapping[Any, float] = spec.estimates.lengths or _lengths_per_record(
+        spec, measure_parts(spec, DEFAULT_RECORDS, spec.measure.sample_length, "")
+    )
     layout: MixLayout = spec.opened.index.details  # type: ignore[union-attr]
     weights = {name: share for name, share in zip(layout.parts, layout.shares, strict=True) if share}
     tokens = {name: weight * now[name] / then[name] for name, weight in weights.items()}
@@ -104,8 +103,12 @@ def _some_rows(spec: Spec, measured: dict[str | None, Measured]) -> int:
     )
 
 
+def _lengths_per_record(spec: Spec, measured: dict[str | None, Measured]) -> dict[str | None, float]:
+    return {name: part.fitted(spec.collator.policy).length_per_record for name, part in measured.items()}
+
+
 def _mean_lengths(spec: Spec, measured: dict[str | None, Measured]) -> dict[str | None, float]:
-    lengths = {name: part.fitted(spec.collator.policy).length_per_record for name, part in measured.items()}
+    lengths = _lengths_per_record(spec, measured)
     for name, length in lengths.items():
         if not length:
             raise DataError(

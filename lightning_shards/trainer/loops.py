@@ -139,14 +139,12 @@ def unclaimed_loader_states(trainer: Trainer) -> list[dict[str, Any]]:
 
 def loader_states_in_checkpoint(trainer: Trainer) -> list[dict[str, Any]]:
     """Of the checkpoint being loaded, if any is."""
-    saved = trainer._checkpoint_connector._loaded_checkpoint.get("loops", {}).get("fit_loop", {})
-    return list(saved.get("state_dict", {}).get("combined_loader", ()))
+    return list(_fit_loop_in_checkpoint(trainer).get("state_dict", {}).get("combined_loader", ()))
 
 
 def rewrite_checkpoint(trainer: Trainer, epoch: int, within: bool) -> None:
     """Sets the epoch in the checkpoint being loaded: Lightning may stop on it before it asks the loader anything."""
-    saved = trainer._checkpoint_connector._loaded_checkpoint.get("loops", {}).get("fit_loop")
-    if saved:
+    if saved := _fit_loop_in_checkpoint(trainer):
         saved["epoch_progress"] = _epoch_counters(epoch, within)
         saved["epoch_loop.batch_progress"] = {**saved["epoch_loop.batch_progress"], "is_last_batch": False}
 
@@ -173,6 +171,10 @@ def rewrite_loops(trainer: Trainer, epoch: int, done: int, progress: Progress) -
 def is_validation_due(trainer: Trainer) -> bool:
     fetcher: Any = trainer.fit_loop._data_fetcher
     return trainer.fit_loop.epoch_loop._should_check_val_fx(fetcher)
+
+
+def _fit_loop_in_checkpoint(trainer: Trainer) -> dict[str, Any]:
+    return trainer._checkpoint_connector._loaded_checkpoint.get("loops", {}).get("fit_loop") or {}
 
 
 def _batch_progress(trainer: Trainer) -> Any:

@@ -91,6 +91,11 @@ def is_scaling_batch_size() -> bool:
     return any(caller.endswith(".tuner.batch_size_scaling") for caller in callers)
 
 
+def is_estimating_steps() -> bool:
+    """Whether Lightning wants the training loader for `estimated_stepping_batches`."""
+    return any(frame.f_code.co_name == "estimated_stepping_batches" for frame, _ in traceback.walk_stack(None))
+
+
 def overrides_strategy(trainer: Trainer, method: str) -> bool:
     base = lightning_module(trainer, "strategies").Strategy
     return getattr(type(trainer.strategy), method) is not getattr(base, method)

@@ -1,7 +1,6 @@
 """Warns of learning-rate schedules that are shorter than the run."""
 
 import math
-import traceback
 import warnings
 from typing import Any
 
@@ -9,6 +8,7 @@ from lightning.pytorch import Trainer
 from torch.optim.lr_scheduler import CosineAnnealingLR, OneCycleLR, PolynomialLR, SequentialLR
 
 from ..torch_internals import last_stage_of
+from .quirks import is_estimating_steps
 
 # The attribute with the total steps, and what happens after them.
 _ENDING = {
@@ -21,9 +21,8 @@ _HARMLESS = 0.02
 
 
 def warn_if_asked_for_steps(trainer: Trainer) -> None:
-    """For a training loader with no length, as it is made. Asking for the steps is what has Lightning make it early."""
-    callers = (frame.f_code.co_name for frame, _ in traceback.walk_stack(None))
-    if trainer.max_steps == -1 and "estimated_stepping_batches" in callers:
+    """For a training loader with no length, as it is made."""
+    if trainer.max_steps == -1 and is_estimating_steps():
         warnings.warn(
             "trainer.estimated_stepping_batches is -1, since the number of training steps depends on the data, and a "
             'schedule made from it is wrong. Pass steps_per_epoch="auto" or a number, or give the Trainer max_steps.',
