@@ -140,6 +140,15 @@ def without_warnings(function, but="$^"):
     return strict
 
 
+def warnings_from(function, *words):
+    """The texts of its warnings that hold one of these."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        function()
+    texts = [str(warning.message) for warning in caught]
+    return [text for text in texts if any(word in text for word in words)]
+
+
 def write_records(path, count, start=0):
     path.write_text("".join(json.dumps({"id": i, "text": f"record {i}"}) + "\n" for i in range(start, start + count)))
     return path

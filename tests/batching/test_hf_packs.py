@@ -1,7 +1,6 @@
 """`style="hf"`, in real models with random weights."""
 
 import sys
-import warnings
 from itertools import pairwise
 from types import SimpleNamespace
 
@@ -10,7 +9,7 @@ import torch
 
 from lightning_shards import FromDataset, Packing, ShardedDataModule, ShardsError
 from tests.documents import lengths_of
-from tests.ranks import make_trainer, on_ranks
+from tests.ranks import make_trainer, on_ranks, warnings_from
 from tests.tiny_models import ComparesLogits, tiny_model
 
 SAMPLES = [
@@ -51,10 +50,8 @@ class BuildsLate(ComparesLogits):
 def fit_and_warnings(kind):
     module = BuildsLate(kind)
     data = ShardedDataModule(FromDataset(SAMPLES[:6]), batch_size=2, batching=Packing(24, style="hf"))
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        make_trainer().fit(module, data)
-    return max(module.errors), [str(one.message) for one in caught if "can see those before" in str(one.message)]
+    warned = warnings_from(lambda: make_trainer().fit(module, data), "can see those before")
+    return max(module.errors), warned
 
 
 @pytest.mark.parametrize(

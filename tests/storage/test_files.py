@@ -3,9 +3,9 @@
 import io
 import os
 import time
-import warnings
 import zipfile
 from collections import Counter
+from functools import partial
 
 import pytest
 
@@ -13,7 +13,7 @@ from lightning_shards import Aligned, BadRecord, Files, Holdout, Mix, ShardedDat
 from lightning_shards.formats.files import folder_cache
 from lightning_shards.testing import check
 from lightning_shards.testing._job import play
-from tests.ranks import Evaluates, ids_of, make_trainer, on_ranks
+from tests.ranks import Evaluates, ids_of, make_trainer, on_ranks, warnings_from
 from tests.storage.http_server import Fault
 from tests.storage.stores import on
 
@@ -117,10 +117,8 @@ def test_an_evaluation_is_warned_if_its_labels_are_not_the_checkpoints(pets, tmp
 
     def warned(train=None, **options):
         data = AnyLabel(train, val=Files(fewer, **options), batch_size=3)
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            make_trainer().validate(Idle(), data, ckpt_path=tmp_path / "last.ckpt", verbose=False)
-        return sum("val data's 3 classes are not the 4" in str(one.message) for one in caught)
+        validate = partial(make_trainer().validate, Idle(), data, ckpt_path=tmp_path / "last.ckpt", verbose=False)
+        return len(warnings_from(validate, "val data's 3 classes are not the 4"))
 
     assert warned(label="folder") == 1
     assert warned(train, label="folder") == warned(label="folder", classes=CLASSES) == warned() == 0

@@ -2,7 +2,6 @@
 
 import random
 import re
-import warnings
 
 import lightning as L
 import pytest
@@ -10,7 +9,7 @@ import torch
 
 from lightning_shards import Mix, Packing, TokenBudget
 from tests.documents import WIDTH, Documents, all_tokens, lengths_of, write_documents
-from tests.ranks import make_trainer, on_ranks, without_warnings
+from tests.ranks import make_trainer, on_ranks, warnings_from, without_warnings
 from tests.trainer.test_resume import Stop
 
 
@@ -162,12 +161,10 @@ def test_a_resume_is_warned_if_longer_rows_move_the_shares_of_tokens(tmp_path):
         mix.weights["books"] = books
         data = Documents(mix, batch_size=8, batching=Packing(length, "truncate"), **options)
         trainer = make_trainer(max_steps=4 if resume else 2, limit_val_batches=0)
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            trainer.fit(Notes(), data, ckpt_path=resume)
+        warned = warnings_from(lambda: trainer.fit(Notes(), data, ckpt_path=resume), "other lengths")
         if not resume:
             trainer.save_checkpoint(tmp_path / "a.ckpt")
-        return [text for one in caught if "other lengths" in (text := str(one.message))]
+        return warned
 
     assert drift(16, None) == drift(16) == drift(256, books=0.51, on_change="continue") == []
     (warned,) = drift(256)
@@ -273,10 +270,8 @@ class WarmsUp(Notes):
 
 
 def warnings_of_schedule(data, model=WarmsUp, resume=None, **options):
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        make_trainer(limit_val_batches=0, **options).fit(model(), data, ckpt_path=resume)
-    return [text for one in caught if "steps left" in (text := str(one.message)) or "is -1" in text]
+    trainer = make_trainer(limit_val_batches=0, **options)
+    return warnings_from(lambda: trainer.fit(model(), data, ckpt_path=resume), "steps left", "is -1")
 
 
 def test_a_cosine_that_will_rise_again_is_warned_of(tmp_path):

@@ -14,7 +14,7 @@ from lightning_shards import Mix, Packing, ShardedDataModule
 from lightning_shards.storage import discovery
 from lightning_shards.trainer import run
 from tests.loading.test_canonical import cases, write_files
-from tests.ranks import Evaluates, ids_of, make_trainer, on_ranks, wait_until, write_records
+from tests.ranks import Evaluates, ids_of, make_trainer, on_ranks, wait_until, warnings_from, write_records
 
 NAMES = "plain", "keep", "budget", "split", "mix"
 
@@ -99,12 +99,11 @@ def test_a_resume_on_other_ranks_is_warned_if_the_global_batch_changes(tmp_path)
 
     def fit(accumulate, resume=None):
         trainer = make_trainer(max_steps=3 if resume else 2, accumulate_grad_batches=accumulate)
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            trainer.fit(Learns(), cases(files, canonical_ranks=4)["plain"], ckpt_path=resume)
+        data = cases(files, canonical_ranks=4)["plain"]
+        warned = warnings_from(lambda: trainer.fit(Learns(), data, ckpt_path=resume), "canonical_ranks")
         if not resume:
             trainer.save_checkpoint(path)
-        return [str(one.message) for one in caught if "canonical_ranks" in str(one.message)]
+        return warned
 
     assert on_ranks(2, lambda: fit(2) + fit(4, path)) == [[], []]
     assert fit(4, path) == []
