@@ -18,9 +18,9 @@ import torch
 from data import MB, print_header, print_row
 
 from lightning_shards import FromDataset, Packing, ShardedDataModule
-from lightning_shards.batching.rank_group import _FAN_OUT, GlooGroup, SingleRank
 from lightning_shards.batching.reports import StepReport
 from lightning_shards.batching.synced import SyncedBatcher
+from lightning_shards.ranks.group import _FAN_OUT, GlooGroup, SingleRank
 
 STEPS, RECORDED = 120, 8
 LENGTHS = np.random.default_rng(0).lognormal(3.4, 0.8, 100_003).clip(1, 4096).astype(int).tolist()

@@ -16,7 +16,7 @@ from isal import igzip
 
 from lightning_shards import JsonLines
 from lightning_shards.loading.blocks import BlockReader
-from lightning_shards.sources.indexed import IndexedSource
+from lightning_shards.sources.contract.indexed import IndexedSource
 from lightning_shards.storage.compression.zstd_frames import zstd
 
 MB = 1 << 20

@@ -23,60 +23,49 @@ from typing import TYPE_CHECKING, Any
 # Names are imported on first use, because torch and Lightning take seconds to load.
 _HOMES = {
     "Aligned": "sources.aligned",
-    "Arrays": "formats.numpy.source",
-    "Arrow": "formats.arrow.source",
     "BadRecord": "errors",
-    "Block": "sources.contract.indexing",
-    "Csv": "formats.csv.source",
+    "BatchInfo": "loading.loader",
+    "Block": "sources.contract.file_layout",
     "DataFile": "storage.datafile",
     "DataMonitor": "callbacks.monitor",
     "FileSource": "sources.contract.files",
-    "Files": "formats.files.source",
     "FromDataset": "sources.from_dataset",
     "FromIterable": "sources.from_iterable",
     "Holdout": "sources.holdout",
     "Index": "sources.contract.source",
-    "JsonLines": "formats.json.source",
+    "Loader": "loading.loader",
     "Mix": "sources.mix",
     "Packing": "batching.packing",
-    "Parquet": "formats.parquet.source",
     "PredictionWriter": "callbacks.predictions",
     "Shared": "sources.shared",
     "ShardedDataModule": "datamodule",
     "ShardedDataset": "dataset",
     "ShardsError": "errors",
     "Source": "sources.contract.source",
-    "Tar": "formats.tar.source",
-    "TextLines": "formats.text.source",
+    "Split": "loading.hooks",
     "TokenBudget": "batching.token_budget",
-    "Tokens": "formats.tokens.source",
     "Weighted": "sources.weighted",
+    "Wrapper": "sources.wrapper",
     "decoder": "sources.contract.source",
     "read_files": "storage.whole_files",
 }
-__all__ = list(_HOMES)
 
 if TYPE_CHECKING:
     from .batching.packing import Packing as Packing
     from .batching.token_budget import TokenBudget as TokenBudget
     from .callbacks.monitor import DataMonitor as DataMonitor
     from .callbacks.predictions import PredictionWriter as PredictionWriter
+    from .catalog.formats import *  # noqa: F403
     from .datamodule import ShardedDataModule as ShardedDataModule
     from .dataset import ShardedDataset as ShardedDataset
     from .errors import BadRecord as BadRecord
     from .errors import ShardsError as ShardsError
-    from .formats.arrow.source import Arrow as Arrow
-    from .formats.csv.source import Csv as Csv
-    from .formats.files.source import Files as Files
-    from .formats.json.source import JsonLines as JsonLines
-    from .formats.numpy.source import Arrays as Arrays
-    from .formats.parquet.source import Parquet as Parquet
-    from .formats.tar.source import Tar as Tar
-    from .formats.text.source import TextLines as TextLines
-    from .formats.tokens.source import Tokens as Tokens
+    from .loading.hooks import Split as Split
+    from .loading.loader import BatchInfo as BatchInfo
+    from .loading.loader import Loader as Loader
     from .sources.aligned import Aligned as Aligned
+    from .sources.contract.file_layout import Block as Block
     from .sources.contract.files import FileSource as FileSource
-    from .sources.contract.indexing import Block as Block
     from .sources.contract.source import Index as Index
     from .sources.contract.source import Source as Source
     from .sources.contract.source import decoder as decoder
@@ -86,14 +75,22 @@ if TYPE_CHECKING:
     from .sources.mix import Mix as Mix
     from .sources.shared import Shared as Shared
     from .sources.weighted import Weighted as Weighted
+    from .sources.wrapper import Wrapper as Wrapper
     from .storage.datafile import DataFile as DataFile
     from .storage.whole_files import read_files as read_files
 else:
 
+    def _formats() -> dict[str, type]:
+        return {kind.__name__: kind for kind in import_module(".catalog.registry", __name__).FORMATS.values()}
+
     def __getattr__(name: str) -> Any:
-        if name not in _HOMES:
-            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return getattr(import_module(f".{_HOMES[name]}", __name__), name)
+        if name in _HOMES:
+            return getattr(import_module(f".{_HOMES[name]}", __name__), name)
+        if name == "__all__":
+            return sorted([*_HOMES, *_formats()])
+        if name[:1].isupper() and name in _formats():
+            return _formats()[name]
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
     def __dir__() -> list[str]:
-        return [*globals(), *_HOMES]
+        return [*globals(), *_HOMES, *_formats()]

@@ -10,6 +10,7 @@ import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
 from .batching.planned import finished
+from .catalog.detect import check_data
 from .errors import OptionError, ResumeError
 from .loading.doubts import warn_on_rank_zero
 from .loading.estimates import with_estimates
@@ -20,7 +21,7 @@ from .loading.spec import Spec
 from .loading.state import EpochPosition, dump_state, saved_position
 from .loading.worker import Worker
 from .plan.position import PassPosition
-from .sources.detect import Data, check_data
+from .sources.contract.source import Data
 
 
 class ShardedDataset(IterableDataset[Any]):

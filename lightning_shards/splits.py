@@ -2,21 +2,19 @@
 
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from .catalog.detect import check_data
+from .catalog.splits_from import found_splits, has_classes, share_classes_with, take_classes_from_training
 from .checks import check_choice, check_count
 from .errors import OptionError
-from .formats.files.source import Files, share_classes
 from .loading.hooks import Split
 from .loading.options import Options
-from .sources.contract.files import FileSource
-from .sources.contract.source import Source
-from .sources.detect import Data, check_data
-from .sources.found_splits import found_splits, take_classes_from_training
+from .sources.contract.files import PathSource
+from .sources.contract.source import Data, Source
 from .sources.holdout import AbstractHoldout, Holdout, Side, check_holdouts, is_holdout
-from .sources.overlap import files_sources
 from .storage import redact
 
 SPLITS = ("train", "val", "test", "predict")
@@ -33,48 +31,33 @@ EvaluationSets = Source | str | list[str] | list[Path] | float | AbstractHoldout
 
 
 def check_initialized(module: Any) -> None:
-    if "_shards_tracker" not in vars(module):
+    if "_shards_ties" not in vars(module):
         raise OptionError(
             f"{type(module).__name__}.__init__ has not called super().__init__(train=..., ...), which sets the "
             "DataModule up. Call it first."
         )
 
 
-def set_newer_options(module: Any, canonical_ranks: int | None, on_change: str, collate_in_workers: bool) -> None:
-    """Only those that are given, since a subclass may have something of its own by such a name."""
-    check_choice("on_change", on_change, "raise", "continue")
-    if canonical_ranks is not None:
-        module.canonical_ranks = canonical_ranks
-    if on_change != "raise":
-        module.on_change = on_change
-    if collate_in_workers:
-        module.collate_in_workers = True
-
-
 def continues(module: Any) -> bool:
-    return isinstance(module.on_change, str) and module.on_change == "continue"
+    return module.on_change == "continue"
 
 
 def check_splits(module: Any) -> None:
     """Refuses what cannot work, without touching a file."""
+    check_choice("on_change", module.on_change, "raise", "continue")
     for split in SPLITS:
         options_for(module, split, overfits=False)
         _given(module, split)
     check_holdouts(_holdout(module, "val"), _holdout(module, "test"))
-    if isinstance(folder := _folder_of_splits(module), Files):
-        take_classes_from_training(folder)
-    _share_classes(module.train, [data for split in SPLITS[1:] for data in _given(module, split).values()])
-
-
-def _share_classes(training: object, evaluation: Iterable[object]) -> None:
-    share_classes(list(files_sources(training)), [files for data in evaluation for files in files_sources(data)])
+    take_classes_from_training(_folder_of_splits(module))
+    share_classes_with(module.train, [data for split in SPLITS[1:] for data in _given(module, split).values()])
 
 
 def sets_of(module: Any, split: str) -> Sets:
     """By name. A split that was not given as a dict has one set, named None, or none."""
     sets = _given_or_found(module, split)
-    if any(next(files_sources(data), None) for data in sets.values()):
-        _share_classes(training_data(module), sets.values() if split != "train" else ())
+    if any(map(has_classes, sets.values())):
+        share_classes_with(training_data(module), sets.values() if split != "train" else ())
     val, test = _holdout(module, "val"), _holdout(module, "test")
     if split == "train" and (val or test):
         return {name: Side(data, split, val, test) for name, data in sets.items()}
@@ -188,7 +171,7 @@ def _given_or_found(module: Any, split: str) -> dict[str | None, Any]:
     if getattr(module, split) is not None or folder is None or split == "predict":
         return sets
     # A run looks once, so that all its loaders have the same files.
-    run = module._shards_run  # noqa: SLF001 - the DataModule's, whose part this module is
+    run = module._shards_ties.run  # noqa: SLF001 - the DataModule's, whose part this module is
     known = run.found_splits if run else {}
     wanted = tuple(name for name in ("train", "val", "test") if getattr(module, name) is None)
     if (folder, wanted) not in known:
@@ -198,9 +181,9 @@ def _given_or_found(module: Any, split: str) -> dict[str | None, Any]:
 
 def _folder_of_splits(module: Any) -> Any:
     folder = module.splits_from
-    if isinstance(folder, FileSource | Files) and len(folder.paths) > 1:
+    if isinstance(folder, PathSource) and len(folder.paths) > 1:
         raise OptionError(f"splits_from takes one folder, and {folder!r} has several paths.")
-    if not isinstance(folder, str | os.PathLike | FileSource | Files | None):
+    if not isinstance(folder, str | os.PathLike | PathSource | None):
         raise OptionError(
             f'splits_from takes a folder, or a file format such as Csv("folder", ...), not {type(folder).__name__}.'
         )

@@ -11,7 +11,7 @@ from ..generators import borrowed_generators, seed_generators, set_place
 from ..plan.buffers import Group
 from ..plan.hashing import Ints, key_of
 from ..plan.position import PassPosition
-from ..sources.chunk import Chunk
+from ..sources.contract.chunk import Chunk
 from ..sources.contract.rows import Rows
 from .collate import CollateError
 from .policy import Policy
@@ -84,9 +84,6 @@ class Collator:
 class Workers(Protocol):
     """A rank's workers, as a batcher sees them."""
 
-    collates_ahead: int
-    """How many batches to hand to `collate` beyond the one that is needed."""
-
     def steps(self, position: PassPosition) -> int:
         """How many steps the plan has for each rank in this phase."""
 
@@ -98,9 +95,6 @@ class Workers(Protocol):
 
     def read_again(self, position: PassPosition, rank: int, steps: list[int]) -> Iterator[Any]:
         """The same for some steps of any rank, made in this process."""
-
-    def collate(self, job: CollateJob) -> Callable[[], Any]:
-        """Call the answer for the batch."""
 
     def waited_for_ranks(self, seconds: float) -> None: ...
 
@@ -123,6 +117,9 @@ class Turns(NamedTuple):
 
 
 class Batcher(ABC):
+    errors_can_wait = True
+    """False while the other ranks would not learn of an error, and would go on waiting for this one."""
+
     @staticmethod
     @abstractmethod
     def in_worker(step: StepChunks, collator: Collator) -> Any:

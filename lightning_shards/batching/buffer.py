@@ -10,7 +10,7 @@ from ..plan.buffers import BufferState, Group
 from ..plan.hashing import key_of
 from ..plan.pieces import Item, Piece
 from ..plan.position import PassPosition
-from ..sources.chunk import Chunk, concat_chunks
+from ..sources.contract.chunk import Chunk, concat_chunks
 from .batcher import Batch, StepChunks
 from .policy import Policy
 

@@ -9,7 +9,7 @@ import numpy as np
 from ..errors import START_AFRESH, ResumeError
 from ..plan.buffers import BufferState
 from ..plan.position import PassPosition, rows_by_step
-from ..sources.chunk import Chunk
+from ..sources.contract.chunk import Chunk
 from .batcher import Workers
 
 

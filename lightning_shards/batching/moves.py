@@ -5,10 +5,10 @@ from collections.abc import Iterable
 from typing import Any
 
 from ..plan.buffers import Group, pick
-from ..sources.chunk import Chunk
+from ..ranks.group import RankGroup
+from ..sources.contract.chunk import Chunk
 from .buffer import SampleBuffer, items_in
 from .messages import Message, pack
-from .rank_group import RankGroup
 
 
 class Buffers:

@@ -7,9 +7,9 @@ from typing import NamedTuple
 import torch
 
 from ..errors import printable
-from ..formats.tokens.rows import TokenRows
 from ..plan.position import PassPosition
-from ..sources.chunk import Chunk, concat_chunks
+from ..sources.contract.chunk import Chunk, concat_chunks
+from ..sources.contract.narrow_rows import NarrowRows
 from .batcher import Batch, Batcher, Collator, StepChunks, Turns, Workers
 from .skips import SkipCounts
 
@@ -89,11 +89,11 @@ def batches_of(chunk: Chunk, bounds: Iterable[tuple[int, int]], collator: Collat
 
 
 def _is_late(chunk: Chunk, collator: Collator) -> bool:
-    return type(chunk.rows) is TokenRows and collator.hook is None
+    return type(chunk.rows) is NarrowRows and collator.hook is None
 
 
 def finished(batch: Batch) -> Batch:
     """Tokens become int64 only when their batch is taken. Until then they have as little as a quarter of the size."""
-    if type(batch.value) is TokenRows:
+    if type(batch.value) is NarrowRows:
         return Batch(torch.from_numpy(batch.value.column()), batch.ids, batch.is_padding, None, batch.bad)
     return batch

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from ..plan.buffers import BufferState, pick
-from .rank_group import union
+from ..ranks.group import union
 from .skips import SkipCounts
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from ..plan.buffers import Group
 from ..plan.hashing import shuffled
 from ..plan.pieces import Item, Piece, index_of_item, rejoined
-from ..sources.chunk import Chunk
+from ..sources.contract.chunk import Chunk
 from ..sources.contract.rows import Records
 from .batcher import Batch
 from .buffer import SampleBuffer, items_in

@@ -7,23 +7,20 @@ depends only on the states of the buffers, so a run that is resumed from those m
 """
 
 import warnings
-from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 from time import perf_counter
-from typing import Literal
 
 from ..errors import DataError
 from ..plan.buffers import BufferState
 from ..plan.hashing import key_of
 from ..plan.position import PassPosition
-from ..torch_internals import pin_memory
+from ..ranks.group import RankError, RankGroup
 from .batcher import Batch, Batcher, CollateJob, Collator, StepChunks, Turns, Workers
 from .buffer import SampleBuffer
 from .held import read_held
 from .moves import Buffers
-from .rank_group import RankError, RankGroup
 from .reports import ReportedBuffers, StepReport, pickled
 from .skips import SkipCounts
 from .split_packing import PieceBuffer
@@ -40,7 +37,6 @@ class SyncSettings:
     drop_last: bool
     max_bad_share: float
     seeds_collate: bool
-    pins: bool
 
 
 class SyncedBatcher(Batcher):
@@ -48,12 +44,8 @@ class SyncedBatcher(Batcher):
         self._workers, self._collator, self._settings, self._group = workers, collator, settings, group
         self._policy, self._split, self._size = collator.policy, collator.split, settings.turns.ranks
         self._kind = PieceBuffer if self._policy.splits else SampleBuffer
-        self._expected: PassPosition | None = None
-        self._ahead: deque[tuple[Batch, PassPosition]] = deque()
-        """Batches that are agreed on, up to `_front`. Their values are functions that wait for the collated ones."""
-        self._end: Exception | Literal[True] | None = None
         self._unreported, self._skipped = SkipCounts(), SkipCounts()
-        self._has_told_of_cuts, self._is_exchanging, self._pass_number = False, False, 0
+        self._has_told_of_cuts, self._pass_number = False, 0
 
     @staticmethod
     def in_worker(step: StepChunks, collator: Collator) -> StepChunks:
@@ -61,52 +53,23 @@ class SyncedBatcher(Batcher):
         return step._replace(chunks=[chunk.detached() for chunk in step.chunks])
 
     def batches(self, position: PassPosition) -> Iterator[tuple[Batch, PassPosition]]:
-        if position is not self._expected:
-            self._ahead.clear()
-            self._front, self._restarts, self._end = position, True, None
-        while True:
-            self._expected = None
-            while self._end is None and len(self._ahead) <= self._workers.collates_ahead:
-                try:
-                    self._end = None if self._add_step() else True
-                except Exception as error:
-                    # The batches before it come first, unless the other ranks would be waiting for this one.
-                    if not self._is_exchanging:
-                        raise
-                    self._end = error
-            if not self._ahead:
-                break
-            batch, position = self._ahead.popleft()
-            value = pin_memory(batch.value()) if self._settings.pins else batch.value()
-            self._expected = position
-            yield Batch(value, *batch[1:]), position
-        if isinstance(self._end, Exception):
-            try:
-                raise self._end
-            finally:
-                self._end = None
-        self._finish(self._front)
-
-    def _add_step(self) -> bool:
-        """Agrees on the step at the front, and has this rank's batches of it collated. False at the end of the pass."""
-        settings, position, split = self._settings, self._front, self._split
+        """A batch's value is a `CollateJob`."""
+        settings, split, self._restarts = self._settings, self._split, True
         turn_at = partial(_turn_at, self._policy.by_cost, settings.shuffle, settings.seed, position.pass_number)
-        if not any(ready := self._agree(position, turn := turn_at(position.step))):
-            return False
-        taken, reports = self._buffers.take(ready, turn), tuple(self._reports.values())
-        self._front = position.at(position.step + 1, ReportedBuffers(reports, position.step + 1, turn_at))
-        place = settings.seed, "collate", split, split.name, position.pass_number, len(position.past), position.step
-        for rank, played in settings.turns.left(position.played):
-            group, chunk = taken[rank]
-            job = CollateJob(chunk.rows, group, (*place, settings.reads_as[rank], rank), settings.seeds_collate)
-            batch = self._kind.batch_of(self._workers.collate(job), chunk, not ready[rank] or rank < position.played)
-            after = (
-                position.within(played, ReportedBuffers(reports, position.step, turn_at), turn)
-                if played
-                else self._front
-            )
-            self._ahead.append((batch, after))
-        return True
+        place = settings.seed, "collate", split, split.name, position.pass_number, len(position.past)
+        while any(ready := self._agree(position, turn := turn_at(step := position.step))):
+            taken, reports = self._buffers.take(ready, turn), tuple(self._reports.values())
+            following = position.at(step + 1, ReportedBuffers(reports, step + 1, turn_at))
+            for rank, played in settings.turns.left(position.played):
+                group, chunk = taken[rank]
+                job = CollateJob(
+                    chunk.rows, group, (*place, step, settings.reads_as[rank], rank), settings.seeds_collate
+                )
+                after = position.within(played, ReportedBuffers(reports, step, turn_at), turn) if played else following
+                yield self._kind.batch_of(job, chunk, not ready[rank] or rank < position.played), after
+            position = following
+        self.errors_can_wait = True
+        self._finish(position)
 
     def report(self) -> None:
         skipped, self._skipped = self._skipped, SkipCounts()
@@ -144,7 +107,7 @@ class SyncedBatcher(Batcher):
 
     def _exchange(self, position: PassPosition, wanted: dict[int, int], restart: bool) -> StepReport:
         """An error in here is raised on every rank."""
-        group, self._is_exchanging = self._group, True
+        group, self.errors_can_wait = self._group, True
         for_others = StepReport.without_states if group.only_first_saves else None
         try:
             if restart:
@@ -166,7 +129,7 @@ class SyncedBatcher(Batcher):
         if self._skipped.too_long and not self._has_told_of_cuts and group.rank == 0:
             self._tell_of_cuts(self._skipped, "So far")
         self._skipped.check(self._settings.max_bad_share, self._settings.records, finished=False)
-        self._is_exchanging = False
+        self.errors_can_wait = False
         return report
 
     def _read_on(self, position: PassPosition, wanted: dict[int, int]) -> StepReport:

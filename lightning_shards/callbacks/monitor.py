@@ -8,7 +8,7 @@ from dataclasses import replace
 from heapq import nlargest
 from pathlib import Path
 from time import perf_counter, process_time
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import psutil
 import torch
@@ -20,7 +20,6 @@ from ..loading.loader import Loader
 from ..loading.prefetcher import PREFETCH_FACTOR
 from ..loading.stats import Stats
 from ..trainer.loops import loaders_in_use, logged_step
-from ..trainer.quirks import ChecksTheImport
 from .verdict import RankReport, Setup, slowest_rank, verdict
 from .watchdog import Watchdog
 
@@ -48,9 +47,6 @@ class DataMonitor(Callback):
         >>> trainer.fit(BoringModel(), ShardedDataModule("x.npy", val=0.25))
         DataMonitor: ... of the time goes to waiting for data...
     """
-
-    if not TYPE_CHECKING:
-        __class__ = ChecksTheImport()
 
     def __init__(self, every_n_steps: int = 50, stuck_after: float = 120.0) -> None:
         check_count("every_n_steps", every_n_steps, 1)

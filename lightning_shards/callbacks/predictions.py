@@ -6,18 +6,18 @@ import tempfile
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from ..batching.packing import Packing
-from ..batching.rank_group import RankError, RankGroup
-from ..datamodule import ShardedDataModule, run_of
+from ..datamodule import ShardedDataModule
 from ..errors import OptionError, ShardsError
 from ..loading.loader import Loader
+from ..ranks.group import RankError, RankGroup
 from ..trainer.loops import loaders_in_use
-from ..trainer.quirks import ChecksTheImport
 from ..trainer.run import Run
+from ..wiring import Wiring
 from .predictions_formats import FORMATS, Format
 from .predictions_rows import RECORD_ID, SET, columns_of
 from .predictions_spill import Row, Spill, chunks_of, rows_of
@@ -47,9 +47,6 @@ class PredictionWriter(Callback):
         {"record_id":1,"square":16}
     """
 
-    if not TYPE_CHECKING:
-        __class__ = ChecksTheImport()
-
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path)
         if "://" in str(path):
@@ -67,7 +64,7 @@ class PredictionWriter(Callback):
             )
 
     def on_predict_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        run, loaders = run_of(_data_of(trainer)), loaders_in_use(trainer)["predict"]
+        run, loaders = Wiring(_data_of(trainer)).ties.run, loaders_in_use(trainer)["predict"]
         if run is None or not all(isinstance(loader, Loader) for loader in loaders):
             raise OptionError("PredictionWriter needs the loaders that ShardedDataModule.predict_dataloader returns.")
         if any(loader.stream.spec.collator.policy.splits for loader in loaders):
@@ -80,7 +77,7 @@ class PredictionWriter(Callback):
         if problem := trainer.strategy.broadcast(_why_not_writable(path) if trainer.is_global_zero else None):
             raise OptionError(f"PredictionWriter cannot write {path}: {problem}. Choose another path.")
         # Tensor-parallel partners predict the same records. Only the first process's group keeps them.
-        is_first = run.group().exchange(trainer.is_global_zero)
+        is_first = run.ranks.group().exchange(trainer.is_global_zero)
         if any(is_first):
             self._job = _Job(path, file_format, run, loaders, is_first.index(True))
 
@@ -125,7 +122,7 @@ class _Job:
 
     def __init__(self, path: Path, file_format: Format, run: Run, loaders: list[Loader], writer: int) -> None:
         self._path, self._format, self._loaders = path, file_format, loaders
-        self._group, self._writer = run.group(), writer
+        self._group, self._writer = run.ranks.group(), writer
         self.spill = Spill(path.parent)
 
     def add(self, outputs: Any, batch_idx: int, dataloader_idx: int) -> None:

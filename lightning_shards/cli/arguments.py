@@ -2,47 +2,26 @@
 
 import json
 from argparse import ArgumentParser, ArgumentTypeError, BooleanOptionalAction
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
-FORMATS = {
-    "jsonl": "JsonLines",
-    "text": "TextLines",
-    "csv": "Csv",
-    "parquet": "Parquet",
-    "arrow": "Arrow",
-    "arrays": "Arrays",
-    "tar": "Tar",
-    "tokens": "Tokens",
-    "files": "Files",
-}
-# Each source option, with the formats that take it.
-SOURCE_OPTIONS = {
-    "encoding": ("jsonl", "text", "csv"),
-    "delimiter": ("csv",),
-    "skip_lines": ("csv",),
-    "quoting": ("csv",),
-    "quotechar": ("csv",),
-    "escapechar": ("csv",),
-    "header": ("csv",),
-    "names": ("csv",),
-    "fill": ("csv",),
-    "types": ("csv",),
-    "field": ("jsonl",),
-    "columns": ("csv", "parquet", "arrow", "arrays"),
-    "partitioning": ("parquet", "arrow"),
-    "records": ("text", "arrays"),
-    "length": ("tokens",),
-    "dtype": ("tokens",),
-    "overlap": ("tokens",),
-    "max_record_bytes": tuple(FORMATS),
-    "storage_options": tuple(FORMATS),
-    "unpack": tuple(name for name in FORMATS if name != "files"),
-    "match": ("files",),
-    "label": ("files",),
-}
+# The flags that are passed to the source. A format takes those that its constructor has.
+SOURCE_OPTIONS = (
+    *("encoding", "delimiter", "skip_lines", "quoting", "quotechar", "escapechar", "header", "names", "fill", "types"),
+    *("field", "columns", "partitioning", "records", "length", "dtype", "overlap", "max_record_bytes"),
+    *("storage_options", "unpack", "match", "label"),
+)
 # Each value of --records, with the format that it is for.
 RECORDS = {"lines": "text", "paragraphs": "text", "rows": "arrays", "arrays": "arrays"}
+
+
+class _FormatNames:
+    """They are imported only once they are needed."""
+
+    def __iter__(self) -> Iterator[str]:
+        from ..catalog.registry import FORMATS
+
+        return iter(FORMATS)
 
 
 def flag_of(option: str) -> str:
@@ -56,7 +35,7 @@ def flag_hint(message: str) -> str:
     if "use Tokens(" in message:
         return "On the command line: --length N."
     if "does not follow from its extension" in message or "name the source" in message:
-        flags.append(f"--format {{{','.join(FORMATS)}}}")
+        flags.append(f"--format {{{','.join(_FormatNames())}}}")
     return f"On the command line: {', '.join(flags)}." if flags else ""
 
 
@@ -123,7 +102,7 @@ def _add_data(command: ArgumentParser, how_many: str = "+") -> None:
     command.add_argument("data", nargs=how_many, metavar="DATA", help="paths, globs, folders or URLs")
     _add_cache_dir(command)
     add = command.add_argument_group("the source", "Give these as the job does: an index depends on them.").add_argument
-    add("--format", choices=list(FORMATS), help="(default: by the files' extensions)")
+    add("--format", choices=_FormatNames(), metavar="NAME", help="%(choices)s (default: by the files' extensions)")
     add("--encoding", metavar="NAME", help="of text files without a byte order mark (default: utf-8)")
     add("--delimiter", type=lambda text: text.replace("\\t", "\t"), metavar="TEXT", help="csv: such as ';' or '\\t'")
     add("--skip-lines", type=_at_least(0), metavar="N", help="csv: the number of lines above the header")

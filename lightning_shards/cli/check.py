@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import DataError, printable
-from ..formats.files.source import Files
+from ..sources.contract.doubts import warn_of
+from ..sources.contract.file_list import FileList
+from ..sources.contract.files import FileSource
+from ..sources.contract.indexed import IndexedSource
 from ..sources.contract.source import Source
-from ..sources.doubts import doubts_about, warn_of
-from ..sources.file_list import FileList
-from ..sources.indexed import IndexedSource
 from .arguments import flag_hint
 from .data import Bad, cache_of, decode, each_file, files_of, source_of
 from .output import Report, counted, progress, say
@@ -52,10 +52,10 @@ class _Findings:
 def run(args: Namespace) -> Report:
     findings = _Findings(args.json)
     sources = list(_sources(source_of(args), cache_of(args), findings))
-    warn_of(dict.fromkeys(text for indexed in sources for text in doubts_about(indexed)))
+    warn_of(dict.fromkeys(text for indexed in sources for text in indexed.doubts()))
     with progress("Checking", sum(indexed.records for indexed in sources)) as bar:
         for indexed in sources:
-            if isinstance(indexed.source, Files):
+            if indexed.layout.file_is_record:
                 _check_each_file(indexed, findings, bar)
                 continue
             for file, start, stop in files_of(indexed):
@@ -78,7 +78,7 @@ def _sources(source: Source, cache_dir: Path, findings: _Findings) -> Iterator[I
     try:
         yield IndexedSource(source, cache_dir)
     except DataError as whole:
-        if isinstance(source, Files):
+        if not isinstance(source, FileSource):
             raise
         files = FileList(source, cache_dir)
         for number in range(len(files.sizes)):

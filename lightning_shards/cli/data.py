@@ -8,19 +8,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..catalog.detect import as_source
+from ..catalog.registry import FORMATS, options_of
 from ..errors import OptionError, cause_of
-from ..formats.files.source import Files
 from ..loading.stages.decode import Decode, to_records
 from ..loading.stages.runner import Skips, run_stages
-from ..sources.chunk import Chunk
+from ..sources.contract.chunk import Chunk
+from ..sources.contract.conversion import rows_of
+from ..sources.contract.indexed import IndexedSource
 from ..sources.contract.source import Source
-from ..sources.conversion import rows_of
-from ..sources.detect import FORMATS as SOURCES
-from ..sources.detect import as_source
-from ..sources.indexed import IndexedSource
-from ..storage.index_cache import default_cache_dir
+from ..storage.cache_folder import default_cache_dir
 from ..storage.names import format_suffix
-from .arguments import FORMATS, RECORDS, SOURCE_OPTIONS, flag_of
+from .arguments import RECORDS, SOURCE_OPTIONS, flag_of
 
 
 class Bad(NamedTuple):
@@ -43,17 +42,15 @@ def source_of(args: Namespace) -> Source:
             raise OptionError(f"--storage-options needs --format, which is one of {', '.join(FORMATS)}.")
         # A bare .npz file is refused, with the advice to choose its columns.
         is_npz = args.columns and all(format_suffix(path) == ".npz" for path in args.data)
-        detected = "Arrays" if is_npz else type(as_source(args.data, cache_of(args))).__name__
-        chosen = next(name for name, source in FORMATS.items() if source == detected)
+        kind = FORMATS["arrays"] if is_npz else type(as_source(args.data, cache_of(args)))
+        chosen = next(name for name, source in FORMATS.items() if source is kind)
     for name in options:
-        if chosen not in SOURCE_OPTIONS[name]:
+        if chosen not in (takers := [its for its, kind in FORMATS.items() if name in options_of(kind)]):
             raise OptionError(
-                f"{flag_of(name)} is for {', '.join(SOURCE_OPTIONS[name])}, and the format is {chosen}. "
+                f"{flag_of(name)} is for {', '.join(takers)}, and the format is {chosen}. "
                 "Leave it out, or choose with --format."
             )
-    kinds: list[Any] = [*SOURCES, Files]
-    source: Source = next(source for source in kinds if source.__name__ == FORMATS[chosen])(args.data, **options)
-    return source
+    return FORMATS[chosen](args.data, **options)
 
 
 def files_of(indexed: IndexedSource) -> Iterator[tuple[str, int, int]]:
@@ -77,9 +74,9 @@ def decode(indexed: IndexedSource, number: int, block: Any, count: int) -> list[
 
 
 def each_file(indexed: IndexedSource) -> Iterator[tuple[str, Any]]:
-    """Of a `Files`: each path with its record, or with `Bad`."""
+    """Where a file is a record: each path with its record, or with `Bad`."""
     for number in range(indexed.records):
-        yield indexed.locate(number), decode(indexed, 0, indexed.raw_records([number]), 1)[0]
+        yield indexed.locate(number), decode(indexed, 0, indexed.layout.raw_records([number]), 1)[0]
 
 
 class _Listed(Skips):

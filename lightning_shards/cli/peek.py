@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 
 from ..errors import DataError, printable
-from ..formats.files.source import Files
-from ..sources.file_list import FileList
-from ..sources.indexed import IndexedSource
+from ..sources.contract.file_list import FileList
+from ..sources.contract.files import FileSource
+from ..sources.contract.indexed import IndexedSource
 from .arguments import flag_hint
 from .data import Bad, cache_of, decode, each_file, source_of
 from .output import Report
@@ -22,7 +22,7 @@ _LONGEST = 200
 
 
 def run(args: Namespace) -> Report:
-    if isinstance(source := source_of(args), Files):
+    if not isinstance(source := source_of(args), FileSource):
         found = list(islice(each_file(IndexedSource(source, cache_of(args))), args.count))
     else:
         found = list(_first(FileList(source, cache_of(args)), args.count))

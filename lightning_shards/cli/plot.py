@@ -15,7 +15,7 @@ from ..loading.spec import Spec
 from ..plan.hashing import Ints
 from ..plan.position import PassPosition
 from ..plan.schedule import Topology
-from ..sources.indexed import IndexedSource
+from ..sources.contract.indexed import IndexedSource
 from .data import files_of
 from .output import counted, progress
 

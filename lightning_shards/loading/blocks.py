@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from ..plan.shards import OPEN_UNITS
-from ..sources.indexed import IndexedSource
+from ..sources.contract.indexed import IndexedSource
 
 
 class BlockReader:

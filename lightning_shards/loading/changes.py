@@ -5,14 +5,13 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache
-from pathlib import Path
 from typing import Any
 
 from ..errors import START_AFRESH, ResumeError, printable
 from ..plan.mixture import MixPhase, apportion
 from ..plan.position import PassPosition
 from ..sources.arrivals import Arrived, arrival_of, change_between_passes, find_arrivals, what_is_new
-from ..sources.indexed import IndexedSource
+from ..sources.contract.indexed import IndexedSource
 from ..sources.mix import Mix
 from .history import SOLE_PART, History, Share, Version, parts_of
 from .spec import Spec
@@ -22,7 +21,7 @@ _MOST_TOLD = 12
 
 def continued(spec: Spec, state: Mapping[str, Any], position: PassPosition) -> tuple[Spec, PassPosition]:
     """`position` is in the state's data, which is not the spec's."""
-    data, cache_dir = spec.opened, spec.options.cache_path
+    data = spec.opened
     assert isinstance(data, IndexedSource)
     history = History.load(state["history"]) if "history" in state else History.first(state)
     if not history.holds_in(position.pass_number):
@@ -37,22 +36,22 @@ def continued(spec: Spec, state: Mapping[str, Any], position: PassPosition) -> t
             f"name. {START_AFRESH}"
         )
     if not is_mix and not position.is_begun:
-        change = change_between_passes(history.arrivals[SOLE_PART], data, cache_dir)
+        change = change_between_passes(history.arrivals[SOLE_PART], data)
         _tell(spec, [change], "This pass starts on the data as it is now." + _of_length(spec, history))
         return spec.with_history(None), position
     if is_mix and not history.versions[-1].is_mix:
         is_at_stake = position.is_begun or "holdout" in state["data"]
-        history = _with_sole_part_named(history, parts, cache_dir)
+        history = _with_sole_part_named(history, parts)
         if is_at_stake and history.arrivals.keys().isdisjoint(parts):
             raise ResumeError(
                 f"The checkpoint's data was no Mix, and none of the parts ({', '.join(parts)}) has all its files, "
                 f"unchanged. Keep it as a part, if need be with a weight of 0. {START_AFRESH}"
             )
-    arrived = {name: find_arrivals(history.arrivals.get(name, ()), part, cache_dir) for name, part in parts.items()}
+    arrived = {name: find_arrivals(history.arrivals.get(name, ()), part) for name, part in parts.items()}
     version = _next_version(spec, history, position, arrived)
     arrivals = {name: tuple(arrival_of(one.source) for one in some) for name, some in arrived.items()}
     position, lost = _without_pieces_of_others(position, history, version, spec.options.drop_last)
-    by_tokens = is_mix and data.index.details.by_tokens
+    by_tokens = spec.data.weighs_tokens
     unit = "The weights are shares of tokens, and a part's share of records need not follow its weight. " * by_tokens
     if by_tokens and any(_has_grown(name, history, version) for name in parts):
         unit += (
@@ -67,11 +66,11 @@ def continued(spec: Spec, state: Mapping[str, Any], position: PassPosition) -> t
     return spec.with_history(History((*history.versions, version), history.arrivals | arrivals)), position
 
 
-def _with_sole_part_named(history: History, parts: Mapping[str, IndexedSource], cache_dir: Path) -> History:
+def _with_sole_part_named(history: History, parts: Mapping[str, IndexedSource]) -> History:
     """Data that was no `Mix` goes on as the part that has its files."""
     for name, part in parts.items():
         with suppress(ResumeError):
-            find_arrivals(history.arrivals[SOLE_PART], part, cache_dir)
+            find_arrivals(history.arrivals[SOLE_PART], part)
             versions = (version._replace(shares={name: version.shares[SOLE_PART]}) for version in history.versions)
             return History(tuple(versions), {name: history.arrivals[SOLE_PART]})
     return history

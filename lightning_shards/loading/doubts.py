@@ -2,11 +2,9 @@
 
 from collections.abc import Callable, Iterator, Sequence
 
-from ..sources.contract.column_order import files_in_another_order
-from ..sources.contract.indexing import FileLayout
-from ..sources.detect import Data
-from ..sources.doubts import doubts_about, warn_of
-from ..sources.indexed import IndexedSource
+from ..sources.contract.doubts import warn_of
+from ..sources.contract.indexed import IndexedSource
+from ..sources.contract.source import Data
 from ..sources.overlap import files_in_both
 from .mixing import mixing_doubts
 from .planned.opening import OnRankZero
@@ -24,7 +22,7 @@ def _doubts(spec: Spec, training: TrainingData | None) -> Iterator[str]:
     opened, split = spec.opened, spec.hooks.split
     if isinstance(opened, OnRankZero):
         return
-    yield from doubts_about(opened)
+    yield from opened.doubts()
     yield from mixing_doubts(spec)
     if spec.hooks.transform_batch and isinstance(opened, IndexedSource):
         yield from _column_order_doubts(opened)
@@ -41,7 +39,7 @@ def _doubts(spec: Spec, training: TrainingData | None) -> Iterator[str]:
 
 def _column_order_doubts(data: IndexedSource) -> Iterator[str]:
     for leaf in data.leaves():
-        if isinstance(layout := leaf.index.details, FileLayout) and (two := files_in_another_order(layout.files)):
+        if two := leaf.layout.column_orders():
             yield (
                 f"{two[0]} and {two[1]} have their columns in different orders, so a transform_batch that loops over "
                 "the columns would mix them up. Give the source columns=[...], which fixes the order."

@@ -1,5 +1,6 @@
 """Gives a spec the estimates that `Mix(by="tokens")` and `steps_per_epoch="auto"` need."""
 
+import json
 import warnings
 from collections.abc import Callable, Mapping
 from functools import cache
@@ -8,42 +9,24 @@ from typing import Any
 import numpy as np
 
 from ..batching.estimate import rows_in_pass
-from ..batching.rank_group import RankError, RankGroup
 from ..errors import DataError, printable
-from ..sources.mix import MixLayout
+from ..plan.hashing import key_of
+from ..ranks.agreement import Agreement
+from ..sources.mix import mixture_of
 from .sampling import DEFAULT_RECORDS, Measured, measure_parts
 from .spec import Spec
-
-# Given what is asked and a function that works it out: the answer that all ranks go by. Both are JSON values.
-Agree = Callable[[Any, Callable[[], Any]], Any]
 
 _MOST_DRIFT = 0.03
 
 
-def alone(question: Any, estimate: Callable[[], Any]) -> Any:
-    """The sample is fixed and the generators are seeded, so every process gets the same."""
-    return estimate()
-
-
-def from_rank_zero(group: RankGroup) -> Agree:
-    """A collective, for `sharding="dispatch"`."""
+def with_estimates(spec: Spec, ranks: Agreement | None = None) -> Spec:
+    """Only what the spec lacks is estimated. The sample is fixed and seeded, so even lone processes get the same."""
+    weighs, split = spec.data.weighs_tokens, spec.hooks.split
 
     def agree(question: Any, estimate: Callable[[], Any]) -> Any:
-        try:
-            answer = None if group.rank else [estimate()]
-        except Exception as error:
-            group.exchange(f"{type(error).__name__}: {error}")
-            raise
-        if isinstance(told := group.exchange(answer)[0], str):
-            raise RankError(f"Rank 0 failed to run a sample of the data through the hooks. {told}")
-        return told[0]
-
-    return agree
-
-
-def with_estimates(spec: Spec, agree: Agree = alone) -> Spec:
-    """Only what the spec lacks is estimated."""
-    weighs = spec.data.weighs_tokens
+        key = key_of(split, split.name, json.dumps([spec.data.fingerprint(), question]))
+        task = "run a sample of the data through the hooks"
+        return (ranks or Agreement()).settled(key, estimate, task, only_first_can=spec.dispatches)
 
     @cache
     def measured() -> dict[str | None, Measured]:
@@ -72,8 +55,9 @@ def warn_of_stale_lengths(spec: Spec, saved: Mapping[str, Any]) -> None:
     now: Mapping[Any, float] = spec.estimates.lengths or _lengths_per_record(
         spec, measure_parts(spec, DEFAULT_RECORDS, spec.measure.sample_length, "")
     )
-    layout: MixLayout = spec.opened.index.details  # type: ignore[union-attr]
-    weights = {name: share for name, share in zip(layout.parts, layout.shares, strict=True) if share}
+    layout = mixture_of(spec.opened)
+    assert layout is not None
+    weights = {name: share for name, share in zip(layout.named, layout.shares, strict=True) if share}
     tokens = {name: weight * now[name] / then[name] for name, weight in weights.items()}
     meant, real = sum(weights.values()), sum(tokens.values()) or 1
     name = max(weights, key=lambda name: tokens[name] / real - weights[name] / meant)

@@ -11,11 +11,11 @@ from time import perf_counter
 import numpy as np
 
 from ..errors import printable
-from ..formats.files.listing import FileListing, RawFile
 from ..plan.hashing import Ints
-from ..sources.chunk import Chunk
+from ..sources.contract.chunk import Chunk
+from ..sources.contract.indexed import IndexedSource, Subset
+from ..sources.contract.layout import Fetchable
 from ..sources.contract.rows import Records
-from ..sources.indexed import IndexedSource, Subset
 from ..storage.whole_files import in_background
 from .reader import Reader, WindowReader
 from .stats import decoding_status, status_writer
@@ -28,7 +28,7 @@ _SLOW_SECONDS, _SLOW_STEPS = 0.001, 3
 def reader_of(
     source: IndexedSource, windows: Iterator[Ints], buffer: int, part: str | None = None, threads: int = 1
 ) -> Reader:
-    if isinstance(source.index.details, FileListing):
+    if source.layout.file_is_record:
         return FetchingReader(source, windows, buffer, part)
     return WindowReader(source, windows, part, threads)
 
@@ -42,10 +42,9 @@ class FetchingReader:
         if isinstance(source, Subset):
             windows, source = map(source.ids, windows), source.whole
         self._source, self._part, self._buffer = source, part, buffer
-        self._listing: FileListing = source.index.details
         self._numbers: Iterator[int] = chain.from_iterable(window.tolist() for window in windows)
-        self._ahead: deque[tuple[RawFile, Future[int]]] = deque()
-        self._slow_steps = _SLOW_STEPS if self._listing.is_remote else 0
+        self._ahead: deque[tuple[Fetchable, Future[int]]] = deque()
+        self._slow_steps = _SLOW_STEPS if source.layout.is_remote else 0
         self._files = self._bytes = 0
         self._quit, self._write_status = threading.Event(), status_writer()
 
@@ -68,9 +67,9 @@ class FetchingReader:
         while self._ahead:
             self._ahead.pop()[1].cancel()
 
-    def _here(self, count: int) -> list[RawFile]:
-        raws, slow = [RawFile(self._listing, number) for number in islice(self._numbers, count)], 0
-        self._write_status(f"reading {printable(self._listing.path(raws[0].number))} and the files after it")
+    def _here(self, count: int) -> list[Fetchable]:
+        raws, slow = self._source.layout.raw_records(islice(self._numbers, count)), 0
+        self._write_status(f"reading {self._name_of(raws[0])} and the files after it")
         for raw in raws:
             began = perf_counter()
             raw.fetch(self._quit)
@@ -78,19 +77,21 @@ class FetchingReader:
         self._slow_steps = self._slow_steps + 1 if 2 * slow > count else 0
         return raws
 
-    def _side_by_side(self, count: int) -> list[RawFile]:
+    def _side_by_side(self, count: int) -> list[Fetchable]:
         self._ask_for(count)
         raws = []
         for _ in range(count):
             raw, size = self._ahead.popleft()
             if not size.done():
-                self._write_status(f"reading {printable(self._listing.path(raw.number))}")
+                self._write_status(f"reading {self._name_of(raw)}")
             self._files, self._bytes = self._files + 1, self._bytes + size.result()
             raws.append(raw)
         self._ask_for(min(self._buffer * self._files // max(self._bytes, 1), max(_MOST_AHEAD, count)))
         return raws
 
+    def _name_of(self, raw: Fetchable) -> str:
+        return printable(self._source.place(raw.number)[0] or "")
+
     def _ask_for(self, count: int) -> None:
-        for number in islice(self._numbers, max(count - len(self._ahead), 0)):
-            raw = RawFile(self._listing, number)
+        for raw in self._source.layout.raw_records(islice(self._numbers, max(count - len(self._ahead), 0))):
             self._ahead.append((raw, in_background(partial(raw.fetch, self._quit))))

@@ -10,8 +10,8 @@ from ..plan.cycles import Cycles
 from ..plan.mixture import MixPlan
 from ..plan.position import PassPosition, PastPhase
 from ..sources.arrivals import Arrival
-from ..sources.indexed import IndexedSource
-from ..sources.mix import COUNTS_FACT, WEIGHTS_BY_FACT, MixLayout
+from ..sources.contract.indexed import IndexedSource
+from ..sources.mix import COUNTS_FACT, WEIGHTS_BY_FACT, mixture_of
 from .position_values import dump_phase, load_phase
 
 # Data that is no `Mix` counts as one part of this name.
@@ -107,10 +107,8 @@ class History(NamedTuple):
 
 
 def parts_of(data: IndexedSource) -> dict[str, IndexedSource]:
-    layout = data.index.details
-    return (
-        {str(name): part for name, part in layout.parts.items()} if isinstance(layout, MixLayout) else {SOLE_PART: data}
-    )
+    mix = mixture_of(data)
+    return {str(name): part for name, part in mix.named.items()} if mix else {SOLE_PART: data}
 
 
 def records_in(facts: Mapping[str, Any]) -> int:

@@ -1,13 +1,11 @@
 """The user's hooks, and the split that they are told of."""
 
 import inspect
-import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, fields
 from typing import Any, Self
 
 import numpy as np
-import torch
 
 from ..errors import OptionError
 from ..generators import own_generator
@@ -62,16 +60,13 @@ class Hooks:
         """The methods in which an object differs from its base class."""
         hooks = {field.name: getattr(holder, field.name) for field in fields(cls)[1:]}
         own = {name: hook for name, hook in hooks.items() if getattr(hook, "__func__", None) is not getattr(base, name)}
-        if own.get("transform_batch") is not None and not _takes_two_arguments(own["transform_batch"]):
-            # Subclasses that are older than this hook may have something else of its name.
-            del own["transform_batch"]
-            warnings.warn(
-                f"{type(holder).__name__}.transform_batch is not a function of (columns, split), so the loader does "
-                "not call it. For the hook, define transform_batch(self, columns, split). Otherwise, rename it.",
-                stacklevel=1,
-            )
-        for name, takes in ("keep", "record"), ("transform", "record"), ("collate", "samples"):
-            if own.get(name) is not None and not _binds_two(own[name], follow_wrapped=False):
+        for name, takes in (
+            ("keep", "record"),
+            ("transform_batch", "columns"),
+            ("transform", "record"),
+            ("collate", "samples"),
+        ):
+            if own.get(name) is not None and not _binds_two(own[name]):
                 raise OptionError(
                     f"{type(holder).__name__}.{name} is called as {name}({takes}, split), and does not take those two "
                     f"arguments. Define it as `def {name}(self, {takes}, split)`. If it is not meant as the hook, "
@@ -84,14 +79,9 @@ class Hooks:
         return bool(self.transform or self.collate or self.keep or self.transform_batch)
 
 
-def _takes_two_arguments(function: Any) -> bool:
-    # A module's signature takes anything.
-    return _binds_two(function, follow_wrapped=True) and not isinstance(function, torch.nn.Module)
-
-
-def _binds_two(function: Any, follow_wrapped: bool) -> bool:
+def _binds_two(function: Any) -> bool:
     try:
-        inspect.signature(function, follow_wrapped=follow_wrapped).bind(None, None)
+        inspect.signature(function, follow_wrapped=False).bind(None, None)
     except TypeError:
         return False
     except ValueError:

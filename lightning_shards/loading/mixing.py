@@ -8,7 +8,7 @@ import numpy as np
 from ..plan.mixing import mixing_of
 from ..plan.source import Plan
 from ..sources.contract.files import FileSource, unpacks
-from ..sources.indexed import IndexedSource
+from ..sources.contract.indexed import IndexedSource
 from ..storage.sizes import format_bytes
 from .spec import Spec
 
@@ -59,7 +59,7 @@ def _cure(source: IndexedSource, plan: Plan) -> str | None:
     if plan.runs is None or plan.buffer is None or source.sizes is None:
         return None
     cures = []
-    sources = [leaf.source for leaf in source.leaves()]
+    sources = [leaf.core.source for leaf in source.leaves()]
     packed = [one for one in sources if isinstance(one, FileSource) and not unpacks(one)]
     if source.joined.any() and packed:
         cures.append(

@@ -11,7 +11,7 @@ import torch
 from ..batching.policy import Batching, policy_of
 from ..checks import check_choice, check_count
 from ..errors import OptionError
-from ..storage.index_cache import default_cache_dir
+from ..storage.cache_folder import default_cache_dir
 from ..storage.sizes import parse_bytes
 
 

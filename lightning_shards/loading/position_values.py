@@ -1,4 +1,4 @@
-"""The parts of a position as plain values. Long lists of plan indexes become text, which needs format 2."""
+"""The parts of a position as plain values. Long lists of plan indexes become text."""
 
 from bisect import bisect_left
 from collections.abc import Iterable
@@ -42,11 +42,6 @@ def load_buffer(values: list[Any], batch_size: int) -> BufferState:
     firsts = [samples[place] for place in queue]
     queue = tuple(in_batches(list(zip(firsts)), batch_size))
     return BufferState(steps_read, queue, (), exhausted, True, tuple(sorted(set(samples).difference(firsts))))
-
-
-def has_text(entries: Iterable[list[Any]]) -> bool:
-    """Of dumped phases or buffers."""
-    return any(isinstance(entry[2], str) for entry in entries)
 
 
 def _lists(items: Iterable[Item]) -> list[Any]:

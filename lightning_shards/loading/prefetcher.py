@@ -83,11 +83,12 @@ class Prefetcher:
 
     def __init__(self, spec: Spec, stats: Stats, ranks: Sequence[int]) -> None:
         """`ranks` are those of the plan that this process reads for."""
-        options = spec.worker_options
+        options = spec.options
         self._spec, self._stats = spec, stats
         each = max(options.num_workers // max(len(ranks), 1), 1)
         count = options.num_workers if spec.collates_in_workers else max(min(options.num_workers, each * len(ranks)), 1)
         self.collates_ahead = (options.prefetch_factor or PREFETCH_FACTOR) * count * spec.collates_in_workers
+        """How many batches to hand to `collate` beyond the one that is needed."""
         self._collators, self._closes = cycle(range(count)), 0
         self._workers = {rank: [(n * each + k) % count for k in range(each)] for n, rank in enumerate(ranks)}
         # With `batching`, a rank takes a whole pool at once, so each needs as much ready as if it were the only one.

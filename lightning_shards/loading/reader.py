@@ -8,16 +8,15 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from ..errors import printable
-from ..formats.tokens.rows import TokenRows
-from ..formats.tokens.windows import WindowMemory, are_local_tokens, local_rows
 from ..plan.hashing import Ints
-from ..sources.chunk import Chunk
+from ..sources.contract.chunk import Chunk
+from ..sources.contract.conversion import rows_of
+from ..sources.contract.indexed import IndexedSource, Subset
+from ..sources.contract.narrow_rows import NarrowRows
 from ..sources.contract.rows import Records, Rows
-from ..sources.conversion import rows_of
-from ..sources.indexed import IndexedSource, Subset
 from .blocks import BlockReader
 from .stats import decoding_status, status_writer
-from .window import TokenWindow, Window, window_of
+from .window import NarrowWindow, Window, WindowMemory, window_of
 
 _MOST_BLOCKS_KEPT = 32
 
@@ -61,7 +60,7 @@ class WindowReader:
         self._source, self._windows, self._part = source, windows, part
         self._write_status = status_writer()
         self._blocks = BlockReader(source, threads)
-        self._memory, self._has_local_tokens = WindowMemory(), are_local_tokens(source.source, source.index)
+        self._memory = WindowMemory()
         self._upcoming = self._plan_next()
         self._kept: dict[int, Any] = {}
         self._ahead: tuple[_Wanted, Future[list[Rows] | Window]] | None = None
@@ -118,15 +117,11 @@ class WindowReader:
 
     def _load(self, wanted: _Wanted) -> list[Rows] | Window:
         source, ids = self._source, wanted.ascending
-        parts: Iterator[Any] = (
-            local_rows(source.source, source.index.details, source.offsets, ids, self._note_file)
-            if self._has_local_tokens
-            else self._wanted_rows(ids)
-        )
+        parts: Iterator[Any] = source.picked(ids, self._note_file) or self._wanted_rows(ids)
         first = next(parts)
         loaded: list[Rows] | Window = (
-            TokenWindow(chain([first], parts), wanted.order, wanted.ids, self._memory)
-            if isinstance(first, TokenRows) and len(wanted.ids) == len(ids)
+            NarrowWindow(chain([first], parts), wanted.order, wanted.ids, self._memory)
+            if isinstance(first, NarrowRows) and len(wanted.ids) == len(ids)
             else [first, *parts]
         )
         self._write_status(decoding_status(source))

@@ -7,12 +7,10 @@ from typing import Any
 from ..errors import START_AFRESH, ResumeError
 from ..plan.position import PassPosition
 from ..sources.arrivals import differences
-from ..sources.doubts import files_of
-from ..sources.listing_doubts import why_fewer_files
+from ..sources.contract.doubts import why_fewer_files
 from .changes import continued
 from .estimates import warn_of_stale_lengths, with_saved_estimates
 from .history import History
-from .planned.opening import OnRankZero
 from .spec import Spec
 from .state import EpochPosition, batching_of, order_options
 
@@ -85,9 +83,8 @@ def _knows_one_rank(state: Mapping[str, Any]) -> ResumeError:
 
 def _other_data(saved: Mapping[str, Any], spec: Spec) -> ResumeError:
     now = spec.data.fingerprint()
-    files = [] if isinstance(spec.opened, OnRankZero) else files_of(spec.opened)
     cure = "" if spec.options.continues else ' on_change="continue" takes other Mix weights or parts, and new files.'
-    reason = why_fewer_files(files, saved, now)
+    reason = why_fewer_files(spec.opened.stored_files(), saved, now)
     return ResumeError(_changed("The data", saved, now) + cure + (f" {reason}" if reason else ""))
 
 

@@ -11,12 +11,11 @@ from numpy.typing import NDArray
 
 from ..batching.policy import Policy
 from ..errors import OptionError
-from ..formats.files.listing import FileListing
 from ..generators import borrowed_generators, seed_generators, set_place
 from ..plan.hashing import Ints, key_of
 from ..plan.sampling import sample_of_records
-from ..sources.indexed import IndexedSource
-from ..sources.mix import MixLayout
+from ..sources.contract.indexed import IndexedSource
+from ..sources.mix import mixture_of
 from .fetching import reader_of
 from .spec import Spec
 from .stages.runner import Stage, run_stages
@@ -67,11 +66,10 @@ def measure_parts(
     else:
         measure = replace(spec.measure, sample_length=sample_length, longest=sys.maxsize, too_long="raise")
         stages = spec.stages_for(spec.hooks, measure)
-    layout = opened.index.details
-    if not isinstance(layout, MixLayout):
+    if (layout := mixture_of(opened)) is None:
         return {None: _measure(spec, stages, opened, None, records)}
     measured: dict[str | None, Measured] = {}
-    for (name, part), share in zip(layout.parts.items(), layout.shares, strict=True):
+    for (name, part), share in zip(layout.named.items(), layout.shares, strict=True):
         if share:
             scale = min(max(_FULL_SAMPLES * share / sum(layout.shares), _LEAST_SHARE), 1)
             measured[name] = _measure(spec, stages, part, name, records and max(int(records * scale), 1))
@@ -88,7 +86,7 @@ def _measure(
     if source.weights is not None:
         weights = weights * source.weights.relative()[ids]
     windows: Iterator[Ints] = (ids[start : start + _AT_ONCE] for start in range(0, len(ids), _AT_ONCE))
-    at_once = _FILES_AT_ONCE if isinstance(source.index.details, FileListing) else _AT_ONCE
+    at_once = _FILES_AT_ONCE if source.layout.file_is_record else _AT_ONCE
     kept, lengths = [ids[:0]], [ids[:0]]
     with closing(reader_of(source, windows, 0, part)) as reader, borrowed_generators():
         for start in range(0, len(ids), at_once):

@@ -4,22 +4,22 @@ import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from ..batching.batcher import Batcher, Collator, Turns, Workers
 from ..batching.planned import PlannedBatcher, Shrinking
 from ..batching.policy import policy_of
-from ..batching.rank_group import RankGroup, SingleRank
 from ..batching.sequences import default_sample_length
 from ..batching.synced import SyncedBatcher, SyncSettings
 from ..checks import check_count
 from ..errors import OptionError
 from ..plan.position import PassPosition
 from ..plan.schedule import Schedule, Topology
+from ..ranks.group import RankGroup, SingleRank
 from ..sources.arrivals import keys_of
-from ..sources.detect import Data
+from ..sources.contract.indexed import IndexedSource
+from ..sources.contract.source import Data
 from ..sources.holdout import Side
-from ..sources.indexed import IndexedSource
 from .history import History, parts_of
 from .hooks import Hooks
 from .options import Options
@@ -30,6 +30,8 @@ from .stages.decode import Decode, to_batch, to_columns, to_records
 from .stages.measure import Measure
 from .stages.runner import Skips, SkipsBad, Stage
 from .stages.transform import PerRecord, TransformBatch
+
+_W = TypeVar("_W", bound=Workers)
 
 # With `batching`, a step of the plan has so many records, whatever the batch size. Checkpoints refer to these.
 _RECORDS_PER_STEP = 64
@@ -274,11 +276,6 @@ class Spec:
         return SyncedBatcher if self.synced else PlannedBatcher
 
     @property
-    def worker_options(self) -> Options:
-        """Samples that a rank has yet to collate are not worth pinning."""
-        return replace(self.options, pin_memory=False) if self.synced else self.options
-
-    @property
     def collates_in_workers(self) -> bool:
         """For batches that the ranks agree on. The others always are."""
         return bool(self.synced and self.options.collate_in_workers and self.options.num_workers)
@@ -292,14 +289,13 @@ class Spec:
         )
 
     def batcher(
-        self, workers_for: Callable[[Sequence[int]], Workers], find_group: Callable[[], RankGroup | None]
-    ) -> Batcher:
+        self, workers_for: Callable[[Sequence[int]], _W], find_group: Callable[[], RankGroup | None]
+    ) -> tuple[Batcher, _W]:
         """`workers_for` takes the plan's ranks to read for. `find_group` may be a collective."""
         options, turns = self.options, Turns(self.rank, self.world_size, self.batch_ranks)
         if not self.synced:
-            return PlannedBatcher(
-                workers_for(turns.mine), turns, self._shrinking() if options.on_error == "shrink" else None
-            )
+            workers = workers_for(turns.mine)
+            return PlannedBatcher(workers, turns, self._shrinking() if options.on_error == "shrink" else None), workers
         reads_as: dict[int, int | None]
         if group := find_group():
             reads_as = {rank: rank if rank < self.topology.world_size else None for rank in turns.mine}
@@ -319,7 +315,6 @@ class Spec:
             drop_last=options.drop_last,
             max_bad_share=options.max_bad_share,
             seeds_collate=self.hooks.collate is not None and options.worker_type != "thread",
-            pins=options.pins,
         )
         workers = workers_for([rank for rank in reads_as.values() if rank is not None])
-        return SyncedBatcher(workers, self.collator, settings, group or SingleRank())
+        return SyncedBatcher(workers, self.collator, settings, group or SingleRank()), workers

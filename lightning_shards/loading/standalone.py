@@ -9,7 +9,7 @@ from typing import Any
 import torch.distributed as dist
 
 from ..errors import OptionError
-from ..torch_internals import default_store
+from ..ranks.agreement import Agreement
 from .loader import Loader
 from .spec import Spec
 
@@ -55,18 +55,18 @@ def _processes() -> int:
 
 
 def _compare_with_others(spec: Spec) -> None:
-    """Through the job's key-value store and not a collective, so that no rank waits for one that makes no loader."""
+    """It is no collective, so that no rank waits for one that makes no loader."""
     rank, world_size = spec.rank, spec.world_size
-    key = f"lightning_shards/seed/{world_size}/{_COMPARED[rank, world_size]}"
+    ranks = Agreement(rank, world_size, f"{world_size} ranks by hand")
+    mine = json.loads(json.dumps(spec.estimates))
+    seed, estimates = ranks.first_answer(_COMPARED[rank, world_size], [spec.seed, mine])
     _COMPARED[rank, world_size] += 1
-    mine = json.dumps([spec.seed, spec.estimates])
-    seed, estimates = json.loads(default_store().compare_set(key, "", mine))
     if seed != spec.seed and spec.options.shuffle:
         raise OptionError(
             f"Rank {rank} shuffles with seed {spec.seed} and another rank with {seed}, so records would be lost and "
             "repeated. Give the DataModule the same seed= on every rank. Augmentations still differ by rank."
         )
-    if estimates != json.loads(mine)[1]:
+    if estimates != mine:
         raise OptionError(
             f"Rank {rank} has other estimates of the data than another rank, so the hooks give other results for the "
             "same records. Have them draw only on the global generators of random, NumPy and torch."

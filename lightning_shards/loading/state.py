@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from ..errors import START_AFRESH, ResumeError
 from ..plan.position import PassPosition
 from ..plan.schedule import Topology
-from .position_values import dump_buffer, dump_phase, has_text, load_buffer, load_phase
+from .position_values import dump_buffer, dump_phase, load_buffer, load_phase
 from .spec import Spec
 
 FORMAT_KEY = "lightning_shards_format"
@@ -25,7 +25,7 @@ class EpochPosition(NamedTuple):
 def dump_state(spec: Spec, at: EpochPosition) -> dict[str, Any]:
     position = at.position
     state = {
-        FORMAT_KEY: 1,
+        FORMAT_KEY: FORMAT_VERSION,
         "seed": spec.seed,
         "options": order_options(spec),
         "data": spec.data.fingerprint(),
@@ -50,10 +50,6 @@ def dump_state(spec: Spec, at: EpochPosition) -> dict[str, Any]:
         state["holdings"] = [dump_buffer(held, whole_packs=position.played > 0) for held in position.buffers]
         if len(position.buffers) < spec.batch_ranks:
             state["only_rank"] = spec.rank
-    # The lowest format that will do, so that an earlier release can resume what it could have run.
-    is_short = has_text([*state["past"], *state.get("holdings", ())])
-    if is_short or spec.collator.policy.splits or state.keys() & {"estimates", "canonical", "history"}:
-        state[FORMAT_KEY] = 2
     return state
 
 

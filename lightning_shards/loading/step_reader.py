@@ -1,7 +1,7 @@
 """From steps of the plan to a reader's records."""
 
 from ..plan.position import PassPosition, plan_index_of
-from ..sources.chunk import Chunk
+from ..sources.contract.chunk import Chunk
 from .planned.data import PlannedData
 from .reader import Reader
 

@@ -2,16 +2,18 @@
 
 import math
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from itertools import islice
 from typing import Any
 
-from ..batching.batcher import Batch, Batcher
-from ..batching.rank_group import RankGroup, default_group
+from ..batching.batcher import Batch
 from ..checks import check_count
 from ..errors import START_AFRESH, OptionError, ResumeError
 from ..plan.hashing import Ints
 from ..plan.position import PassPosition
+from ..ranks.group import RankGroup, default_group
+from .chain import Chain
 from .estimates import with_estimates
 from .prefetcher import Prefetcher
 from .resume import resumed
@@ -32,8 +34,7 @@ class BatchStream:
         """By batch index: the epoch's last batches, without their values."""
         self.expects_more = False
         """Whether another epoch is likely to follow, so that it is worth reading ahead into."""
-        self._prefetcher: Prefetcher | None = None
-        self._batcher: Batcher | None = None
+        self._chain: Chain | None = None
         self.move_to(self.start_of(epoch))
 
     def move_to(self, start: EpochPosition) -> None:
@@ -99,20 +100,19 @@ class BatchStream:
         self.close()
         at = saved_position(state)
         self.spec, at = resumed(self.spec, state, self.next_epoch(at) if next_epoch else at)
-        self._prefetcher = None
         return at
 
     def worker_pids(self) -> list[int]:
-        return self._prefetcher.executor.pids() if self._prefetcher else []
+        return self._chain.workers.executor.pids() if self._chain else []
 
     def close(self) -> None:
         self._stop_workers()
-        batcher, self._batcher = self._batcher, None
-        if batcher is not None:
-            batcher.report()
+        chain, self._chain = self._chain, None
+        if chain is not None:
+            chain.batcher.report()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_prefetcher": None, "_batcher": None, "stats": Stats(), "find_group": _default_group}
+        return {**vars(self), "_chain": None, "stats": Stats(), "find_group": _default_group}
 
     def _through_passes(self, position: PassPosition, count: int | None) -> Iterator[tuple[Batch, PassPosition]]:
         """Batches to the end of the pass, or with `steps_per_epoch` through pass after pass."""
@@ -122,14 +122,13 @@ class BatchStream:
                 'This pass has trained on the start of some documents, and only Packing(..., too_long="split") can '
                 f"give the rest of them. Keep that until the pass ends. {START_AFRESH}"
             )
-        batcher = self._batcher = self._batcher or spec.batcher(self._workers_for, lambda: self.find_group(self))
-        assert self._prefetcher is not None
-        tasks, share = self._prefetcher.tasks, 1 / spec.turns
+        chain = self._chain = self._chain or self._new_chain()
+        tasks, share = chain.workers.tasks, 1 / spec.turns
         tasks.left_in_epoch = math.inf if count is None else count * share
         while True:
             ahead = self.expects_more and options.persistent_workers and spec.hooks.split == "train"
             tasks.last_pass = math.inf if spec.steps_per_epoch else position.pass_number + ahead
-            for step in batcher.batches(position):
+            for step in chain.batches(position):
                 position = step[1]
                 tasks.left_in_epoch -= share
                 yield step
@@ -137,13 +136,13 @@ class BatchStream:
                 return
             position = position.next_pass()
 
-    def _workers_for(self, ranks: Sequence[int]) -> Prefetcher:
-        self._prefetcher = Prefetcher(self.spec, self.stats, ranks)
-        return self._prefetcher
+    def _new_chain(self) -> Chain:
+        batcher, workers = self.spec.batcher(partial(Prefetcher, self.spec, self.stats), lambda: self.find_group(self))
+        return Chain(self.spec, batcher, workers)
 
     def _stop_workers(self) -> None:
-        if self._prefetcher is not None:
-            self._prefetcher.close()
+        if self._chain is not None:
+            self._chain.stop()
 
 
 def _default_group(stream: BatchStream) -> RankGroup | None:

@@ -4,17 +4,13 @@ import os
 from dataclasses import dataclass, field
 
 from ..errors import printable
-from ..formats.files.listing import FileListing
-from ..formats.tokens.source import Tokens, tokens_left_over
-from ..sources.doubts import files_of
-from ..sources.indexed import IndexedSource
+from ..sources.contract.indexed import IndexedSource
 from ..storage.sizes import format_bytes
 from ..storage.unpacked import UnpackedFile
 from .doubts import TrainingData, warn_on_rank_zero
 from .estimates import with_estimates
 from .mixing import mixing_in
 from .planned.mix import PlannedMix
-from .planned.opening import OnRankZero
 from .spec import Spec
 from .tables import Table, as_html, as_text
 
@@ -95,7 +91,7 @@ def summarize(spec: Spec, training: TrainingData | None = None) -> Summary:
     reason, cost = data.explain(spec.topology)
     if spec.dispatches:
         reason = f"rank 0 reads, and sends the others their batches. On rank 0, {reason}"
-    files = [] if isinstance(spec.opened, OnRankZero) else files_of(spec.opened)
+    files = spec.opened.stored_files()
     unpacked = sum({file.path: file.size for file in files if isinstance(file, UnpackedFile)}.values())
     mixing, notes = mixing_in(spec), []
     if mixing:
@@ -105,14 +101,13 @@ def summarize(spec: Spec, training: TrainingData | None = None) -> Summary:
     if unpacked:
         notes.append(("unpacked copies", f"{format_bytes(unpacked)} in {options.cache_path}"))
     leaves = spec.opened.leaves() if isinstance(spec.opened, IndexedSource) else []
-    counts = [tokens_left_over(one.source, one.index.details) for one in leaves if isinstance(one.source, Tokens)]
+    counts = [count for leaf in leaves if (count := leaf.layout.left_over())]
     left_over = sum(left for left, _ in counts) if counts else None
     if counts:
         notes.append(
             ("tokens left over", f"{left_over:,} of {sum(all_ for _, all_ in counts):,}, at the ends of files")
         )
-    listings = [one.index.details for one in leaves if isinstance(one.index.details, FileListing)]
-    for classes in dict.fromkeys(listing.classes for listing in listings if listing.classes):
+    for classes in dict.fromkeys(leaf.layout.classes for leaf in leaves if leaf.layout.classes):
         notes.append(
             ("classes", printable(f"{len(classes):,}: {', '.join(classes[:5])}{', ...' * (len(classes) > 5)}"))
         )
@@ -159,7 +154,7 @@ def _parts_of(spec: Spec) -> tuple[Table, tuple[str, ...]]:
     rows: list[tuple[str, ...]] = [
         ("part", "records", "in a pass", "share", *["share of tokens"] * bool(tokens), "times seen", "reading")
     ]
-    for (name, (reason, _)), part in zip(explained.items(), opened.parts(), strict=True):
+    for (name, (reason, _)), part in zip(explained.items(), opened.layout.parts().values(), strict=True):
         counts = f"{part.records:,}", f"{drawn[name]:,}", f"{drawn[name] / opened.records:.1%}"
         of_tokens = [f"about {tokens.get(name, 0) / sum(tokens.values()):.1%}"] if tokens else []
         seen = f"{drawn[name] / max(part.records, 1):,.2f}"

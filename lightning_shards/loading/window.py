@@ -1,5 +1,6 @@
 """The records that a reader holds, and how a step's rows are taken from them."""
 
+import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cached_property
@@ -8,10 +9,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..formats.tokens.rows import TokenRows
-from ..formats.tokens.windows import WindowMemory, in_order
 from ..plan.hashing import Ints
 from ..sources.contract.columns import ArrayRows, Columns
+from ..sources.contract.narrow_rows import NarrowRows
 from ..sources.contract.rows import ColumnMap, Rows, concat
 
 # Like `map`, but perhaps in threads.
@@ -36,14 +36,51 @@ def window_of(parts: list[Rows], order: Ints, ids: Ints, in_threads: Map = map) 
     return Window(concat(parts), order, ids)
 
 
-class TokenWindow(Window):
-    """It is put in order as it is read, so a token is copied once here and once into its batch."""
+class WindowMemory:
+    """Gives each window the memory of the last one, if no row of that is in use. New memory must first be zeroed."""
 
-    def __init__(self, parts: Iterable[TokenRows], order: Ints, ids: Ints, memory: WindowMemory) -> None:
-        self._tokens, self.ids = in_order(parts, order, memory), ids
+    def __init__(self) -> None:
+        self._bytes = np.empty(0, np.uint8)
+        self._in_use: Callable[[], object] = lambda: None
+
+    def empty(self, shape: tuple[int, int], dtype: np.dtype[Any]) -> NDArray[Any]:
+        size = shape[0] * shape[1] * dtype.itemsize
+        if self._in_use() is not None or len(self._bytes) < size:
+            self._bytes = np.empty(size + size // 16, np.uint8)  # Windows differ a little in size.
+        # An array over a memoryview is the base of all its views, so it lives exactly as long as one of them does.
+        array = np.frombuffer(self._bytes[:size].data, dtype)
+        self._in_use = weakref.ref(array)
+        return array.reshape(shape)
+
+
+def _in_order(parts: Iterable[NarrowRows], order: Ints, memory: WindowMemory) -> NarrowRows:
+    """Row `i` is row `order[i]` of the parts, which names each once. Each is copied while still in the CPU's cache."""
+    places = np.empty_like(order)
+    places[order] = np.arange(len(order))
+    rows, at = np.empty((0, 0), np.uint8), 0
+    for part in parts:
+        if not at:
+            rows = memory.empty((len(order), part.array.shape[1]), part.array.dtype.newbyteorder("="))
+        elif not np.can_cast(part.array.dtype, rows.dtype):
+            rows = rows.astype(np.int64)
+        array = part.array if part.array.dtype == rows.dtype else part.array.astype(rows.dtype, order="C")
+        _as_items(rows)[places[at : (at := at + len(part))]] = _as_items(array)
+    return NarrowRows(rows)
+
+
+def _as_items(rows: NDArray[Any]) -> NDArray[np.void]:
+    """A view with one item for each row, which NumPy indexes faster."""
+    return rows.view(f"V{rows.shape[1] * rows.itemsize}")[:, 0]
+
+
+class NarrowWindow(Window):
+    """It is put in order as it is read, so a number is copied once here and once into its batch."""
+
+    def __init__(self, parts: Iterable[NarrowRows], order: Ints, ids: Ints, memory: WindowMemory) -> None:
+        self._narrow, self.ids = _in_order(parts, order, memory), ids
 
     def rows(self, start: int, stop: int) -> Rows:
-        return self._tokens.slice(start, stop)
+        return self._narrow.slice(start, stop)
 
 
 class _TableWindow(Window):

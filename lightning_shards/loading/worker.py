@@ -11,15 +11,14 @@ from typing import Any, NamedTuple
 
 from ..batching.batcher import CollateJob, StepChunks
 from ..batching.messages import Message
-from ..batching.planned import batches_of, finished
+from ..batching.planned import batches_of
 from ..batching.skips import SkipCounts
 from ..errors import DataError
 from ..generators import borrowed_generators, seed_generators, set_place
 from ..plan.hashing import key_of
 from ..plan.position import PassPosition
-from ..sources.chunk import Chunk, concat_chunks
-from ..sources.indexed import IndexedSource
-from ..torch_internals import pin_memory
+from ..sources.contract.chunk import Chunk, concat_chunks
+from ..sources.contract.indexed import IndexedSource
 from .spec import Spec
 from .stages.runner import Skips, run_stages
 from .stages.timing import RecordTimes
@@ -61,11 +60,6 @@ class Result:
     """In seconds. That read has loaded a window, if any has."""
     size: int = 0
     """Bytes sent between processes."""
-
-    def pin_memory(self) -> "Result":
-        """Only for outputs that are batches."""
-        self.outputs = [batch._replace(value=pin_memory(batch.value)) for batch in map(finished, self.outputs)]
-        return self
 
 
 class Worker:

@@ -1,29 +1,62 @@
 """Parallel files, whose i-th records belong together."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import combinations, pairwise
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from ..catalog.detect import as_source
 from ..errors import DataError, OptionError
 from ..plan.hashing import Ints
+from ..plan.holdout import FileShapes
 from ..plan.ranges import offsets_of
 from .contract.columns import Columns
+from .contract.conversion import BulkError, decode_rows, rows_of
+from .contract.indexed import IndexedSource
+from .contract.layout import Layout
 from .contract.rows import Records, Rows, concat
-from .contract.source import Index, Source, decoder, decoding_of
-from .conversion import BulkError, decode_rows, rows_of
-from .detect import Data, as_source
-from .indexed import IndexedSource, MadeOf
+from .contract.source import Data, Index, Source, decoder, decodes_randomly
 from .mix import index_part
 
 
 @dataclass(frozen=True)
-class _AlignedLayout(MadeOf):
+class _AlignedLayout(Layout):
+    named: Mapping[str, IndexedSource]
     offsets: Ints
     """The id of each block's first record, followed by the number of records."""
+
+    def parts(self) -> Mapping[str, IndexedSource]:
+        return self.named
+
+    def place(self, data: IndexedSource, number: int) -> tuple[str | None, str]:
+        """In the first part that has files, and among those one whose files have places."""
+        return min((part.place(number) for part in self.named.values()), key=lambda place: (not place[1], not place[0]))
+
+    def units(self, data: IndexedSource) -> FileShapes | None:
+        """Those of the largest part with files of its own."""
+        found = (shapes for part in self.named.values() if not part.layout.parts() and (shapes := part.units()))
+        return max(found, key=lambda shapes: (shapes.sizes.sum(), shapes.contents.tolist()), default=None)
+
+    def doubts(self, data: IndexedSource) -> list[str]:
+        """Parts with as many files as each other most likely pair up file by file."""
+        lengths = [
+            (part.stored_files(), np.diff(part.layout.file_bounds(part.core)))
+            for part in self.named.values()
+            if part.records and part.layout.file_of(0)
+        ]
+        shifted = [
+            f"The parts of {data.label} have as many files each, but {files[at].name} has {counts[at]:,} records and "
+            f"{others[at].name} has {other_counts[at]:,}. Records are paired by their number through all of a part's "
+            "files, so from there on they are paired across files. If that is not meant, mend the files. If it is, "
+            "join one part's files."
+            for (files, counts), (others, other_counts) in combinations(lengths, 2)
+            if len(files) == len(others)
+            for at in np.flatnonzero(counts != other_counts)[:1].tolist()
+        ]
+        return super().doubts(data) + shifted[:1]
 
 
 class Aligned(Source):
@@ -73,7 +106,7 @@ class Aligned(Source):
         )
 
     def read(self, index: Index, start: int, stop: int) -> Iterator[Sequence[Any]]:
-        offsets, parts = index.details.offsets, index.details.parts
+        offsets, parts = index.details.offsets, index.details.named
         bounds = offsets[start : stop + 1].tolist()
         for pieces in zip(*(_cut_at(part, bounds) for part in parts.values()), strict=True):
             yield Columns(dict(zip(parts, pieces, strict=True)), len(pieces[0]))
@@ -82,7 +115,7 @@ class Aligned(Source):
         if not isinstance(raws, Columns):
             return [self.decode(raw) for raw in raws]
         # Parts that may draw random numbers take turns, record by record, as they do in `decode`.
-        in_turns: dict[str, list[Rows]] = {name: [] for name, one in self._sources.items() if decoding_of(one).random}
+        in_turns: dict[str, list[Rows]] = {name: [] for name, one in self._sources.items() if decodes_randomly(one)}
         for row in np.arange(len(raws) if in_turns else 0)[:, None]:
             for name, decoded in in_turns.items():
                 decoded.append(self._decode_part(name, raws.fields[name].take(row)))
@@ -97,11 +130,14 @@ class Aligned(Source):
         return {name: self._decode_part(name, Records([raw[name]]))[0] for name in self._sources}
 
     def locate(self, index: Index, block: int, row: int) -> str:
-        offsets, parts = index.details.offsets, index.details.parts
+        offsets, parts = index.details.offsets, index.details.named
         return " and ".join(part.locate(int(offsets[block]) + row) for part in parts.values())
 
     def __repr__(self) -> str:
         return f"Aligned({', '.join(self.parts)})"
+
+    def _made_of(self) -> Iterable[Data]:
+        return self.parts.values()
 
     def _decode_part(self, name: str, raws: Rows) -> Rows:
         try:
@@ -122,7 +158,7 @@ def _bytes_before(part: IndexedSource, ids: Ints) -> Ints:
 def _cut_at(part: IndexedSource, bounds: list[int]) -> Iterator[Rows]:
     """The part's raw records between each two of these ids."""
     if part.index.random_access:
-        yield from (Records(part.raw_records(range(first, end))) for first, end in pairwise(bounds))
+        yield from (Records(part.layout.raw_records(range(first, end))) for first, end in pairwise(bounds))
         return
     start, last = part.blocks_of(np.array([bounds[0], bounds[-1] - 1])).tolist()
     blocks, block, base = part.read(start, last + 1), (), int(part.offsets[start])

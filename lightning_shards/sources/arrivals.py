@@ -2,26 +2,18 @@
 
 import base64
 import copy
-import hashlib
-import os
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from itertools import count
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..errors import START_AFRESH, ResumeError, printable
-from ..formats.files.listing import FileListing
 from ..plan.ranges import Ranges, offsets_of
-from ..storage.stored import StoredFile
-from .contract.files import FileSource, as_listed, with_only
-from .contract.indexing import FileLayout, content_of
-from .indexed import IndexedSource, Subset
+from .contract.indexed import IndexedSource, Subset
+from .contract.layout import KEY_BYTES, KEY_CONTENT
 
-# Bytes of a file's key: the digest of its content, and then a hash of its name.
-_CONTENT, _KEY = 8, 12
 _GONE = -1
 
 
@@ -44,7 +36,7 @@ class Arrived(NamedTuple):
 
 
 def keys_of(source: IndexedSource) -> str | None:
-    return base64.b85encode(b"".join(_keys(source))).decode() if _has_files(source) else None
+    return base64.b85encode(b"".join(source.layout.file_keys())).decode() if source.can_grow() else None
 
 
 def arrival_of(source: IndexedSource) -> Arrival:
@@ -56,11 +48,11 @@ def differences(saved: Mapping[str, Any], now: Mapping[str, Any]) -> str:
     return "; ".join(f"{name} was {saved.get(name)!r} and is {now.get(name)!r}" for name in names)
 
 
-def find_arrivals(saved: Sequence[Arrival], now: IndexedSource, cache_dir: Path) -> list[Arrived]:
+def find_arrivals(saved: Sequence[Arrival], now: IndexedSource) -> list[Arrived]:
     """One for each that is saved, and one more if there are new files."""
     if not saved or [arrival.facts for arrival in saved] == [now.fingerprint()]:
         return [Arrived(now, Ranges.whole(now.records))]
-    if not _has_files(now) or "content" not in saved[0].facts:
+    if not now.can_grow() or "content" not in saved[0].facts:
         raise _differs(now, saved[0].facts, now.fingerprint(), "Only a source of files may grow, and no Weighted one.")
     if saved[0].keys is None:
         groups = [_first_files(saved[0].facts, now)]
@@ -73,14 +65,14 @@ def find_arrivals(saved: Sequence[Arrival], now: IndexedSource, cache_dir: Path)
                 f"{START_AFRESH}"
             )
     new = sorted(set(range(_file_count(now))).difference(*groups))
-    found = [_of_files(now, numbers, cache_dir) for numbers in [*groups, *[new] * bool(new)]]
+    found = [_of_files(now, numbers) for numbers in [*groups, *[new] * bool(new)]]
     for arrival, (source, _) in zip(saved, found, strict=False):
         if arrival.facts != source.fingerprint():
             raise _differs(now, arrival.facts, source.fingerprint(), "New files are left out of that comparison.")
     return found
 
 
-def change_between_passes(saved: Sequence[Arrival], now: IndexedSource, cache_dir: Path) -> str:
+def change_between_passes(saved: Sequence[Arrival], now: IndexedSource) -> str:
     """Checks and describes it. No place is at stake, so files may also go, unless a holdout has to be held to them."""
     was, has = saved[0].facts.get("classes"), now.fingerprint().get("classes")
     if was and has and was != has:
@@ -88,13 +80,13 @@ def change_between_passes(saved: Sequence[Arrival], now: IndexedSource, cache_di
             now, {"classes": was}, {"classes": has}, "Labels would move. Give classes=, with all that may come."
         )
     if "holdout" not in saved[0].facts and not isinstance(now, Subset):
-        if not (_has_files(now) and "content" in saved[0].facts):
+        if not (now.can_grow() and "content" in saved[0].facts):
             return f"it is now {now.label}"
         known = [number for group in _by_key(saved, now) for number in group]
         if gone := known.count(_GONE):
             new = _file_count(now) + gone - len(known)
             return f"{gone:,} of its {len(known):,} files are gone, and {new:,} are new"
-    arrived = find_arrivals(saved, now, cache_dir)
+    arrived = find_arrivals(saved, now)
     return f"it has {what_is_new(arrived[-1])}" if len(arrived) > len(saved) else "its files have another order"
 
 
@@ -119,39 +111,17 @@ def in_order_of_arrival(arrived: Sequence[Arrived]) -> Arrived:
     )
 
 
-def _has_files(source: IndexedSource) -> bool:
-    """Weights are for all records together, so a `Weighted` cannot grow."""
-    details = source.index.details
-    is_format = isinstance(source.source, FileSource) and isinstance(details, FileLayout)
-    return is_format or (isinstance(details, FileListing) and "weights" not in source.index.fingerprint)
-
-
 def _file_count(source: IndexedSource) -> int:
     return int(source.index.fingerprint["files"])
-
-
-def _keys(source: IndexedSource) -> list[bytes]:
-    """Where a file is a record, the order does not depend on its content."""
-    if isinstance(source.index.details, FileListing):
-        return [hashlib.blake2b(name, digest_size=_KEY).digest() for name in source.index.details.names()]
-    layout: FileLayout = source.index.details
-    names = (short_name(file.stored).encode(errors="replace") for file in layout.files)
-    hashes = (hashlib.blake2b(name, digest_size=_KEY - _CONTENT).digest() for name in names)
-    return [bytes.fromhex(digest) + name for digest, name in zip(layout.digests, hashes, strict=True)]
-
-
-def short_name(file: StoredFile) -> str:
-    """It stays the same when the folder moves."""
-    return file.name.removeprefix(file.origin.root) if file.origin else os.path.basename(file.name)
 
 
 def _by_key(saved: Sequence[Arrival], now: IndexedSource) -> list[list[int]]:
     """The numbers of the files of each arrival. Names only decide between files of the same content."""
     packed = [base64.b85decode(arrival.keys or "") for arrival in saved]
-    groups = [[keys[start : start + _KEY] for start in range(0, len(keys), _KEY)] for keys in packed]
-    wanted, free = dict(enumerate(key for group in groups for key in group)), dict(enumerate(_keys(now)))
+    groups = [[keys[start : start + KEY_BYTES] for start in range(0, len(keys), KEY_BYTES)] for keys in packed]
+    wanted, free = dict(enumerate(key for group in groups for key in group)), dict(enumerate(now.layout.file_keys()))
     found = {}
-    for length in _KEY, _CONTENT:
+    for length in KEY_BYTES, KEY_CONTENT:
         numbers = defaultdict(list)
         for number in reversed(free):
             numbers[free[number][:length]].append(number)
@@ -159,10 +129,10 @@ def _by_key(saved: Sequence[Arrival], now: IndexedSource) -> list[list[int]]:
             if numbers[key[:length]]:
                 found[place] = numbers[key[:length]].pop()
                 del wanted[place], free[found[place]]
-    names = {key[_CONTENT:] for key in wanted.values() if isinstance(now.index.details, FileLayout)}
-    for number in (number for number, key in free.items() if key[_CONTENT:] in names):
+    names = {key[KEY_CONTENT:] for key in wanted.values() if not now.layout.file_is_record}
+    for number in (number for number, key in free.items() if key[KEY_CONTENT:] in names):
         raise ResumeError(
-            f"{printable(now.index.details.files[number].name)} has changed since the checkpoint, so which of its "
+            f"{printable(now.stored_files()[number].name)} has changed since the checkpoint, so which of its "
             f"records were seen is no longer known. Put it back, and write new records to a new file. {START_AFRESH}"
         )
     places = count()
@@ -171,10 +141,8 @@ def _by_key(saved: Sequence[Arrival], now: IndexedSource) -> list[list[int]]:
 
 def _first_files(facts: Mapping[str, Any], now: IndexedSource) -> list[int]:
     """Of a checkpoint that has only a fingerprint of all its files together."""
-    layout = now.index.details
-    for numbers in _guesses(layout, facts["files"], facts.get("bytes", 0)) if isinstance(layout, FileLayout) else ():
-        if content_of(layout.digests[number] for number in numbers) == facts["content"]:
-            return numbers
+    if (numbers := now.layout.files_with(facts)) is not None:
+        return numbers
     raise _differs(
         now,
         facts,
@@ -184,28 +152,10 @@ def _first_files(facts: Mapping[str, Any], now: IndexedSource) -> list[int]:
     )
 
 
-def _guesses(layout: FileLayout, files: int, size: int) -> Iterator[list[int]]:
-    """All but one stretch of neighbours, or else the oldest."""
-    sizes = np.array([file.stored.size for file in layout.files], np.int64)
-    added, before = len(sizes) - files, offsets_of(sizes)
-    if added >= 0:
-        for first in np.flatnonzero(before[added:] - before[: files + 1] == before[-1] - size)[::-1].tolist():
-            yield [*range(first), *range(first + added, len(sizes))]
-        versions = [as_listed(file.stored).version for file in layout.files]
-        # That of a local file is its time, in digits.
-        yield sorted(sorted(range(len(sizes)), key=lambda number: (len(versions[number]), versions[number]))[:files])
-
-
-def _of_files(now: IndexedSource, numbers: list[int], cache_dir: Path) -> Arrived:
-    layout, chosen = now.index.details, np.array(numbers, np.int64)
-    if isinstance(now.source, FileSource):
-        some = IndexedSource(with_only(now.source, (layout.files[number].stored for number in numbers)), cache_dir)
-        bounds = (now.whole if isinstance(now, Subset) else now).offsets[layout.first_blocks]
-    else:
-        some, bounds = IndexedSource(now.source, cache_dir, layout.only(numbers).index()), np.arange(len(layout) + 1)
+def _of_files(now: IndexedSource, numbers: list[int]) -> Arrived:
+    some, chosen, bounds = now.only(numbers), np.array(numbers, np.int64), now.layout.file_bounds(now.core)
     ids = Ranges(bounds[chosen], np.diff(bounds)[chosen])
-    if isinstance(now, Subset):
-        some = now.alike(some)
+    if isinstance(now, Subset) and isinstance(some, Subset):
         held = np.diff(now.listed.searchsorted(bounds))[chosen].sum()
         if held != len(some.listed) or not np.isin(ids.at(some.listed), now.listed).all():
             raise ResumeError(

@@ -3,7 +3,6 @@
 import hashlib
 import io
 import os
-import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from datetime import datetime, time
@@ -16,18 +15,13 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from ..errors import DataError, ShardsError, cause_of
-from ..formats.files.listing import FileListing
 from ..generators import borrowed_generators
 from ..plan.hashing import Keys
 from ..storage.index_cache import write_atomically
-from .contract.files import FileSource
-from .contract.index_key import index_name
-from .contract.indexing import FileLayout
+from .contract.conversion import decode_rows, rows_of
+from .contract.indexed import IndexedSource
 from .contract.rows import Records, Rows
 from .contract.source import Source
-from .conversion import decode_rows, rows_of
-from .detect import FORMATS
-from .indexed import IndexedSource
 
 FOLDER = "fields-v1"
 _HASH_VERSION = 2
@@ -40,34 +34,29 @@ Field = str | int
 _IN_MEMORY: WeakKeyDictionary[Source, dict[Any, Keys]] = WeakKeyDictionary()
 
 
-def field_hashes(data: IndexedSource, fields: Sequence[Field | None], cache_dir: Path) -> list[Keys | None]:
+def field_hashes(data: IndexedSource, fields: Sequence[Field | None]) -> list[Keys | None]:
     """None for a field that is None."""
     wanted = [field for field in fields if field is not None]
-    identity = _identity(data)
-    if isinstance(listing := data.index.details, FileListing) and {*wanted} <= {"path", listing.classes and "label"}:
-        table: Any = [_listed(listing, field) for field in wanted]
-    elif identity is None:
+    listed = [_listed(data, field) for field in wanted]
+    if all(hashes is not None for hashes in listed):
+        table: Any = listed
+    elif (identity := data.identity()) is None:
         known, key = _IN_MEMORY.setdefault(data.source, {}), (*wanted, data.records)
         table = known[key] = known[key] if key in known else _read(data, wanted)
     else:
         name = hashlib.blake2b(ascii([identity, wanted, _HASH_VERSION]).encode(), digest_size=16).hexdigest()
-        table = _cached(data, wanted, cache_dir / FOLDER / f"{name}.npy")
+        table = _cached(data, wanted, data.cache_dir / FOLDER / f"{name}.npy")
     return [None if field is None else table[wanted.index(field)] for field in fields]
 
 
-def _listed(listing: FileListing, field: Field) -> Keys:
-    """With no file read. Paths count from their root, so that the data may move."""
-    if field == "path":
-        return np.fromiter(map(zlib.crc32, listing.names()), np.uint64, len(listing))
-    return np.array(list(map(_hash, listing.classes or ())), np.uint64)[listing.labels]
-
-
-def _identity(data: IndexedSource) -> Any:
-    if isinstance(data.source, FileSource) and isinstance(layout := data.index.details, FileLayout):
-        files = [(file.name, file.stored.size, file.stored.version) for file in layout.files]
-        return index_name(data.source), files, data.fingerprint()
-    parts = [_identity(part) for part in data.parts()]
-    return (data.label, parts) if parts and None not in parts else None
+def _listed(data: IndexedSource, field: Field) -> Keys | None:
+    """With no file read, if the layout can tell."""
+    if not data.keeps_records():
+        return None
+    if field == "path" and data.layout.file_is_record:
+        return data.layout.name_hashes()
+    known = data.layout.listed_field(field)
+    return None if known is None else np.array(list(map(_hash, known[0])), np.uint64)[known[1]]
 
 
 def _cached(data: IndexedSource, fields: list[Field], path: Path) -> Keys:
@@ -84,7 +73,7 @@ def _cached(data: IndexedSource, fields: list[Field], path: Path) -> Keys:
 
 def _still_holds(table: Keys, data: IndexedSource, fields: list[Field]) -> bool:
     """The user may have edited a `decode` of their own, which no name in the cache tells."""
-    if all(type(leaf.source) in FORMATS for leaf in data.leaves()):
+    if data.is_built_in():
         return True
     start = _read(data, fields, most_blocks=_CHECKED_BLOCKS)
     return np.array_equal(start, table[:, : start.shape[1]])
@@ -108,7 +97,7 @@ def _read(data: IndexedSource, fields: list[Field], most_blocks: int | None = No
 def _raw_rows(data: IndexedSource) -> Iterator[Rows]:
     if data.index.random_access:
         for start in range(0, data.records, _AT_ONCE):
-            yield Records(data.raw_records(range(start, min(start + _AT_ONCE, data.records))))
+            yield Records(data.layout.raw_records(range(start, min(start + _AT_ONCE, data.records))))
     else:
         yield from map(rows_of, data.read(0, len(data.counts)))
 

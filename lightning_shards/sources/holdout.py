@@ -1,9 +1,7 @@
 """A share of the training data that is held out for validation or test."""
 
-import copy
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from functools import partial
 from numbers import Real
 from pathlib import Path
 from typing import Any
@@ -11,20 +9,13 @@ from typing import Any
 import numpy as np
 
 from ..arguments import KeepsArguments
+from ..catalog.detect import as_source
 from ..checks import check_count
 from ..errors import DataError, OptionError
-from ..formats.arrow.source import Arrow
-from ..formats.files.listing import FileListing
-from ..formats.numpy.source import Arrays
-from ..formats.tokens.source import Tokens
-from ..plan.hashing import Ints
 from ..plan.holdout import SMALL_FILE, Draw, FileShapes, Held, by_position, by_value
-from ..plan.ranges import offsets_of
-from .contract.files import unpacks
-from .contract.indexing import FileLayout
-from .detect import Data, as_source
+from .contract.indexed import IndexedSource, Subset
+from .contract.source import Data
 from .field_hashes import field_hashes
-from .indexed import IndexedSource, Subset
 from .mix import Mix, index_of_mix
 
 
@@ -121,29 +112,30 @@ class Side:
         if whole.index.open_ended:
             raise OptionError(f"A holdout needs the length of {whole.label}, which has none. Give it length=.")
         if not isinstance(mix := whole.source, Mix):
-            side: IndexedSource = self._of(whole, cache_dir)
+            side: IndexedSource = self._of(whole)
             self._check_has_records(side.records, whole)
             return side
-        parts = {name: self._of(part, cache_dir) for name, part in whole.index.details.parts.items()}
+        parts = {name: self._of(part) for name, part in whole.layout.parts().items()}
         self._check_has_records(sum(part.records for part in parts.values()), whole)
         weights, length = (mix.weights, mix.length) if self.name == "train" else (None, None)
         return IndexedSource(mix, cache_dir, index_of_mix(mix, dict(parts), weights, length))
 
-    def _of(self, whole: IndexedSource, cache_dir: Path) -> Subset:
-        held = self._held(whole, cache_dir) if whole.records else Held(*np.zeros((2, 0), np.int64))
+    def _of(self, whole: IndexedSource) -> Subset:
+        held = self._held(whole) if whole.records else Held(*np.zeros((2, 0), np.int64))
         listed = np.union1d(*held) if self.name == "train" else held.val if self.name == "val" else held.test
-        return Subset(whole, listed, leaves_out=self.name == "train", alike=partial(self._of, cache_dir=cache_dir))
+        return Subset(whole, listed, leaves_out=self.name == "train", alike=self._of)
 
-    def _held(self, whole: IndexedSource, cache_dir: Path) -> Held:
+    def _held(self, whole: IndexedSource) -> Held:
         any_one: Any = self.val or self.test
         val, test = (Draw(side.share, side.seed) if side else Draw(0.0, 0) for side in (self.val, self.test))
         fields = [any_one.group, any_one.stratify]
-        if fields == [None, None]:
-            if not isinstance(whole.index.details, FileListing):
-                return by_position(_shapes_of(whole, cache_dir), val, test)
+        if fields != [None, None]:
+            groups, strata = field_hashes(whole, fields)
+        elif whole.layout.file_is_record:
             # By name, so that a new file moves no other.
-            fields[0] = "path"
-        groups, strata = field_hashes(whole, fields, cache_dir)
+            groups, strata = whole.layout.name_hashes(), None
+        else:
+            return by_position(whole.units() or _as_one_file(whole), val, test)
         return by_value(groups, strata, val, test)
 
     def _check_has_records(self, records: int, whole: IndexedSource) -> None:
@@ -157,35 +149,6 @@ class Side:
             )
 
 
-def _shapes_of(whole: IndexedSource, cache_dir: Path) -> FileShapes:
-    """`Aligned` goes by the files of its largest part. Data without files counts as one file."""
-    with_files = [
-        _packed(one, cache_dir) for one in (whole, *whole.parts()) if isinstance(one.index.details, FileLayout)
-    ]
-    if not with_files:
-        size = SMALL_FILE if whole.sizes is None else whole.sizes.sum()
-        return FileShapes(_units_of(whole), np.array([(~whole.joined).sum()]), np.array([size]), np.zeros(1, np.uint64))
-    return max(map(_shapes_of_files, with_files), key=lambda shapes: (shapes.sizes.sum(), shapes.contents.tolist()))
-
-
-def _packed(data: IndexedSource, cache_dir: Path) -> IndexedSource:
-    """Were a holdout to go by the copies, `unpack=True` would move validation records into training."""
-    if not unpacks(data.source):
-        return data
-    source: Any = copy.copy(data.source)
-    source._unpack = False  # noqa: SLF001 - not for users
-    return IndexedSource(source, cache_dir)
-
-
-def _shapes_of_files(data: IndexedSource) -> FileShapes:
-    layout: FileLayout = data.index.details
-    sizes = np.array([file.stored.size for file in layout.files], np.int64)
-    contents = np.array(layout.contents(), np.uint64)
-    if isinstance(data.source, Arrow | Arrays | Tokens):
-        # Their blocks depend on `columns` or on the other files, which must not move records either.
-        return FileShapes.in_equal_units(np.diff(data.offsets[layout.first_blocks]), sizes, contents)
-    return FileShapes(_units_of(data), np.diff(offsets_of(~data.joined)[layout.first_blocks]), sizes, contents)
-
-
-def _units_of(data: IndexedSource) -> Ints:
-    return np.diff(data.offsets[np.append(np.flatnonzero(~data.joined), len(data.joined))])
+def _as_one_file(data: IndexedSource) -> FileShapes:
+    size, units = SMALL_FILE if data.sizes is None else data.sizes.sum(), data.unit_counts()
+    return FileShapes(units, np.array([len(units)]), np.array([size]), np.zeros(1, np.uint64))

@@ -2,16 +2,14 @@
 
 import operator
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any, Self
 
 import numpy as np
 
 from ..errors import OptionError
-from ..formats.files.listing import FileListing
-from .contract.indexing import FileLayout
-from .indexed import IndexedSource, Subset
-from .mix import MixLayout
+from .contract.indexed import IndexedSource
+from .mix import mixture_of
 
 
 class Location(str):
@@ -40,25 +38,15 @@ class Location(str):
 def locations_in(data: IndexedSource, ids: Iterable[Any]) -> list[Location]:
     if not isinstance(ids, Iterable):
         raise OptionError(f"locate takes a list of ids, such as batch_info(batch_idx).ids, not {ids!r}.")
-    layout = data.index.details
-    named: dict[Any, IndexedSource] = layout.parts if isinstance(layout, MixLayout) else {None: data}
+    mix = mixture_of(data)
+    named: Mapping[Any, IndexedSource] = mix.named if mix else {None: data}
     # A holdout's ids are those of the whole source.
-    parts = [(name, part.whole if isinstance(part, Subset) else part) for name, part in named.items()]
+    parts = [(name, part.whole) for name, part in named.items()]
     ends = np.array([part.first_id + part.records for _, part in parts])
     found = []
     for record_id in map(operator.index, ids):
         if record_id < 0 or (record_id >= ends[-1] and not data.index.open_ended):
             raise OptionError(f"{data.label} has no record {record_id}. Its ids go from 0 to {ends[-1] - 1}.")
         name, part = parts[min(int(ends.searchsorted(record_id, "right")), len(parts) - 1)]
-        found.append(Location(part.locate(record_id), *_file_and_place(part, record_id - part.first_id), name))
+        found.append(Location(part.locate(record_id), *part.place(record_id - part.first_id), name))
     return found
-
-
-def _file_and_place(data: IndexedSource, number: int) -> tuple[str | None, str]:
-    leaf = next((leaf for leaf in data.leaves() if isinstance(leaf.index.details, FileLayout)), None)
-    if leaf is None:
-        listings = (one.index.details for one in data.leaves() if isinstance(one.index.details, FileListing))
-        return next((listing.path(number) for listing in listings), None), ""
-    block = int(leaf.blocks_of(np.array([number]))[0])
-    file, text = leaf.file_of(block), leaf.source.locate(leaf.index, block, number - int(leaf.offsets[block]))
-    return file, text.removeprefix(f"{file}, ")

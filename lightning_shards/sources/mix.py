@@ -1,33 +1,38 @@
 """Several sources, drawn from by weight."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+from ..catalog.detect import as_source
 from ..checks import check_choice
 from ..errors import DataError, OptionError
 from ..plan.mixture import apportion
-from .contract.source import Index, Source
-from .detect import Data, as_source
-from .indexed import IndexedSource, MadeOf
+from .contract.indexed import IndexedSource
+from .contract.layout import Layout
+from .contract.source import Data, Index, Source
 
 # Of a fingerprint.
 COUNTS_FACT, WEIGHTS_BY_FACT = "records per pass by weight", "weights by"
 
 
 @dataclass(frozen=True)
-class MixLayout(MadeOf):
+class MixLayout(Layout):
+    named: Mapping[str, IndexedSource]
     counts: Sequence[int]
     """The records that each part gives to a pass, if weights are shares of records."""
     shares: Sequence[float]
     """The weights, or the sizes if there are none. An empty part's is 0."""
     by_tokens: bool
 
+    def parts(self) -> Mapping[str, IndexedSource]:
+        return self.named
+
     def counts_for(self, lengths: Mapping[str, float]) -> list[int]:
         """The same for shares of tokens, given each part's tokens per record."""
-        shares = zip(self.parts, self.shares, strict=True)
+        shares = zip(self.named, self.shares, strict=True)
         return apportion([share and share / lengths[name] for name, share in shares], sum(self.counts))
 
 
@@ -55,8 +60,6 @@ class Mix(Source):
         (6, 2)
     """
 
-    _by = "records"  # Private, since users' subclasses may have an attribute `by` of their own.
-
     def __init__(
         self,
         parts: Mapping[str, Data],
@@ -75,7 +78,7 @@ class Mix(Source):
         if length is not None and length < 1:
             raise OptionError(f"Mix got {length=}. It counts the records in a pass, so it must be at least 1.")
         check_choice("Mix's by", by, "records", "tokens")
-        self._by = by
+        self.by = by
         self.parts, self.weights, self.length = dict(parts), weights and dict(weights), length
 
     def index(self, cache_dir: Path) -> Index:
@@ -89,6 +92,14 @@ class Mix(Source):
     def __repr__(self) -> str:
         return f"Mix({', '.join(self.parts)})"
 
+    def _made_of(self) -> Iterable[Data]:
+        return self.parts.values()
+
+
+def mixture_of(data: object) -> MixLayout | None:
+    """None unless it is an indexed `Mix`."""
+    return data.layout if isinstance(data, IndexedSource) and isinstance(data.layout, MixLayout) else None
+
 
 def index_of_mix(
     mix: Mix, parts: dict[str, IndexedSource], weights: Mapping[str, float] | None, length: int | None
@@ -99,7 +110,7 @@ def index_of_mix(
     sizes = [part.records for part, share in zip(parts.values(), shares, strict=True) if share]
     counts = apportion(shares, int(length or sum(sizes)))
     facts = {f"{name} {fact}": value for name, part in parts.items() for fact, value in part.fingerprint().items()}
-    if by_tokens := bool(weights) and mix._by == "tokens":  # noqa: SLF001 - this module's own
+    if by_tokens := bool(weights) and mix.by == "tokens":
         facts[WEIGHTS_BY_FACT] = "tokens"
     return Index(
         counts=[sum(counts)],

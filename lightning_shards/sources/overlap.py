@@ -1,97 +1,49 @@
 """Finds the files that an evaluation split has in common with the training data."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from copy import copy
 from pathlib import Path
 
+from ..catalog.detect import as_source
 from ..errors import ShardsError
-from ..formats.files.listing import FileListing
-from ..formats.files.source import Files
-from ..formats.text.source import TextLines
 from ..storage.local_listing import absolute
 from ..storage.remote.urls import is_remote, public_name
-from .aligned import Aligned
-from .contract.files import FileSource, list_files
-from .contract.index_key import index_name
-from .contract.source import Source
-from .detect import FORMATS, Data, as_source
-from .doubts import files_of
-from .file_list import FileList
-from .indexed import IndexedSource, Subset
-from .mix import Mix
-from .weighted import Weighted
+from .contract.file_list import FileList
+from .contract.files import PathSource, file_names_of, paths_of, way_of_reading
+from .contract.indexed import IndexedSource, Subset
+from .contract.source import Data, Source, given_leaves
 
 
 def files_in_both(
     evaluation: IndexedSource | FileList, training: Callable[[], Data | None], cache_dir: Path
 ) -> list[str]:
     """Only those that both read in the same way, since other columns or another field are other data."""
-    leaves = [evaluation] if isinstance(evaluation, FileList) else evaluation.leaves()
-    if any(isinstance(one, Subset) for one in (evaluation, *leaves)):
+    if isinstance(evaluation, FileList):
+        roots = [file.name for file in evaluation.files]
+        readers: list[tuple[Source, Callable[[], Iterable[str]]]] = [(evaluation.source, roots.copy)]
+    elif any(isinstance(one, Subset) for one in (evaluation, *evaluation.layout.parts().values())):
         return []
-    read = {
-        (_part_read_by(leaf.source), file.name)
-        for leaf in leaves
-        if isinstance(leaf.source, FileSource)
-        for file in files_of(leaf)
-    }
+    else:
+        roots = [root for leaf in evaluation.leaves() for root in leaf.layout.roots()]
+        readers = [(leaf.core.source, leaf.layout.file_names) for leaf in evaluation.leaves()]
     shared: list[str] = []
-    with suppress(ShardsError):
-        for listing in (
-            one
-            for leaf in leaves
-            if isinstance(leaf, IndexedSource) and isinstance(one := leaf.index.details, FileListing)
-        ):
-            shared += _also_trained_on(listing, training(), cache_dir)
     # The training data need not be there for a test.
     with suppress(ShardsError):
-        for source in _sources_near(training(), [name for _, name in read]) if read else ():
-            way = _part_read_by(source)
-            shared += [file.name for file in list_files(source, cache_dir) if (way, file.name) in read]
+        for source in _sources_near(training(), roots, cache_dir) if roots else ():
+            way = way_of_reading(source)
+            read = {name for other, names in readers if way_of_reading(other) == way for name in names()}
+            shared += filter(read.__contains__, file_names_of(source, cache_dir) if read else ())
     return shared
 
 
-def files_sources(data: object) -> Iterator[Files]:
-    """The `Files` that some data is, or is made of."""
-    if isinstance(data, Files):
-        yield data
-    for part in (
-        data.parts.values() if isinstance(data, Mix | Aligned) else [data.source] if isinstance(data, Weighted) else ()
-    ):
-        yield from files_sources(part)
-
-
-def _also_trained_on(listing: FileListing, training: Data | None, cache_dir: Path) -> Iterator[str]:
-    is_paths = training is not None and not isinstance(training, Source)
-    roots = [found.chosen.root for found in listing.found]
-    for source in [Files(training)] if is_paths else files_sources(training):  # type: ignore[arg-type]
-        starts = [_literal_start(path) for path in source.paths]
-        if any(root.startswith(start) or start.startswith(root) for root in roots for start in starts):
-            paths, theirs = set(map(listing.path, range(len(listing)))), copy(source).index(cache_dir).details
-            yield from (path for path in map(theirs.path, range(len(theirs))) if path in paths)
-
-
-def _part_read_by(source: FileSource) -> str:
-    """Any option of a user's own format may choose a part of the file."""
-    if type(source) not in FORMATS:
-        return index_name(source)
-    part = source._chosen_part()  # noqa: SLF001
-    return repr(sorted(part, key=repr) if isinstance(part, list | tuple) else part)
-
-
-def _sources_near(data: Data | None, names: list[str]) -> Iterator[FileSource]:
+def _sources_near(data: Data | None, roots: list[str], cache_dir: Path) -> Iterator[Source]:
     """Those whose paths might lead to one of these files. No other folder or store is listed."""
-    if isinstance(data, Mix | Aligned):
-        for part in data.parts.values():
-            yield from _sources_near(part, names)
-    elif isinstance(data, FileSource) or not isinstance(data, Source | None):
-        starts = tuple(map(_literal_start, (data if isinstance(data, FileSource) else TextLines(data)).paths))
-        if any(name.startswith(starts) for name in names):
-            source = as_source(data, text_by_default=True)
-            if isinstance(source, FileSource):
-                yield source
+    for leaf in given_leaves(data):
+        if isinstance(leaf, PathSource) or not isinstance(leaf, Source):
+            starts = tuple(map(_literal_start, leaf.paths if isinstance(leaf, PathSource) else paths_of(leaf, "train")))
+            if any(root.startswith(starts) or any(start.startswith(root) for start in starts) for root in roots):
+                yield as_source(leaf, cache_dir, text_by_default=True)
 
 
 def _literal_start(path: str) -> str:

@@ -12,13 +12,13 @@ from numpy.typing import NDArray
 from ..checks import check_choice
 from ..errors import DataError, OptionError
 from ..plan.weights import Weights
-from .contract.source import Index, Source
-from .detect import Data, as_source, check_data
+from .contract.indexed import IndexedSource
+from .contract.source import Data, Index, Source
 from .from_dataset import FromDataset, dataset_of
-from .indexed import IndexedSource, WithWeights
+from .wrapper import Wrapper
 
 
-class Weighted(Source):
+class Weighted(Wrapper):
     """Draws each record of a source in proportion to its own weight, for example to balance classes.
 
     A pass has as many records as the source, so it repeats those with a high weight and misses some with a low one.
@@ -36,10 +36,10 @@ class Weighted(Source):
     """
 
     def __init__(self, source: Data, weights: Literal["balanced"] | Sequence[float]) -> None:
-        check_data(source, "Weighted's source")
+        super().__init__(source)
         if isinstance(weights, str):
             check_choice("Weighted's weights, if they are no numbers,", weights, "balanced")
-        self.source, self.weights = source, weights
+        self.weights = weights
 
     @property
     def classes(self) -> Any:
@@ -52,25 +52,23 @@ class Weighted(Source):
         return self.source.labels  # type: ignore[union-attr]
 
     def index(self, cache_dir: Path) -> Index:
-        inner = IndexedSource(as_source(self.source, cache_dir), cache_dir)
+        index = super().index(cache_dir)
+        inner: IndexedSource = index.details.inner
         if not inner.index.random_access or inner.weights:
             raise OptionError(
                 f"Weighted needs a source with random access, such as Files or FromDataset, and got {inner.label}. To "
                 "weigh the rows of a small table, pass FromDataset(list_of_rows). To weigh groups of files, use Mix."
             )
         balanced = isinstance(self.weights, str)
-        values = _class_numbers(inner.source) if balanced else _numbers(self.weights)
+        values = _class_numbers(inner.core.source) if balanced else _numbers(self.weights)
         if values.shape != (inner.records,):
             kind = "labels" if balanced else "weights"
             raise DataError(f"{self!r} has {values.size:,} {kind} for {inner.records:,} records. Give one each.")
         if not balanced and not (np.isfinite(values).all() and values.min(initial=0) >= 0 and values.any()):
             raise OptionError(f"The weights of {self!r} must be 0 or more, finite, and not all 0.")
         digest = hashlib.blake2b(values.astype("<f8").data, digest_size=8).hexdigest()
-        facts = {**inner.index.fingerprint, "weights": digest}
-        return replace(inner.index, fingerprint=facts, details=WithWeights(inner, Weights(values, balanced)))
-
-    def __repr__(self) -> str:
-        return f"Weighted({self.source!r})" if isinstance(self.source, Source) else "Weighted(paths)"
+        details = replace(index.details, weights=Weights(values, balanced))
+        return replace(index, fingerprint={**index.fingerprint, "weights": digest}, details=details)
 
 
 def _numbers(weights: Any) -> NDArray[np.float64]:

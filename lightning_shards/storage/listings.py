@@ -7,10 +7,10 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext, supp
 from contextvars import ContextVar
 from typing import Any, NamedTuple, TypeVar
 
-from .remote.backends import Entry
 from .remote.client import Client, Denied, Missing
 from .remote.file import RemoteFile
 from .remote.listing import find_remote
+from .remote.replies import Entry
 from .remote.urls import has_login, scheme_of, split_query
 from .stored import Origin, StoredFile
 from .zips.directory import ZipDirectory, read_directory

@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from ..batching.rank_group import RankError, RankGroup
 from ..datamodule import ShardedDataModule
 from ..loading.loader import Loader
+from ..ranks.group import RankError, RankGroup
 
 
 class Step(NamedTuple):

@@ -1,36 +1,67 @@
-"""Makes all ranks of a run go by the same estimates, even if a hook gives other results on each."""
+"""The agreement of a Trainer's ranks."""
 
-import json
-from collections.abc import Callable
-from functools import partial
-from typing import Any
+from collections.abc import Sequence
+from typing import TypeVar
 
-from ..loading.estimates import Agree, with_estimates
-from ..loading.spec import Spec
-from ..plan.hashing import key_of
-from ..torch_internals import default_store
+import torch
+import torch.distributed as dist
+from lightning.pytorch import Trainer
+
+from ..errors import OptionError
+from ..ranks.agreement import Agreement
+from ..ranks.group import GlooGroup, RankGroup, SingleRank
+from .loops import strategy_timeout
+from .quirks import has_process_group
+
+T = TypeVar("T")
+
+_MOST_RANKS_THAT_ALL_KNOW = 64
 
 
-class SharedEstimates:
-    def __init__(self, run_name: str | None) -> None:
-        """The name is the same on all ranks, or None if they have no key-value store."""
-        self._run_name = run_name
-        self._answers: dict[int, Any] = {}
+class TrainerAgreement(Agreement):
+    """It adds collectives over all processes. They go through the strategy, and so need no group of our own."""
 
-    def add_to(self, spec: Spec, agree: Agree | None = None) -> Spec:
-        def remembered(question: Any, estimate: Callable[[], Any]) -> Any:
-            split = spec.hooks.split
-            key = key_of(split, split.name, json.dumps([spec.data.fingerprint(), question]))
-            if key not in self._answers:
-                self._answers[key] = (agree or partial(self._first, key))(question, estimate)
-            return self._answers[key]
+    def __init__(self, trainer: Trainer) -> None:
+        # Not global_rank: tensor-parallel partners share a data-parallel rank, and need the same batches.
+        sampler_kwargs = trainer.distributed_sampler_kwargs or {}
+        super().__init__(sampler_kwargs.get("rank", 0), sampler_kwargs.get("num_replicas", 1))
+        self._trainer = trainer
+        self._gloo: GlooGroup | None = None
+        self.only_first_saves = self.size > _MOST_RANKS_THAT_ALL_KNOW
+        """In a large job, telling every rank what each other holds would slow the steps. Checkpoints are rank 0's."""
 
-        # The Tuner may try such a batch size, which the loader deals with.
-        return spec if spec.drops_everything else with_estimates(spec, remembered)
+    def of_first(self, value: T) -> T:
+        return self._trainer.strategy.broadcast(value)
 
-    def _first(self, key: int, question: Any, estimate: Callable[[], Any]) -> Any:
-        """The first rank's answer. It is no collective, since a user may ask for a loader on one rank only."""
-        if self._run_name is None:
-            return estimate()
-        name = f"lightning_shards/estimates/{self._run_name}/{key}"
-        return json.loads(default_store().compare_set(name, "", json.dumps(estimate())))
+    def on_all(self, truths: Sequence[bool]) -> list[bool]:
+        """Whether each holds in every process."""
+        strategy = self._trainer.strategy
+        mine = torch.tensor(truths, dtype=torch.float32, device=strategy.root_device)
+        return (strategy.reduce(mine, reduce_op="sum") == self._trainer.world_size).tolist() if truths else []
+
+    def highest(self, numbers: list[int]) -> list[int]:
+        """Of each, over all processes that have a process group."""
+        if not has_process_group(self._trainer):
+            return numbers
+        mine = torch.tensor(numbers, dtype=torch.int32, device=self._trainer.strategy.root_device)
+        dist.all_reduce(mine, dist.ReduceOp.MAX)
+        return mine.tolist()
+
+    def group(self) -> RankGroup:
+        """The first call is a collective. A run whose lengths are all known never makes it."""
+        if self.size == 1:
+            return SingleRank()
+        if not has_process_group(self._trainer):
+            raise OptionError(
+                f"The ranks have to talk to each other, and {type(self._trainer.strategy).__name__} gives them no "
+                'torch.distributed group. Do without `keep`, `batching`, on_error="skip", sharding="files" or '
+                '"dispatch", data of unknown length, and PredictionWriter.'
+            )
+        if self._gloo is None:
+            self._gloo = GlooGroup(self.rank, self.size, strategy_timeout(self._trainer))
+            self._gloo.only_first_saves = self.only_first_saves
+        return self._gloo
+
+    def close(self) -> None:
+        if self._gloo is not None:
+            self._gloo.close()

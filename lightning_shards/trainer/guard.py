@@ -1,7 +1,6 @@
 """All that is wrapped around a Trainer, from the moment that it takes a DataModule until it tears down."""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager
 from typing import Any
 from weakref import WeakSet
 
@@ -12,7 +11,7 @@ from ..storage.listings import Listings
 from . import loops
 from .device_loader import DeviceLoader
 from .failure import FailureHandler
-from .quirks import accumulated_by_strategy, has_process_group, overrides_strategy
+from .quirks import accumulated_by_strategy, overrides_strategy
 from .signals import Signals
 from .step import StepWatch
 from .wrappers import Method, Wrappers
@@ -37,16 +36,9 @@ class Guard:
         if overrides_strategy(trainer, "process_dataloader"):
             wrappers.wrap(Method(trainer.strategy, "process_dataloader"), self._process_loader)
 
-    def prepared_listings(self) -> AbstractContextManager[None]:
-        """A collective. Within the block, the URLs that `prepare_data` has listed are not listed again on any rank."""
-        trainer, listings, self.listings = self.trainer, self.listings, Listings()
-        if trainer is not None and has_process_group(trainer):
-            mine = listings.to_share()
-            first = trainer.strategy.broadcast(mine)
-            # Each node may have a server of its own at one address, with other ETags.
-            if first and trainer.strategy.reduce_boolean_decision(mine in ({}, first)):
-                listings.adopt(first)
-        return listings.in_use()
+    def take_listings(self) -> Listings:
+        listings, self.listings = self.listings, Listings()
+        return listings
 
     def halt_reading(self) -> None:
         for loader in self._device_loaders:

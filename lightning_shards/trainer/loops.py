@@ -131,12 +131,6 @@ def is_reloading(trainer: Trainer) -> bool:
     return trainer.fit_loop._combined_loader is not None and bool(trainer.fit_loop._should_reload_train_dl)
 
 
-def unclaimed_loader_states(trainer: Trainer) -> list[dict[str, Any]]:
-    """Lightning never hands these to a loader that was built for `estimated_stepping_batches`."""
-    states, trainer.fit_loop._combined_loader_states_to_load = trainer.fit_loop._combined_loader_states_to_load, []
-    return states
-
-
 def loader_states_in_checkpoint(trainer: Trainer) -> list[dict[str, Any]]:
     """Of the checkpoint being loaded, if any is."""
     return list(_fit_loop_in_checkpoint(trainer).get("state_dict", {}).get("combined_loader", ()))

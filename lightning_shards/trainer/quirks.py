@@ -1,6 +1,5 @@
 """What differs between Lightning's two import names and between its strategies, and what it asks of a DataModule."""
 
-import sys
 import traceback
 from collections.abc import Callable
 from importlib import import_module
@@ -32,23 +31,6 @@ def check_same_package(ours: object, package: str) -> None:
             f"This Trainer is from `{package}`, and {type(ours).__name__} is built on `{package_of(ours)}`. Lightning "
             f"cannot mix the two. Use `from {OUR_IMPORT_FOR[package]} import {name}`."
         )
-
-
-class ChecksTheImport:
-    """For `__class__`. The other package's Trainer would only say "Expected a parent", before it calls any hook.
-
-    What it does first is an `isinstance`, and that asks for `__class__` when the type does not match.
-    """
-
-    _CALLERS = "pytorch_lightning.trainer.trainer", "pytorch_lightning.utilities.model_helpers"
-
-    def __get__(self, ours: object, owner: type) -> type:
-        if ours is not None and sys._getframe(1).f_globals.get("__name__") in self._CALLERS:  # noqa: SLF001 - documented
-            check_same_package(ours, "pytorch_lightning")
-        return type(ours) if ours is not None else type(owner)
-
-    def __set__(self, ours: object, kind: type) -> None:
-        vars(object)["__class__"].__set__(ours, kind)
 
 
 class CallsOnSet:

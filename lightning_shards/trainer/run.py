@@ -2,6 +2,7 @@
 
 import uuid
 from collections.abc import Iterable, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
@@ -10,54 +11,42 @@ from weakref import WeakSet
 from lightning.pytorch import Trainer
 
 from ..batching.packing import Packing
-from ..batching.rank_group import GlooGroup, RankGroup, SingleRank
 from ..errors import DataError, OptionError
-from ..loading.estimates import from_rank_zero
+from ..loading.estimates import with_estimates
 from ..loading.hooks import Split
 from ..loading.loader import BatchInfo, Loader
 from ..loading.options import Options
 from ..loading.planned.opening import Opened, open_data, open_on_rank_zero
 from ..loading.spec import Spec
 from ..loading.stream import BatchStream
-from ..sources.detect import Data
+from ..ranks.group import RankGroup
+from ..sources.contract.indexed import IndexedSource
+from ..sources.contract.source import Data
 from ..sources.holdout import Side
-from ..sources.indexed import IndexedSource
-from ..storage.listings import current_listings, listing_once
-from .agreement import SharedEstimates
+from ..storage.listings import Listings, current_listings, listing_once
+from .agreement import TrainerAgreement
 from .checkpoint_warnings import warn_of_another_holdout, warn_of_other_classes
 from .growing import files_that_a_rank_lacks, warn_of_new_files
 from .hf_models import warn_of_joined_documents
 from .limit import StepLimit
-from .loops import loaders_in_use, strategy_timeout
+from .loops import loaders_in_use
 from .quirks import has_process_group
 
 L = TypeVar("L", bound=Loader)
-
-_MOST_RANKS_THAT_ALL_KNOW = 64
-
-
-def only_first_saves(world_size: int) -> bool:
-    """In a large job, telling every rank what each other one holds would slow the steps. Checkpoints are rank 0's."""
-    return world_size > _MOST_RANKS_THAT_ALL_KNOW
 
 
 class Run:
     def __init__(self, trainer: Trainer, seed: int) -> None:
         """Every rank must build this at the same point, since it takes rank 0's seed."""
         self.trainer = trainer
-        # Not global_rank: tensor-parallel partners share a data-parallel rank, and need the same batches.
-        sampler_kwargs = trainer.distributed_sampler_kwargs or {}
-        self.rank: int = sampler_kwargs.get("rank", 0)
-        self.world_size: int = sampler_kwargs.get("num_replicas", 1)
-        seed, name = trainer.strategy.broadcast((seed, uuid.uuid4().hex))
-        self.seed = seed
-        self._estimates = SharedEstimates(name if has_process_group(trainer) else None)
+        self.ranks = ranks = TrainerAgreement(trainer)
+        self.seed, name = ranks.of_first((seed, uuid.uuid4().hex))
+        ranks.name = name if has_process_group(trainer) else None
         self.limit = StepLimit(trainer)
         self.found_splits: dict[Any, dict[str, Data]] = {}
         """By `splits_from`."""
         self._opened: dict[tuple[str, str | None], tuple[Any, Opened]] = {}
         self._loaders: WeakSet[Loader] = WeakSet()
-        self._gloo: GlooGroup | None = None
         self._dispatches = self._has_told_of_files = False
 
     def opened(self, split: Split, data: Data | Side, options: Options) -> Opened:
@@ -66,7 +55,7 @@ class Run:
         if key not in self._opened or self._opened[key][0] != given:
             self._dispatches = options.sharding == "dispatch"
             opened = (
-                open_on_rank_zero(data, options, split, self.group()) if self._dispatches else open_data(data, options)
+                open_on_rank_zero(data, options, split, self.ranks) if self._dispatches else open_data(data, options)
             )
             self._opened[key] = given, opened
         return self._opened[key][1]
@@ -78,7 +67,7 @@ class Run:
             self._opened.clear()
             opened = [one for its in sets if isinstance(one := self.opened(*its), IndexedSource)]
             listings = current_listings()
-            if listings and self.trainer.world_size > 1 and (lacking := files_that_a_rank_lacks(self.trainer, opened)):
+            if listings and self.trainer.world_size > 1 and (lacking := files_that_a_rank_lacks(self.ranks, opened)):
                 listings.left_out |= lacking
                 self._opened.clear()
                 for its in sets:
@@ -95,29 +84,24 @@ class Run:
 
     def with_estimates(self, spec: Spec) -> Spec:
         """Not for `setup`, after which a subclass may yet load what its hooks need."""
-        return self._estimates.add_to(spec, from_rank_zero(self.group()) if spec.dispatches else None)
+        # The Tuner may try a batch size that leaves no step, which the loader deals with.
+        return spec if spec.drops_everything else with_estimates(spec, self.ranks)
 
-    def group(self) -> RankGroup:
-        """The first call is a collective. A run whose lengths are all known never makes it."""
-        if self.world_size == 1:
-            return SingleRank()
-        if not has_process_group(self.trainer):
-            raise OptionError(
-                f"The ranks have to talk to each other, and {type(self.trainer.strategy).__name__} gives them no "
-                'torch.distributed group. Do without `keep`, `batching`, on_error="skip", sharding="files" or '
-                '"dispatch", data of unknown length, and PredictionWriter.'
-            )
-        if self._gloo is None:
-            self._gloo = GlooGroup(self.rank, self.world_size, strategy_timeout(self.trainer))
-            self._gloo.only_first_saves = only_first_saves(self.world_size)
-        return self._gloo
+    def sharing(self, listings: Listings) -> AbstractContextManager[None]:
+        """A collective. Within the block, the URLs that rank 0 has listed are not listed again on any rank."""
+        if has_process_group(self.trainer):
+            first = self.ranks.of_first(mine := listings.to_share())
+            # Each node may have a server of its own at one address, with other ETags.
+            if first and self.ranks.on_all([mine in ({}, first)])[0]:
+                listings.adopt(first)
+        return listings.in_use()
 
     def check_ranks_agree(self) -> None:
         """A collective. Ranks with different data would lose records silently, or hang."""
         if self.trainer.world_size == 1 or self._dispatches:
             return
         mine = {key: opened.fingerprint() for key, (_, opened) in self._opened.items()}
-        first = self.trainer.strategy.broadcast(mine)
+        first = self.ranks.of_first(mine)
         for key in {**first, **mine}:
             if mine.get(key) != first.get(key):
                 raise DataError(
@@ -163,11 +147,10 @@ class Run:
         self.limit.give_back()
         for loader in self._loaders:
             loader.close()
-        if self._gloo is not None:
-            self._gloo.close()
+        self.ranks.close()
 
     def _group_of(self, stream: BatchStream) -> RankGroup | None:
         """A loader that the user peeks into, perhaps on one rank only, must not wait for the others."""
         in_use = loaders_in_use(self.trainer)[stream.spec.hooks.split]
         may_be_in_use = any(not isinstance(loader, Loader) or loader.stream is stream for loader in in_use)
-        return self.group() if may_be_in_use or self._dispatches else None
+        return self.ranks.group() if may_be_in_use or self._dispatches else None

@@ -12,12 +12,11 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-import torch
-import torch.distributed as dist
 from lightning.pytorch import Trainer
 
 from ..loading.loader import Loader
 from . import loops
+from .agreement import TrainerAgreement
 from .quirks import has_process_group, lightning_module
 from .step import StepWatch
 from .wrappers import Wrappers
@@ -46,7 +45,7 @@ class Signals:
 
     def _register(self, register: Callable[[], None]) -> None:
         trainer, wrap = self._trainer, self._wrappers.wrap
-        self._several = has_process_group(trainer)
+        self._ranks, self._several = TrainerAgreement(trainer), has_process_group(trainer)
         if trainer.world_size > 1 and not self._several:
             return register()  # XLA's ranks have no means to agree.
         wrap(loops.sigterm_handler(trainer), self._on_sigterm)
@@ -115,11 +114,7 @@ class Signals:
             self._trainer,
             [self._requeue_signal, int(terminates), int(self._second_interrupt is not None)],
         )
-        if self._several:
-            flags = torch.tensor(wishes, dtype=torch.int32, device=trainer.strategy.root_device)
-            dist.all_reduce(flags, dist.ReduceOp.MAX)
-            wishes = flags.tolist()
-        requeue_signal, stops, interrupts = wishes
+        requeue_signal, stops, interrupts = self._ranks.highest(wishes)
         if requeue_signal and self._requeue is not None:
             self._requeue_signal, self._requeued_at = 0, time.monotonic()
             self._requeue(requeue_signal, None)

@@ -13,9 +13,10 @@ from ..errors import START_AFRESH, ResumeError
 from ..loading.estimates import warn_of_stale_lengths, with_saved_estimates
 from ..loading.loader import Loader
 from ..loading.spec import Spec
-from ..loading.state import FORMAT_KEY, EpochPosition, check_format, dump_state
+from ..loading.state import FORMAT_KEY, FORMAT_VERSION, EpochPosition, check_format, dump_state
 from ..plan.position import PassPosition
 from . import loops
+from .agreement import TrainerAgreement
 from .checkpoint_warnings import warn_of_another_global_batch
 from .epoch import Epoch
 from .epoch_length import EpochLength, length_to_keep, steps_after_resume
@@ -27,25 +28,24 @@ from .reloading import carried_over, like_the_last
 from .schedules import warn_of_short_schedules
 from .train_loader import TrainLoader
 
-_NOT_STARTED = {FORMAT_KEY: 1}
+_NOT_STARTED = {FORMAT_KEY: FORMAT_VERSION}
 
 
 class Tracker:
     def __init__(self, trainer: Trainer) -> None:
         self.trainer = trainer
-        self.spare_states: list[dict[str, Any]] = []
         self._loaded: dict[str, Any] | None = None
         self._epoch: Epoch | None = None
         self._scheduled_epoch: int | None = None
         """An epoch whose last batches come again, and whose schedulers have had their step."""
-        self._is_training = self._was_tuned = False
+        self._is_training = self._was_tuned = self._was_offered_a_place = False
 
     @property
     def loader(self) -> Loader | None:
         return self._epoch.loader if self._epoch else None
 
-    def begin_fit(self, guard: Guard, restores: bool) -> None:
-        self.restores, self._guard, self._is_training = restores, guard, False
+    def begin_fit(self, guard: Guard, ranks: TrainerAgreement, restores: bool) -> None:
+        self.restores, self._guard, self._ranks, self._is_training = restores, guard, ranks, False
         guard.wrappers.wrap(loops.datamodule_restore(self.trainer), self._restore)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -95,7 +95,9 @@ class Tracker:
                 "To train on several sources, use Mix.",
                 stacklevel=1,
             )
-        resumes = loops.was_restored(trainer) and (self._loaded != _NOT_STARTED or loops.batches_processed(trainer))
+        resumes = loops.was_restored(trainer) and (
+            (self._loaded or {}).keys() != _NOT_STARTED.keys() or loops.batches_processed(trainer)
+        )
         start, resumed = self._resume(loader, epoch) if resumes else (self._follow(loader, epoch), None)
         self._attach(loader, start, resumed)
         if loader.stream.epoch_steps is None:
@@ -121,7 +123,8 @@ class Tracker:
     def _restore(self, restore: Callable[[], None]) -> None:
         """Lightning gives a renamed class no state, and may end the run before the loader gets its copy."""
         restore()
-        state = _first_of_ours(loops.loader_states_in_checkpoint(self.trainer))
+        state = next(filter(_has_a_place, loops.loader_states_in_checkpoint(self.trainer)), None)
+        self._was_offered_a_place = state is not None
         if state and self.restores and self._loaded is None:
             self.load_state_dict(state)
 
@@ -153,13 +156,11 @@ class Tracker:
                     stacklevel=1,
                 )
             return loader.first_position(epoch)
-        return at if before.loader is loader else carried_over(self.trainer, before.loader, loader, at)
+        return at if before.loader is loader else carried_over(self._ranks, before.loader, loader, at)
 
     def _resume(self, loader: TrainLoader, epoch: int) -> tuple[EpochPosition, Progress | None]:
-        trainer = self.trainer
-        state = _first_of_ours([self._loaded or {}, *self.spare_states, *loops.unclaimed_loader_states(trainer)])
-        self.spare_states = []
-        if state is None or not self.restores:
+        trainer, state = self.trainer, self._loaded or {}
+        if not (self.restores and _has_a_place(state)):
             if self.restores and not is_scaling_batch_size():
                 warnings.warn(
                     "The checkpoint holds no place in the data, so this epoch starts a fresh pass, and may repeat "
@@ -167,7 +168,7 @@ class Tracker:
                     "super()'s. Pass restore_position=False if that is intended.",
                     stacklevel=1,
                 )
-            elif state is not None and not is_scaling_batch_size():
+            elif self._was_offered_a_place and not is_scaling_batch_size():
                 warnings.warn(
                     "restore_position=False goes back to the start of a pass, in the order that it had before, so "
                     "records that were trained on may come again. To go on with other data or weights, pass "
@@ -176,7 +177,6 @@ class Tracker:
                 )
             loops.rewrite_loops(trainer, epoch, 0, loops.current_progress(trainer))
             return loader.stream.fresh_pass(epoch), None
-        _check_is_whole(state)
         progress = Progress(**state["trainer"])
         try:
             at = loader.stream.load(state, next_epoch=progress.closed)
@@ -233,8 +233,8 @@ class Tracker:
         return start.epoch + 1 == trainer.max_epochs or out_of_steps
 
 
-def _first_of_ours(states: list[dict[str, Any]]) -> dict[str, Any] | None:
-    return next((state for state in states if FORMAT_KEY in state and "trainer" in state), None)
+def _has_a_place(state: Mapping[str, Any]) -> bool:
+    return FORMAT_KEY in state and "trainer" in state
 
 
 def _tell_of_epoch_length(saved: EpochLength, now: EpochLength) -> None:

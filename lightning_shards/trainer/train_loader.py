@@ -79,7 +79,7 @@ class TrainLoader(Loader):
         return self._tracker.state_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._tracker.spare_states = [dict(state)]
+        """The tracker has read it from the checkpoint already. Lightning does not always call this."""
 
     def first_position(self, epoch: int) -> EpochPosition:
         """Where an epoch starts when nothing is known of those before it."""

@@ -9,8 +9,9 @@ from datetime import timedelta
 import pytest
 import torch
 
-from lightning_shards.batching import connection, rank_group
-from lightning_shards.batching.rank_group import GlooGroup, RankError
+from lightning_shards.ranks import connection
+from lightning_shards.ranks import group as rank_group
+from lightning_shards.ranks.group import GlooGroup, RankError
 from tests.ranks import on_ranks, wait_until
 
 ROOM = connection._FRAME - connection._HEAD

@@ -11,8 +11,8 @@ import pytest
 from pyarrow import feather
 
 from lightning_shards import Csv, JsonLines
+from lightning_shards.catalog import detect
 from lightning_shards.cli import arguments
-from lightning_shards.sources import detect
 from lightning_shards.sources.contract import indexing
 
 ROOT = Path(__file__).parents[2]

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 from lightning_shards import ShardsError
+from lightning_shards.catalog.detect import as_source
 from lightning_shards.formats.numpy import source as arrays
 from lightning_shards.formats.numpy.source import Arrays
-from lightning_shards.sources.detect import as_source
 from tests.formats.windows import (
     assert_collates_as_its_records,
     assert_same_batch,

@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from lightning_shards.errors import DataError
 from lightning_shards.formats.csv.dialect import Dialect
 from lightning_shards.formats.csv.source import Csv
+from lightning_shards.sources.contract.conversion import rows_of
 from lightning_shards.sources.contract.rows import concat
-from lightning_shards.sources.conversion import rows_of
 from tests.formats.csv_files import saved
 from tests.formats.cutting import CUTS, cut_small, first_fault
 from tests.formats.windows import records_at

@@ -8,7 +8,6 @@ import pytest
 
 from lightning_shards import Csv, ShardedDataModule
 from lightning_shards.errors import DataError, OptionError
-from lightning_shards.sources.doubts import doubts_about
 from lightning_shards.testing import check
 from tests.formats.csv_files import records_of, rows_of, saved
 from tests.formats.cutting import cut_small, first_fault
@@ -31,7 +30,7 @@ HEADERLESS = {
 
 def doubts(data):
     """They must be the same from the index cache."""
-    cold, warm = doubts_about(indexed_of(data)), doubts_about(indexed_of(data))
+    cold, warm = indexed_of(data).doubts(), indexed_of(data).doubts()
     assert cold == warm
     return cold
 
@@ -117,9 +116,9 @@ def test_a_tsv_file_that_may_have_no_quoting_is_a_doubt_until_quoting_is_set(tmp
 
 def test_the_doubt_about_quoting_comes_with_an_index_that_has_no_findings(tmp_path):
     indexed = indexed_of(saved(tmp_path, UNQUOTED, "a.tsv"))
-    wanted, files = doubts_about(indexed), indexed.index.details.files
+    wanted, files = indexed.doubts(), indexed.index.details.files
     files[0] = replace(files[0], findings={})
-    assert doubts_about(indexed) == wanted != []
+    assert indexed.doubts() == wanted != []
 
 
 @pytest.mark.parametrize(

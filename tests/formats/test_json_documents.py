@@ -10,7 +10,6 @@ from hypothesis import strategies as st
 
 from lightning_shards import JsonLines, ShardedDataModule
 from lightning_shards.errors import DataError
-from lightning_shards.sources.doubts import doubts_about
 from tests.formats.cutting import CUTS, cut_small, first_fault
 from tests.formats.test_json_array import RECORDS, VALUES, saved
 from tests.reading import indexed_of, read_all
@@ -33,12 +32,12 @@ DOUBTED = {
 def test_a_lone_record_that_may_hold_the_records_is_kept_and_doubted(tmp_path, form):
     name, value, advice = DOUBTED[form]
     path = saved(tmp_path, json.dumps(value) + "\n", name)
-    (doubt,) = doubts_about(indexed_of(path))
+    (doubt,) = indexed_of(path).doubts()
     assert re.search(rf'{name} is read as one record.*{advice}.*field="\."', doubt)
-    assert doubts_about(indexed_of(path)) == [doubt], "with a warm cache"
+    assert indexed_of(path).doubts() == [doubt], "with a warm cache"
     settled = JsonLines(path, field=".")
     assert read_all(path) == read_all(settled) == [value]
-    assert not doubts_about(indexed_of(settled))
+    assert not indexed_of(settled).doubts()
 
 
 def test_training_warns_until_the_field_is_named(tmp_path, recwarn):
@@ -51,9 +50,9 @@ def test_training_warns_until_the_field_is_named(tmp_path, recwarn):
 
 def test_an_index_of_the_first_release_gives_the_same_doubt(tmp_path):
     indexed = indexed_of(saved(tmp_path, json.dumps(WRAPPER)))
-    doubts, files = doubts_about(indexed), indexed.index.details.files
+    doubts, files = indexed.doubts(), indexed.index.details.files
     files[0] = replace(files[0], findings={})
-    assert doubts and doubts_about(indexed) == doubts
+    assert doubts and indexed.doubts() == doubts
 
 
 @pytest.mark.parametrize(
@@ -68,7 +67,7 @@ def test_an_index_of_the_first_release_gives_the_same_doubt(tmp_path):
     ],
 )
 def test_ordinary_records_are_not_doubted(tmp_path, name, text):
-    assert not doubts_about(indexed_of(saved(tmp_path, text, name)))
+    assert not indexed_of(saved(tmp_path, text, name)).doubts()
 
 
 def test_each_file_of_one_indented_object_is_a_record(tmp_path):
@@ -76,7 +75,7 @@ def test_each_file_of_one_indented_object_is_a_record(tmp_path):
     for number, record in enumerate(records):
         saved(tmp_path, json.dumps(record, indent=number), f"{number}.json")
     assert read_all(tmp_path) == records
-    assert not doubts_about(indexed_of(tmp_path))
+    assert not indexed_of(tmp_path).doubts()
 
 
 @pytest.mark.parametrize("name", ["a.json", "a.jsonl"])

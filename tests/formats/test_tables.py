@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from lightning_shards import Arrow, Parquet, ShardedDataModule, ShardsError
-from lightning_shards.sources.detect import as_source
+from lightning_shards.catalog.detect import as_source
 from tests.formats.test_arrow import assert_right_on_ranks, save, saved_dataset
 from tests.formats.test_on_ranks import Verbatim
 from tests.formats.test_parquet import save as save_parquet

@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 
 from lightning_shards import Mix, ShardedDataModule, ShardedDataset, ShardsError, Tokens
 from lightning_shards.formats.tokens import source as tokens_source
-from lightning_shards.formats.tokens.windows import WindowMemory
-from lightning_shards.loading import worker
+from lightning_shards.loading import chain
 from lightning_shards.loading.options import Options
+from lightning_shards.loading.window import WindowMemory
 from lightning_shards.testing import check
 from tests.ranks import without_warnings
 from tests.reading import indexed_of, read_all
@@ -129,7 +129,7 @@ def test_workers_datasets_and_pinning_give_the_same_tensors(tmp_path, monkeypatc
     source = Tokens(llmc(tmp_path / "a.bin"), 64)
     expected = torch.tensor(windows(TOKENS, 64)).split(32)
     monkeypatch.setattr(Options, "pins", property(lambda self: self.pin_memory))
-    monkeypatch.setattr(worker, "pin_memory", torch.clone)
+    monkeypatch.setattr(chain, "pin_memory", torch.clone)
     options = {"num_workers": 2}, {"num_workers": 1, "worker_type": "thread"}, {"pin_memory": True}
     loaders = [ShardedDataModule(source, shuffle=False, **one).loader("train") for one in options]
     for batches in ShardedDataset(source, batch_size=32, shuffle=False), *loaders:

@@ -14,7 +14,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 
 from lightning_shards import FromDataset, FromIterable, ShardedDataModule, ShardedDataset, ShardsError
 from lightning_shards.loading.prefetcher import Tasks
-from lightning_shards.sources.indexed import IndexedSource
+from lightning_shards.sources.contract.indexed import IndexedSource
 from tests.ranks import write_records
 
 

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from lightning_shards import FromDataset, FromIterable, ShardedDataModule, ShardsError, Shared
-from lightning_shards.loading.worker import Result
+from lightning_shards.loading import chain
 from lightning_shards.storage import local_listing
 from tests.ranks import on_ranks
 
@@ -50,13 +50,13 @@ def test_keeping_300_large_tensors_with_256_descriptors(batch_size):
 
 
 def pretend_device(monkeypatch, kind):
-    """Returns the list of results that were pinned."""
+    """Returns the list of batches that were pinned."""
     pinned = []
     monkeypatch.setattr(torch.accelerator, "is_available", lambda: True)
     monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda: torch.device(kind))
     monkeypatch.setattr(torch.accelerator, "current_device_index", lambda: 0)
     monkeypatch.setattr(torch.accelerator, "set_device_index", lambda index: None)
-    monkeypatch.setattr(Result, "pin_memory", lambda result: pinned.append(None) or result)
+    monkeypatch.setattr(chain, "pin_memory", lambda batch: pinned.append(None) or batch)
     return pinned
 
 

@@ -14,8 +14,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lightning_shards import Index, Parquet, ShardedDataModule, ShardsError, Source, TextLines, decoder
+from lightning_shards.sources.contract.conversion import as_rows
 from lightning_shards.sources.contract.rows import concat
-from lightning_shards.sources.conversion import as_rows
 from lightning_shards.testing import check
 from tests.ranks import wait_until
 

@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 
 from lightning_shards import Csv, FromDataset, ShardedDataModule, Tar
+from lightning_shards.catalog.detect import as_source
 from lightning_shards.errors import DataError, OptionError
 from lightning_shards.formats.text.source import TextLines
-from lightning_shards.sources.detect import as_source
 from tests.formats.awkward import parquet, tar
 from tests.reading import read_all
 

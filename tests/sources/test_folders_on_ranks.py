@@ -7,8 +7,7 @@ import pytest
 
 from lightning_shards import JsonLines, Mix, ShardedDataModule
 from lightning_shards.errors import ResumeError
-from lightning_shards.sources.doubts import files_of
-from lightning_shards.sources.listing_doubts import why_fewer_files
+from lightning_shards.sources.contract.doubts import why_fewer_files
 from lightning_shards.testing import check
 from tests.reading import indexed_of
 from tests.storage.folders import put_all, zipped
@@ -58,7 +57,7 @@ def reason_for_refusing(data, state):
     with pytest.raises(ResumeError, match="files was") as refusal:
         resumed(data, state)
     indexed = indexed_of(data)
-    reason = why_fewer_files(files_of(indexed), state["data"], indexed.fingerprint())
+    reason = why_fewer_files(indexed.stored_files(), state["data"], indexed.fingerprint())
     assert str(refusal.value).endswith(reason)
     return reason
 

@@ -25,7 +25,8 @@ from lightning_shards import (
 )
 from lightning_shards.errors import DataError, OptionError, ResumeError
 from lightning_shards.sources.contract import indexing
-from lightning_shards.storage.index_cache import FileIndex, default_cache_dir
+from lightning_shards.storage.cache_folder import default_cache_dir
+from lightning_shards.storage.index_cache import FileIndex
 from lightning_shards.storage.stored import StoredFile
 from tests.ranks import write_records
 

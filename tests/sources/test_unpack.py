@@ -16,8 +16,8 @@ from pyarrow import feather
 from lightning_shards import Arrays, Arrow, Csv, JsonLines, Parquet, ShardedDataModule, Tar, testing
 from lightning_shards.cli import main
 from lightning_shards.errors import DataError, ResumeError
+from lightning_shards.storage.cache_folder import default_cache_dir
 from lightning_shards.storage.compression.zstd_frames import zstd
-from lightning_shards.storage.index_cache import default_cache_dir
 from lightning_shards.storage.unpacked import UnpackedFile
 from tests.reading import indexed_of, read_all
 from tests.storage.http_server import HttpServer

@@ -4,7 +4,6 @@ import io
 import zipfile
 from urllib.parse import unquote
 
-from lightning_shards.sources.doubts import doubts_about
 from lightning_shards.storage.discovery import find_files
 from tests.reading import indexed_of
 
@@ -26,8 +25,8 @@ def names_of(store, path, suffixes=(".jsonl",)):
 
 def doubts_of(data):
     """The same with a cold and a warm index cache."""
-    cold = doubts_about(indexed_of(data))
-    assert doubts_about(indexed_of(data)) == cold
+    cold = indexed_of(data).doubts()
+    assert indexed_of(data).doubts() == cold
     return cold
 
 

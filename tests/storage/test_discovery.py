@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 
 from lightning_shards import JsonLines, ShardsError
 from lightning_shards.storage import local_listing
-from lightning_shards.storage.discovery import find_files, format_suffix
-from lightning_shards.storage.names import in_natural_order, natural_key
+from lightning_shards.storage.discovery import find_files
+from lightning_shards.storage.names import format_suffix, in_natural_order, natural_key
 from tests.reading import indexed_of, read_all
 from tests.storage.stores import on
 

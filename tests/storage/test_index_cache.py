@@ -10,9 +10,9 @@ from pathlib import Path
 import pytest
 
 from lightning_shards import ShardsError, TextLines
-from lightning_shards.sources.indexed import IndexedSource
+from lightning_shards.sources.contract.indexed import IndexedSource
 from lightning_shards.storage import index_cache
-from lightning_shards.storage.index_cache import default_cache_dir
+from lightning_shards.storage.cache_folder import default_cache_dir
 
 
 class Logged(TextLines):

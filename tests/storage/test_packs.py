@@ -9,10 +9,10 @@ import time
 import pytest
 
 from lightning_shards import ShardsError
-from lightning_shards.sources.file_list import FileList
-from lightning_shards.sources.indexed import IndexedSource
+from lightning_shards.sources.contract.file_list import FileList
+from lightning_shards.sources.contract.indexed import IndexedSource
 from lightning_shards.storage import cache_folder, file_threads, index_cache, pack_file, packs
-from lightning_shards.storage.index_cache import default_cache_dir
+from lightning_shards.storage.cache_folder import default_cache_dir
 from lightning_shards.storage.stored import StoredFile
 from tests.storage.test_index_cache import Logged, contents, make_read_only, scans
 

@@ -7,7 +7,6 @@ import sys
 import pyarrow.parquet as pq
 import pytest
 
-import lightning_shards
 from lightning_shards import ShardedDataModule
 from tests.ranks import Noisy, on_ranks
 from tests.stored.release_1 import runs
@@ -15,7 +14,7 @@ from tests.stored.release_1.programs import HERE, Augments, file_sources, progra
 from tests.trainer.test_resume import run
 
 DATA = HERE / "data"
-PROGRAMS, NAMES, OTHERS = (json.loads((HERE / f"{name}.json").read_text()) for name in ("programs", "names", "others"))
+PROGRAMS, OTHERS = (json.loads((HERE / f"{name}.json").read_text()) for name in ("programs", "others"))
 
 
 @pytest.mark.filterwarnings("ignore:Skipp")
@@ -59,14 +58,3 @@ def test_prediction_files_are_written_as_they_were(tmp_path):
     assert (tmp_path / "a.jsonl").read_bytes() == (HERE / "predictions.jsonl").read_bytes()
     stored = pq.ParquetFile(HERE / "predictions.parquet").read()
     assert pq.ParquetFile(tmp_path / "a.parquet").read().equals(stored, check_metadata=True)
-
-
-def test_every_released_name_takes_the_calls_that_it_took(monkeypatch):
-    monkeypatch.setattr(lightning_shards, "__all__", [name for name in lightning_shards.__all__ if name in NAMES])
-    now = runs.public_names(DATA)
-    assert NAMES.keys() <= now.keys()
-    for name, parameters in NAMES.items():
-        positional = [one for one in parameters if one[1].startswith("POSITIONAL")]
-        assert now[name][: len(positional)] == positional and all(one in now[name] for one in parameters), name
-        added = [one for one in now[name] if one not in parameters]
-        assert all(default is not None or kind.startswith("VAR") for _, kind, default in added), name

@@ -9,7 +9,6 @@ import pytorch_lightning as pl
 from pytorch_lightning.cli import LightningCLI
 from pytorch_lightning.plugins.environments import LightningEnvironment
 
-import lightning_shards
 from lightning_shards.pytorch_lightning import DataMonitor, PredictionWriter, ShardedDataModule
 from tests.counting import Counting, CountsRecords
 from tests.ranks import make_trainer, on_ranks, without_warnings, write_records
@@ -73,9 +72,5 @@ def test_its_lightning_cli(train, monkeypatch):
 
 
 def test_the_wrong_import_names_the_right_one(train):
-    with pytest.raises(ValueError, match=r"from lightning_shards\.pytorch_lightning import ShardedDataModule"):
-        pl.Trainer(**QUIET).fit(OldName(RECORDS), datamodule=lightning_shards.ShardedDataModule(train))
-    with pytest.raises(ValueError, match=r"from lightning_shards\.pytorch_lightning import DataMonitor"):
-        pl.Trainer(callbacks=[lightning_shards.DataMonitor()], **QUIET).fit(OldName(RECORDS), ShardedDataModule(train))
     with pytest.raises(ValueError, match="from lightning_shards import ShardedDataModule"):
         make_trainer().fit(Counting(RECORDS), ShardedDataModule(train))

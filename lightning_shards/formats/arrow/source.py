@@ -5,9 +5,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from ...errors import DataError
-from ...sources.contract.column_order import note_columns
-from ...sources.contract.index_key import IndexKey
-from ...sources.contract.indexing import Block
+from ...sources.contract.file_layout import Block, note_columns
 from ...sources.contract.rows import Rows, concat
 from ...storage.datafile import DataFile
 from ...storage.discovery import find_files
@@ -47,7 +45,8 @@ class Arrow(TableSource):
     """
 
     suffixes = (".arrow", ".arrows", ".feather")
-    _index_key = IndexKey("lightning_shards.sources.arrow", ("columns",))
+    scan_version = 1
+    _blocks_vary = True
     _format_name, _pyarrow_module = "Arrow", "pyarrow.ipc"
     _joined_advice = (
         "Some batches are large and compressed, and so can only be read from their start. Pass unpack=True, or write "
@@ -141,7 +140,7 @@ def _as_one(batches: list[Any]) -> Rows:
     """A window is quickest if each of its blocks is one batch."""
     import pyarrow as pa
 
-    from .rows import ArrowTable
+    from ...sources.contract.arrow_rows import ArrowTable
 
     if len(batches) > 1 and batches[0].num_columns:
         # Their dictionaries may have too many values between them.

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 from ...checks import check_names
 from ...errors import DataError, OptionError, ShardsError
-from ...sources.contract.files import FileSource, Paths
-from ...sources.contract.indexing import Block
-from ...sources.contract.source import Index
+from ...sources.contract.file_layout import Block
+from ...sources.contract.files import FileSource
+from ...sources.contract.source import Index, Paths
 from ...storage.datafile import DataFile
 from ...storage.stored import StoredFile
 from ...storage.unpacked import Content, UnpackedFile

@@ -10,13 +10,10 @@ from typing import Any
 from isal import isal_zlib
 
 from ...errors import DataError, OptionError, ShardsError
-from ...sources.contract.column_order import note_columns
-from ...sources.contract.doubt import Doubt
-from ...sources.contract.files import Paths
-from ...sources.contract.index_key import IndexKey
-from ...sources.contract.indexing import Block
+from ...sources.contract.doubts import Doubt
+from ...sources.contract.file_layout import Block, note_columns
 from ...sources.contract.rows import Rows
-from ...sources.contract.source import Index, decoder
+from ...sources.contract.source import Index, Paths, decoder
 from ...storage.datafile import DataFile
 from ...storage.remote.file import RemoteFile
 from ..text import lines
@@ -65,7 +62,7 @@ class Csv(LineSource):
     """
 
     suffixes = (".csv", ".tsv")
-    _index_key = IndexKey("lightning_shards.sources.csv", ("delimiter", "skip_lines", "quoting"))
+    scan_version = 1
     # One private attribute, because a subclass may well have a `columns` or `names` of its own.
     _table_options = TableOptions()
 

@@ -8,10 +8,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from ...sources.contract.indexing import Block
+from ...sources.contract.arrow_rows import ArrowTable
+from ...sources.contract.file_layout import Block
 from ...sources.contract.rows import Rows
 from ...storage.sizes import gathered
-from ..arrow.rows import ArrowTable
 from .bad_rows import with_causes
 from .bulk import read_columns
 from .schema import Schema, cells_of

@@ -9,7 +9,7 @@ from .choice import Chosen, Wanted
 from .listing import FileListing
 
 
-def doubts_about_listing(label: str, listing: FileListing, wanted: Wanted, has_given_classes: bool) -> Iterator[str]:
+def doubts_about_listing(label: str, wanted: Wanted, has_given_classes: bool, listing: FileListing) -> Iterator[str]:
     chosen = [found.chosen for found in listing.found]
     for one in chosen:
         yield from _of_folders(one, wanted, has_given_classes)

@@ -2,8 +2,9 @@
 
 import hashlib
 import threading
+import zlib
 from bisect import bisect_right
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import accumulate, groupby, pairwise
@@ -13,7 +14,9 @@ import msgspec
 import numpy as np
 
 from ...errors import BadRecord
-from ...plan.hashing import Ints
+from ...plan.hashing import Ints, Keys
+from ...sources.contract.indexed import IndexedSource
+from ...sources.contract.layout import KEY_BYTES, Layout
 from ...sources.contract.source import Index
 from ...storage.stored import StoredFile
 from ...storage.whole_files import read_whole
@@ -58,12 +61,13 @@ class Found:
 
 
 @dataclass(frozen=True)
-class FileListing:
-    """The `details` of the index of a `Files`."""
-
+class FileListing(Layout):
     found: tuple[Found, ...]
-    classes: tuple[str, ...] | None
     most_bytes: int
+    doubts_about: Callable[["FileListing"], Iterable[str]]
+    classes: tuple[str, ...] | None = None
+
+    file_is_record = True
 
     @cached_property
     def _firsts(self) -> list[int]:
@@ -80,7 +84,7 @@ class FileListing:
         return labels
 
     @cached_property
-    def is_remote(self) -> bool:
+    def is_remote(self) -> bool:  # type: ignore[override]
         return any(file.concurrency > 1 for found in self.found for file in found.stored or ())
 
     def __len__(self) -> int:
@@ -109,7 +113,44 @@ class FileListing:
     def path(self, number: int) -> str:
         return file if isinstance(file := self.file(number), str) else file.name
 
-    def only(self, numbers: Iterable[int]) -> "FileListing":
+    def file_names(self) -> Iterable[str]:
+        return map(self.path, range(len(self)))
+
+    def roots(self) -> Iterable[str]:
+        return (found.chosen.root for found in self.found)
+
+    def place(self, data: IndexedSource, number: int) -> tuple[str, str]:
+        return self.path(number), ""
+
+    def raw_records(self, numbers: Iterable[int]) -> list[Any]:
+        return [RawFile(self, number) for number in numbers]
+
+    def listed_field(self, field: str | int) -> tuple[Sequence[Any], Ints] | None:
+        return (self.classes, self.labels) if field == "label" and self.classes and self.labels is not None else None
+
+    def name_hashes(self) -> Keys:
+        return np.fromiter(map(zlib.crc32, self.names()), np.uint64, len(self))
+
+    def can_grow(self, data: IndexedSource) -> bool:
+        return True
+
+    def as_ranks_see_files(self) -> Iterable[tuple[str, object]]:
+        return zip(self.file_names(), self.names(), strict=True)
+
+    def file_keys(self) -> list[bytes]:
+        """The order does not depend on a file's content."""
+        return [hashlib.blake2b(name, digest_size=KEY_BYTES).digest() for name in self.names()]
+
+    def file_bounds(self, data: IndexedSource) -> Ints:
+        return np.arange(len(self) + 1)
+
+    def only(self, data: IndexedSource, files: list[int]) -> IndexedSource:
+        return IndexedSource(data.source, data.cache_dir, self.narrowed(files).index())
+
+    def doubts(self, data: IndexedSource) -> list[str]:
+        return list(self.doubts_about(self))
+
+    def narrowed(self, numbers: Iterable[int]) -> "FileListing":
         groups = groupby(numbers, lambda number: bisect_right(self._firsts, number) - 1)
         found = (self.found[place].only([number - self._firsts[place] for number in some]) for place, some in groups)
         return replace(self, found=tuple(found))

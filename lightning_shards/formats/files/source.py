@@ -4,7 +4,8 @@ import glob
 import os
 import warnings
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from itertools import groupby
 from pathlib import Path
 from typing import Any, Literal
@@ -13,8 +14,8 @@ from urllib.parse import unquote
 from ...checks import check_choice, check_names
 from ...errors import DataError, OptionError, printable
 from ...plan.hashing import Ints
-from ...sources.contract.files import Paths, PathSource
-from ...sources.contract.source import Index, decoder
+from ...sources.contract.files import PathSource
+from ...sources.contract.source import Index, Paths, decoder
 from ...storage.braces import has_braces
 from ...storage.cache_folder import default_cache_dir
 from ...storage.discovery import find_files
@@ -113,13 +114,14 @@ class Files(PathSource):
         with listing_once():
             found = tuple(self._found(cache_dir))
             classes = self._classes_of(found, cache_dir) if self._wanted.by_folder else None
-        listing = FileListing(found, classes, self.max_record_bytes)
+        doubts = partial(doubts_about_listing, repr(self), self._wanted, self._classes is not None)
+        listing = FileListing(found, self.max_record_bytes, doubts, classes)
         if not listing:
             holds = counted(sum((Counter(one.chosen.left_out) for one in found), Counter()))
             raise DataError(f"{self!r} has no file that matches {list(self._wanted.patterns or ())}. It has {holds}.")
         _check_each_once(listing)
         if (listings := current_listings()) and listings.left_out:
-            listing = listing.only(n for n in range(len(listing)) if listing.path(n) not in listings.left_out)
+            listing = listing.narrowed(n for n in range(len(listing)) if listing.path(n) not in listings.left_out)
         self._last = listing
         return listing.index()
 
@@ -134,6 +136,10 @@ class Files(PathSource):
     def __getstate__(self) -> dict[str, Any]:
         """Workers read by the index."""
         return {**vars(self), "_last": None}
+
+    def _file_names(self, cache_dir: Path) -> Iterable[str]:
+        listing: FileListing = self.index(cache_dir).details
+        return listing.file_names()
 
     def _labelled(self) -> FileListing:
         if not self._wanted.by_folder:
@@ -195,10 +201,6 @@ def share_classes(training: Sequence[Files], evaluation: Sequence[Files]) -> Non
     for files in (*labelled, *evaluation):
         if list(files._classes_from) != labelled:  # noqa: SLF001
             files._classes_from, files._last = labelled, None  # noqa: SLF001
-
-
-def doubts_about_files(source: Files, listing: FileListing) -> Iterator[str]:
-    return doubts_about_listing(repr(source), listing, source._wanted, source._classes is not None)  # noqa: SLF001
 
 
 def _is_on_disk(path: str) -> bool:

@@ -11,11 +11,9 @@ import msgspec
 import numpy as np
 
 from ...errors import DataError
-from ...sources.contract.doubt import Doubt
-from ...sources.contract.files import Paths
-from ...sources.contract.index_key import IndexKey
-from ...sources.contract.indexing import Block
-from ...sources.contract.source import decoder
+from ...sources.contract.doubts import Doubt
+from ...sources.contract.file_layout import Block
+from ...sources.contract.source import Paths, decoder
 from ...storage.datafile import DataFile
 from ...storage.names import format_suffix
 from ...storage.sizes import format_bytes
@@ -68,7 +66,8 @@ class JsonLines(LineSource):
     """
 
     suffixes = (".jsonl", ".ndjson", ".json")
-    _index_key = IndexKey("lightning_shards.sources.json_lines", ("encoding", "field"))
+    scan_version = 1
+    _short_name = "jsonl"
     # Named so, since a subclass of a user's may have `field` or `_field`. Those stay its own, and in its index's name.
     _json_field: str | None = None
     _outlined: tuple[str, ...] = ()

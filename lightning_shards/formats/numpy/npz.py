@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...sources.contract.columns import ArrayRows, Columns
-from ...sources.contract.indexing import Block
+from ...sources.contract.file_layout import Block
 from ...sources.contract.rows import Records
 from ...storage.datafile import DataFile
 from ...storage.stored import StoredFile

@@ -15,12 +15,11 @@ from numpy.typing import NDArray
 from ...checks import check_names
 from ...errors import DataError, OptionError
 from ...sources.contract.columns import ArrayRows
-from ...sources.contract.files import FileSource, Paths
-from ...sources.contract.index_key import IndexKey
-from ...sources.contract.indexing import Block
-from ...sources.contract.source import Index
+from ...sources.contract.file_layout import Block
+from ...sources.contract.files import FileSource
+from ...sources.contract.source import Index, Paths
 from ...storage.datafile import DataFile
-from ...storage.discovery import format_suffix
+from ...storage.names import format_suffix
 from ...storage.stored import StoredFile
 from ...storage.unpacked import Content
 from . import fortran, npy
@@ -62,7 +61,8 @@ class Arrays(FileSource):
     """
 
     suffixes = (".npy", ".npz")
-    _index_key = IndexKey("lightning_shards.sources.arrays", ("records",))
+    scan_version = 1
+    _blocks_vary = True
     # Private, since users' subclasses may have an attribute `columns` of their own.
     _array_names: list[str] | None = None
 

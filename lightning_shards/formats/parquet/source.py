@@ -6,9 +6,7 @@ from itertools import groupby
 from typing import TYPE_CHECKING, Any
 
 from ...errors import DataError
-from ...sources.contract.column_order import note_columns
-from ...sources.contract.index_key import IndexKey
-from ...sources.contract.indexing import Block
+from ...sources.contract.file_layout import Block, note_columns
 from ...sources.contract.rows import concat
 from ...storage.datafile import DataFile
 from ...storage.unpacked import Content
@@ -47,7 +45,7 @@ class Parquet(TableSource):
 
     suffixes = (".parquet", ".parq", ".pq")
     releases_gil = True
-    _index_key = IndexKey("lightning_shards.sources.parquet", ("columns",))
+    scan_version = 1
     _format_name, _pyarrow_module = "Parquet", "pyarrow.parquet"
     _joined_advice = (
         "Some row groups are large, and a row group can only be read from its start. Pass unpack=True, or write the "
@@ -63,7 +61,7 @@ class Parquet(TableSource):
             yield from self._reader_of_copies().read_blocks(file, blocks)
             return
         for batches in self._batches(file, blocks):
-            from ..arrow.rows import ArrowTable
+            from ...sources.contract.arrow_rows import ArrowTable
 
             yield concat(list(map(ArrowTable, batches)))
 

@@ -12,9 +12,8 @@ import numpy as np
 from isal import isal_zlib
 
 from ...errors import DataError
+from ...sources.contract.file_layout import Block
 from ...sources.contract.files import FileSource
-from ...sources.contract.index_key import IndexKey
-from ...sources.contract.indexing import Block
 from ...sources.contract.source import Index, decoder
 from ...storage.datafile import DataFile, skip
 from .headers import FILE, LINK, OTHER, SPARSE, BadArchiveError, members, padded
@@ -54,7 +53,7 @@ class Tar(FileSource):
     """
 
     suffixes = (".tar",)
-    _index_key = IndexKey("lightning_shards.sources.tar")
+    scan_version = 1
 
     def index(self, cache_dir: Path) -> Index:
         index = super().index(cache_dir)

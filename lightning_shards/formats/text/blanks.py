@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...plan.hashing import Ints
-from ...sources.contract.indexing import Block
+from ...sources.contract.file_layout import Block
 
 WHITESPACE = b" \t\n\r\v\f"
 _CHUNK = 1 << 16

@@ -12,9 +12,9 @@ import numpy as np
 
 from ...errors import DataError, OptionError
 from ...plan.hashing import Ints
-from ...sources.contract.files import FileSource, Paths
-from ...sources.contract.index_key import IndexKey
-from ...sources.contract.indexing import Block
+from ...sources.contract.file_layout import Block
+from ...sources.contract.files import FileSource
+from ...sources.contract.source import Paths
 from ...storage.datafile import DataFile, open_bytes, skip
 
 # UTF-32's little-endian mark starts with UTF-16's, so it goes first.
@@ -34,8 +34,6 @@ class TextSource(FileSource):
         encoding: The encoding of files that have no byte order mark.
         **options: Those of `FileSource`.
     """
-
-    _index_key = IndexKey("lightning_shards.sources.text", ("encoding",))
 
     def __init__(self, paths: Paths, *, encoding: str = "utf-8", **options: Any) -> None:
         super().__init__(paths, **options)

@@ -8,8 +8,7 @@ import numpy as np
 from isal import isal_zlib
 
 from ...plan.hashing import Ints
-from ...sources.contract.index_key import IndexKey
-from ...sources.contract.indexing import Block
+from ...sources.contract.file_layout import Block
 from ...storage.datafile import DataFile, skip
 from .blanks import WHITESPACE as WHITESPACE
 from .blanks import are_filled, count_filled_lines, count_lines, is_mostly_blank, split_at_gaps, without_long_gaps
@@ -22,7 +21,7 @@ _MAY_BE_SPARSE = 4 << 20
 
 
 class LineSource(TextSource):
-    _index_key = IndexKey("lightning_shards.sources.lines")
+    scan_version = 1
 
     def scan(self, file: DataFile) -> Iterator[Block]:
         offset = self._sniff(file)

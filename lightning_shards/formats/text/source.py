@@ -6,9 +6,8 @@ from typing import Any, Literal
 import numpy as np
 
 from ...errors import DataError, OptionError
-from ...sources.contract.files import Paths
-from ...sources.contract.indexing import Block
-from ...sources.contract.source import decoder
+from ...sources.contract.file_layout import Block
+from ...sources.contract.source import Paths, decoder
 from ...storage.datafile import DataFile
 from .blanks import WHITESPACE, split_at_gaps
 from .lines import LineSource, newline_of
@@ -36,6 +35,7 @@ class TextLines(LineSource):
     """
 
     suffixes = (".txt", ".text")
+    _short_name = "text"
     # Named so, since a subclass of a user's may have `records` or `_records`.
     _text_records = "lines"
 

@@ -11,11 +11,11 @@ from isal import isal_zlib
 from ...checks import check_count
 from ...errors import DataError, OptionError
 from ...plan.ranges import Ranges, offsets_of
-from ...sources.contract.doubt import Doubt
-from ...sources.contract.files import FileSource, Paths
-from ...sources.contract.index_key import IndexKey
-from ...sources.contract.indexing import Block, FileLayout
-from ...sources.contract.source import Index
+from ...sources.contract.doubts import Doubt
+from ...sources.contract.file_layout import Block, FileLayout
+from ...sources.contract.files import FileSource
+from ...sources.contract.narrow_rows import NarrowRows
+from ...sources.contract.source import Index, Paths
 from ...storage.advice import advice_on_chunks
 from ...storage.compression.codecs import detect_codec
 from ...storage.datafile import DataFile
@@ -23,8 +23,8 @@ from ...storage.discovery import file_beside
 from ...storage.names import format_suffix, without_compression
 from ...storage.stored import StoredFile
 from ..numpy import npy
+from .cut import CutFiles
 from .layouts import layout_of, likelier_type
-from .rows import TokenRows
 
 _SMALLEST_BLOCK, _USUAL_BLOCK, _LARGEST_BLOCK = 4 << 10, 256 << 10, 4 << 20
 # Small data is cut into so many blocks. Huge data gets larger blocks, to have at most so many.
@@ -55,7 +55,8 @@ class Tokens(FileSource):
     """
 
     suffixes = (".bin", ".npy")
-    _index_key = IndexKey("lightning_shards.formats.tokens", ("length", "dtype", "overlap"))
+    scan_version = 1
+    _blocks_vary = True
 
     def __init__(
         self, paths: Paths, length: int, *, dtype: str | None = None, overlap: int = 0, **options: Any
@@ -96,7 +97,7 @@ class Tokens(FileSource):
             count = min(step, records - row)
             yield Block(count, layout.start + row * self._stride * width, count * self.length * width, row)
 
-    def read_blocks(self, file: DataFile, blocks: Sequence[Block]) -> Iterator[TokenRows]:
+    def read_blocks(self, file: DataFile, blocks: Sequence[Block]) -> Iterator[NarrowRows]:
         dtype = np.dtype(file.notes["dtype"])
         stride, shared = self._stride * dtype.itemsize, self.overlap * dtype.itemsize
         with file.open(blocks[0].offset, sum(block.records for block in blocks) * stride + shared) as stream:
@@ -106,7 +107,7 @@ class Tokens(FileSource):
                 data[: min(shared, len(last))] = last[max(len(last) - shared, 0) :]
                 if stream.readinto(data[shared:].data) < len(data) - shared:  # type: ignore[attr-defined]
                     raise file.stored.changed()
-                yield TokenRows(np.ndarray((block.records, self.length), dtype, data, 0, (stride, dtype.itemsize)))
+                yield NarrowRows(np.ndarray((block.records, self.length), dtype, data, 0, (stride, dtype.itemsize)))
 
     def locate_in(self, file: DataFile, block: Block, row: int) -> str:
         first = (block.line + row) * self._stride
@@ -165,13 +166,16 @@ class Tokens(FileSource):
         table[:, 1] += before * (row_bytes // self.length * self._stride)
         table[:, 2] = table[:, 0] * row_bytes
         table[:, 3] += before
+        first_blocks = offsets_of(cuts)[layout.first_blocks].tolist()
         return replace(
             index,
             counts=table[:, 0],
             sizes=table[:, 2],
             joined=table[:, 4] != 0,
             fingerprint={**index.fingerprint, "length": self.length, "overlap": self.overlap},
-            details=replace(layout, first_blocks=offsets_of(cuts)[layout.first_blocks].tolist(), table=table),
+            details=CutFiles(
+                layout.files, first_blocks, table, layout.samples, layout.digests, self, self.length, self.overlap
+            ),
         )
 
     def _doubts(self, file: DataFile, blocks: Sequence[Block]) -> Iterable[Doubt]:
@@ -187,13 +191,6 @@ class Tokens(FileSource):
                 f"{file.name} has {file.notes['tokens']:,} tokens, fewer than length={self.length}, so it gives no "
                 "record. Records do not cross files: join short files.",
             )
-
-
-def tokens_left_over(source: Tokens, layout: FileLayout) -> tuple[int, int]:
-    """Those that are in no record, and all."""
-    tokens = np.array([file.notes["tokens"] for file in layout.files], np.int64)
-    rest = np.where(tokens < source.length, tokens, (tokens - source.length) % (source.length - source.overlap))
-    return int(rest.sum()), int(tokens.sum())
 
 
 def _integer_type(dtype: Any) -> str:

@@ -12,8 +12,8 @@ from ...plan.rests import Rest
 from ...plan.schedule import Schedule, Topology
 from ...plan.source import Plan
 from ...sources.arrivals import Arrived, find_arrivals, in_order_of_arrival
-from ...sources.indexed import IndexedSource
-from ...sources.mix import MixLayout
+from ...sources.contract.indexed import IndexedSource
+from ...sources.mix import mixture_of
 from ..fetching import reader_of
 from ..history import History, Version, parts_of
 from ..options import Options
@@ -35,11 +35,9 @@ class PlannedAfterChanges(PlannedData):
         self._now, self._options, self._seed, self._history = now, options, seed, history
         self.records, self.plan, self.sharding = now.records, now.plan, now.sharding
         self.decodes_randomly, self.weighs_tokens = now.decodes_randomly, now.weighs_tokens
-        parts, layout = parts_of(data), data.index.details
-        arrived = {
-            name: find_arrivals(history.arrivals[name], part, options.cache_path) for name, part in parts.items()
-        }
-        names = layout.parts if isinstance(layout, MixLayout) else [None]
+        parts, mix = parts_of(data), mixture_of(data)
+        arrived = {name: find_arrivals(history.arrivals[name], part) for name, part in parts.items()}
+        names = mix.named if mix else [None]
         self._parts = {
             name: PartToRead(
                 shown, part, None if arrived[name][0].source is part else in_order_of_arrival(arrived[name]).ids

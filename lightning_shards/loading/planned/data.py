@@ -6,7 +6,7 @@ from typing import Any
 from ...plan.position import PassPosition
 from ...plan.schedule import Schedule, Topology
 from ...plan.source import Plan
-from ...sources.indexed import IndexedSource
+from ...sources.contract.indexed import IndexedSource
 from ..reader import Reader
 
 

@@ -7,10 +7,10 @@ from ...plan.files import FileGroup, FilesPlan, windows_of
 from ...plan.position import PassPosition
 from ...plan.schedule import ENDLESS, Topology
 from ...plan.source import Plan
-from ...sources.chunk import Chunk
-from ...sources.contract.source import decoding_of
-from ...sources.file_list import FileList
-from ...sources.indexed import IndexedSource
+from ...sources.contract.chunk import Chunk
+from ...sources.contract.file_list import FileList
+from ...sources.contract.indexed import IndexedSource
+from ...sources.contract.source import decodes_randomly
 from ..options import Options
 from ..reader import Reader, WindowReader
 from ..stats import status_writer
@@ -27,7 +27,7 @@ class PlannedFiles(PlannedData):
         self._files, self._options = files, options
         self.plan = Plan(ENDLESS, None, options.buffer_bytes, True, options.shuffle, False, seed)
         self._files_plan = FilesPlan(files.sizes, self._records_in, options.buffer_bytes, options.shuffle, seed)
-        self.decodes_randomly = decoding_of(files.source).random
+        self.decodes_randomly = decodes_randomly(files.source)
 
     def fingerprint(self) -> dict[str, Any]:
         return self._files.fingerprint()

@@ -12,9 +12,9 @@ from ...plan.position import PassPosition
 from ...plan.ranges import Ranges
 from ...plan.schedule import Topology
 from ...plan.source import Plan
-from ...sources.chunk import Chunk
-from ...sources.contract.source import decoding_of
-from ...sources.indexed import IndexedSource
+from ...sources.contract.chunk import Chunk
+from ...sources.contract.indexed import IndexedSource
+from ...sources.contract.source import decodes_randomly
 from ...sources.mix import MixLayout
 from ..fetching import reader_of
 from ..options import Options
@@ -27,13 +27,18 @@ class PlannedMix(PlannedData):
     reads_by_step = True
 
     def __init__(
-        self, mix: IndexedSource, options: Options, seed: int, advances: bool, lengths: Mapping[str, float] | None
+        self,
+        mix: IndexedSource,
+        layout: MixLayout,
+        options: Options,
+        seed: int,
+        advances: bool,
+        lengths: Mapping[str, float] | None,
     ) -> None:
-        layout: MixLayout = mix.index.details
-        parts, self.weighs_tokens = layout.parts, layout.by_tokens
+        parts, self.weighs_tokens = layout.named, layout.by_tokens
         counts = layout.counts_for(lengths) if layout.by_tokens and lengths else layout.counts
         self._mix, self.records = mix, mix.records
-        self._parts: dict[str, IndexedSource] = parts
+        self._parts = parts
         buffer = options.buffer_bytes
         self.plan = Plan(mix.records, None, buffer, True, options.shuffle, options.drop_last, seed)
         self._counts, self._advances = tuple(counts), advances
@@ -43,7 +48,7 @@ class PlannedMix(PlannedData):
         )
         self._recent: tuple[PassPosition, MixPhase] | None = None
         self.sharding = "stride" if all(cycles.plan.stride for cycles in self._cycles) else "blocks"
-        self.decodes_randomly = any(decoding_of(part.source).random for part in parts.values())
+        self.decodes_randomly = any(decodes_randomly(part.source) for part in parts.values())
 
     def fingerprint(self) -> dict[str, Any]:
         return self._mix.fingerprint()

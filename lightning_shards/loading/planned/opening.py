@@ -4,17 +4,19 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from ...batching.rank_group import RankError, RankGroup
+from ...catalog.detect import as_source
 from ...errors import DataError, OptionError
 from ...plan.position import PassPosition
 from ...plan.schedule import Topology
 from ...plan.source import Plan
-from ...sources.detect import Data, as_source
-from ...sources.file_list import FileList
+from ...ranks.agreement import Agreement
+from ...sources.contract.file_list import FileList
+from ...sources.contract.indexed import IndexedSource
+from ...sources.contract.source import Data
 from ...sources.holdout import Side
-from ...sources.indexed import IndexedSource
-from ...sources.mix import Mix
+from ...sources.mix import mixture_of
 from ...storage.listings import listing_once
+from ...storage.stored import StoredFile
 from ..hooks import Split
 from ..options import Options
 from ..reader import Reader
@@ -41,6 +43,9 @@ class OnRankZero(PlannedData):
     def of(cls, data: PlannedData) -> "OnRankZero":
         plan = Plan(data.plan.records, None, None, True, data.plan.shuffle, False, 0)
         return cls(data.records, plan, data.sharding, data.order_options(), data.fingerprint(), data.weighs_tokens)
+
+    def stored_files(self) -> list[StoredFile]:
+        return []
 
     def order_options(self) -> dict[str, Any]:
         return self._order_options
@@ -77,21 +82,14 @@ def prepare(data: Data | Side, options: Options) -> None:
         data.open(options.cache_path)
 
 
-def open_on_rank_zero(data: Data | Side, options: Options, split: Split, group: RankGroup) -> Opened:
+def open_on_rank_zero(data: Data | Side, options: Options, split: Split, ranks: Agreement) -> Opened:
     """A collective, for `sharding="dispatch"`."""
-    if group.rank:
-        told = group.exchange(None)[0]
-        if isinstance(told, str):
-            raise RankError(f"Rank 0 failed to open the {split} data. {told}")
-        return told
-    try:
+
+    def open_it() -> tuple[Opened, Opened]:
         opened = open_data(data, options)
-        told = OnRankZero.of(plan_data(opened, options, split, 0))
-    except Exception as error:
-        group.exchange(f"{type(error).__name__}: {error}")
-        raise
-    group.exchange(told)
-    return opened
+        return opened, OnRankZero.of(plan_data(opened, options, split, 0))
+
+    return ranks.made_by_first(open_it, f"open the {split} data")
 
 
 def knows_its_length(opened: Opened) -> bool:
@@ -112,6 +110,6 @@ def plan_data(
         return PlannedFiles(opened, options, seed)
     if opened.index.open_ended:
         return PlannedStream(opened, options, seed)
-    if isinstance(opened.source, Mix):
-        return PlannedMix(opened, options, seed, split == "train", lengths)
+    if mix := mixture_of(opened):
+        return PlannedMix(opened, mix, options, seed, split == "train", lengths)
     return PlannedSource(opened, options, seed)

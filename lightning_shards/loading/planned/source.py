@@ -12,8 +12,8 @@ from ...plan.runs import Runs
 from ...plan.schedule import Topology
 from ...plan.source import Plan
 from ...sources.contract.files import unpacks
-from ...sources.contract.source import decoding_of
-from ...sources.indexed import IndexedSource
+from ...sources.contract.indexed import IndexedSource
+from ...sources.contract.source import decodes_randomly
 from ..fetching import reader_of
 from ..options import Options
 from ..reader import Reader
@@ -29,7 +29,7 @@ class PlannedSource(PlannedData):
         self._source, self._options, self.records = source, options, source.records
         self.plan = plan_of(source, options, options.buffer_bytes, seed)
         self.sharding = "stride" if self.plan.stride else "blocks"
-        self.decodes_randomly = decoding_of(source.source).random
+        self.decodes_randomly = decodes_randomly(source.source)
 
     def fingerprint(self) -> dict[str, Any]:
         return self._source.fingerprint()
@@ -58,7 +58,7 @@ def plan_of(source: IndexedSource, options: Options, buffer: int, seed: int) -> 
     if source.sizes is None or index.random_access:
         runs, window = None, None if index.random_access else index.buffer_records
     else:
-        finer = _FINER_RUNS if any(unpacks(leaf.source) for leaf in source.leaves()) else 1
+        finer = _FINER_RUNS if any(unpacks(leaf.core.source) for leaf in source.leaves()) else 1
         runs, window = Runs.of(source.counts, source.sizes, source.joined, buffer, finer), buffer
     stride = runs is None or options.sharding == "stride"
     return Plan(

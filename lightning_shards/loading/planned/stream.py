@@ -9,11 +9,11 @@ from ...plan.hashing import Ints
 from ...plan.position import PassPosition
 from ...plan.schedule import ENDLESS, Topology
 from ...plan.source import Plan
-from ...sources.chunk import Chunk
+from ...sources.contract.chunk import Chunk
+from ...sources.contract.conversion import rows_of
+from ...sources.contract.indexed import IndexedSource
 from ...sources.contract.rows import Records, Rows, concat
-from ...sources.contract.source import decoding_of
-from ...sources.conversion import rows_of
-from ...sources.indexed import IndexedSource
+from ...sources.contract.source import decodes_randomly
 from ..options import Options
 from ..reader import Reader
 from ..stats import decoding_status, status_writer
@@ -29,7 +29,7 @@ class PlannedStream(PlannedData):
     def __init__(self, source: IndexedSource, options: Options, seed: int) -> None:
         self._source = source
         self.plan = Plan(ENDLESS, None, source.index.buffer_records, True, options.shuffle, False, seed)
-        self.decodes_randomly = decoding_of(source.source).random
+        self.decodes_randomly = decodes_randomly(source.source)
 
     def fingerprint(self) -> dict[str, Any]:
         return {"records": "unknown"}

@@ -6,7 +6,7 @@ from itertools import groupby
 import numpy as np
 
 from ...plan.hashing import Ints
-from ...sources.chunk import Chunk
+from ...sources.contract.chunk import Chunk
 from ...sources.contract.rows import Rows
 
 _WITNESSES = 8

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from ...errors import cause_of
-from ...sources.chunk import Chunk
+from ...sources.contract.chunk import Chunk
+from ...sources.contract.conversion import BulkError, decode_rows
 from ...sources.contract.rows import Records, Rows, concat
-from ...sources.conversion import BulkError, decode_rows
 from .runner import Skips, Stage
 
 

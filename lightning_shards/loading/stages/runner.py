@@ -8,7 +8,7 @@ import numpy as np
 
 from ...batching.skips import SkipCounts
 from ...errors import BadRecord, BadValuesError, DataError, cause_of
-from ...sources.chunk import Chunk
+from ...sources.contract.chunk import Chunk
 from .timing import RecordTimes
 
 

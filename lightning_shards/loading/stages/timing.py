@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from time import perf_counter
 from typing import Any
 
-from ...sources.chunk import Chunk
+from ...sources.contract.chunk import Chunk
 
 # A record stands out if it takes so many times the mean, and so many seconds.
 _TIMES_THE_MEAN, _LEAST_SECONDS = 20, 0.002

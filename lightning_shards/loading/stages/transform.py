@@ -9,9 +9,9 @@ import numpy as np
 
 from ...batching.sequences import can_be_cut, default_sample_length, with_separator
 from ...errors import BadRecord, BadValuesError, ShardsError
-from ...sources.chunk import Chunk
+from ...sources.contract.chunk import Chunk
+from ...sources.contract.conversion import as_rows, is_arrow_table
 from ...sources.contract.rows import ColumnMap, Records, Rows
-from ...sources.conversion import as_rows, is_arrow_table
 from ..hooks import Split
 from .blame import describe_records, record_at_fault
 from .measure import Measure, as_length, warn_of_time_on_the_last_axis

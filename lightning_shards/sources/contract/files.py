@@ -19,21 +19,21 @@ from ...storage.remote.cache import RemoteCache
 from ...storage.remote.urls import redact
 from ...storage.sizes import format_bytes, parse_bytes
 from ...storage.stored import StoredFile
-from ...storage.unpacked import Content, UnpackedFile
-from .doubt import Doubt
-from .index_key import IndexKey, declared_beside, index_name, keyed_options
-from .indexing import Block, FileLayout, index_of
-from .source import Index, RawBlock, Source
+from ...storage.unpacked import Content
+from .doubts import Doubt
+from .file_layout import Block, FileLayout
+from .indexing import index_of
+from .source import Index, Paths, RawBlock, Source, is_built_in
 from .unpacking import decompressed, unpack_files
-
-# LightningCLI reads anything as an os.PathLike and prints anything as a Path, even a list. So Path comes last.
-Paths = str | Sequence[str | Path] | Path
 
 _CHECKED_BYTES = 256 << 10
 
 
 class PathSource(Source):
     """What `FileSource` and `Files` share: paths, and how to get at them."""
+
+    _short_name: ClassVar[str | None] = None
+    """For the command's `--format`. None means the class's name in lower case."""
 
     def __init__(
         self,
@@ -43,12 +43,7 @@ class PathSource(Source):
         remote_cache: int | str | None,
         retry_for: float | None,
     ) -> None:
-        listed = [paths] if isinstance(paths, str | os.PathLike) else paths
-        if not isinstance(listed, Sequence) or not all(isinstance(path, str | os.PathLike) for path in listed):
-            raise OptionError(f"{type(self).__name__} takes a path or a list of paths, not {redact(repr(paths)):.100}.")
-        if not listed:
-            raise OptionError(f"{type(self).__name__} was given an empty list of paths. Did a glob match nothing?")
-        self.paths = [os.fspath(path) for path in listed]
+        self.paths = paths_of(paths, type(self).__name__)
         self.max_record_bytes = parse_bytes(max_record_bytes, "max_record_bytes")
         if not isinstance(storage_options, Mapping | None):
             raise OptionError(f"storage_options takes a dict, not {type(storage_options).__name__}.")
@@ -64,13 +59,20 @@ class PathSource(Source):
         more = f" and {len(self.paths) - 1} more" if len(self.paths) > 1 else ""
         return f"{type(self).__name__}({redact(self.paths[0])!r}{more})"
 
+    @abstractmethod
+    def _file_names(self, cache_dir: Path) -> Iterable[str]:
+        """Of the files that it would read now. It indexes none."""
+
+    def _way_of_reading(self) -> str:
+        """Two sources that give the same text make the same records of a file."""
+        return ""
+
 
 class FileSource(PathSource):
     """The base class of the file formats, with the options that they share. Subclass it for a format of your own.
 
     Define `scan` and `read_blocks`, and if you need it, `decode`. Finding files, decompression, URLs and caching are
-    done for you. The result of `scan` is cached, so after you change its code, clear the cache or add a version number
-    to `scan_options`.
+    done for you. The result of `scan` is cached, so after you change its code, raise `scan_version`.
 
     Args:
         paths: A path, glob, folder or URL, or a list of those. Files are read in natural order, so part-2 comes before
@@ -105,8 +107,10 @@ class FileSource(PathSource):
     """The extensions to take from a folder, such as ".csv", which also takes ".csv.gz". Empty means all."""
     releases_gil: ClassVar[bool] = False
     """True if this class's own `read_blocks` spends its time in native code, and can run in several threads at once."""
-    _index_key = IndexKey("lightning_shards.sources.files", ("max_record_bytes",))
-    _unpack = False
+    scan_version: ClassVar[int] = 1
+    """Raise it when this class's `scan` gives other blocks or notes than before, so that files are scanned again."""
+    _blocks_vary: ClassVar[bool] = False
+    """True if blocks depend on the chosen columns or on the other files. A holdout must then not go by them."""
     _only_files: list[StoredFile] | None = None
     """In place of those that the paths name."""
     _is_detected = False
@@ -164,15 +168,17 @@ class FileSource(PathSource):
         The default is the source's public attributes that are numbers, strings, bytes, None, or lists or tuples of
         those. If `scan` depends on anything else, such as a dict, override this method to add it.
         """
-        return keyed_options(self)
+        return {
+            name: value for name, value in vars(self).items() if name[0] != "_" and name != "paths" and _is_plain(value)
+        }
 
     def index(self, cache_dir: Path) -> Index:
-        return index_files(self, list_files(self, cache_dir), cache_dir)
+        return self._index_of(self._list_files(cache_dir), cache_dir)
 
     def read(self, index: Index, start: int, stop: int) -> Iterator[RawBlock]:
         layout: FileLayout = index.details
         while start < stop:
-            number = layout.file_of(start)
+            number = layout.number_of(start)
             file, end = layout.files[number], min(stop, layout.first_blocks[number + 1])
             try:
                 blocks = layout.blocks(start, end)
@@ -185,7 +191,7 @@ class FileSource(PathSource):
 
     def locate(self, index: Index, block: int, row: int) -> str:
         layout: FileLayout = index.details
-        file = layout.files[layout.file_of(block)]
+        file = layout.files[layout.number_of(block)]
         return f"{file.name}, {self.locate_in(file, layout.blocks(block, block + 1)[0], row)}"
 
     def _doubts(self, file: DataFile, blocks: Sequence[Block]) -> Iterable[Doubt]:
@@ -231,60 +237,99 @@ class FileSource(PathSource):
             f"right, raise the limit: {type(self).__name__}(..., max_record_bytes=...)."
         )
 
+    def _list_files(self, cache_dir: Path) -> list[StoredFile]:
+        """Those that are not empty."""
+        if self._only_files is not None:
+            return self._only_files
+        found = find_files(
+            self.paths,
+            self.suffixes,
+            self._storage_options,
+            self._retry_for,
+            cache_dir=cache_dir,
+            remote_cache=None if self._remote_cache is None else RemoteCache.under(cache_dir, self._remote_cache),
+            whole_zips=self._whole_zips(),
+        )
+        files = [file for file in found if file.size]
+        if len(files) < len(found):
+            refuse_empty_shards(found)
+        return self._after_listing(files)
 
-def list_files(source: FileSource, cache_dir: Path) -> list[StoredFile]:
-    """The files that are not empty."""
-    if source._only_files is not None:  # noqa: SLF001
-        return source._only_files  # noqa: SLF001
-    options, limit = source._storage_options, source._remote_cache  # noqa: SLF001 - this module's own
-    found = find_files(
-        source.paths,
-        source.suffixes,
-        options,
-        source._retry_for,  # noqa: SLF001
-        cache_dir=cache_dir,
-        remote_cache=None if limit is None else RemoteCache.under(cache_dir, limit),
-        whole_zips=_whole_zips(source),
-    )
-    files = [file for file in found if file.size]
-    if len(files) < len(found):
-        refuse_empty_shards(found)
-    return source._after_listing(files)  # noqa: SLF001
+    def _whole_zips(self) -> WholeZips:
+        """A `scan` of the user's own may read zips itself, and a zip of .npy files is a .npz file."""
+        if not is_built_in(_owner_of(type(self), "scan")):
+            return "all"
+        return "of arrays" if ".npz" in self.suffixes and not self._is_detected else "none"
+
+    def _index_of(self, files: list[StoredFile], cache_dir: Path, quiet: bool = False) -> Index:
+        name, facts, codec_of = self._index_name(), {}, self._codec_of
+        if self._unpack:
+            content_of, way_of = self._unpacked_content, self._unpacked_by
+            files = unpack_files(files, codec_of, content_of, way_of, cache_dir, IndexCache(cache_dir, name), quiet)
+            name, facts = f"{name} unpacked", {"unpack": "True"}
+        index = index_of(files, self.scan, codec_of, IndexCache(cache_dir, name, self._is_quick_to_scan), quiet)
+        index = self._finished(replace(index, details=replace(index.details, source=self)))
+        # A copy has nothing left to decompress, and threads would only wait for each other.
+        releases_gil = vars(_owner_of(type(self), "read_blocks")).get("releases_gil") is True and not self._unpack
+        return replace(index, fingerprint={**index.fingerprint, **facts}, releases_gil=releases_gil)
+
+    def _index_name(self) -> str:
+        """What cached indexes go by. A subclass's `scan` may call its base's, so the versions of all count."""
+        kind = type(self)
+        versions = [vars(base)["scan_version"] for base in kind.__mro__ if "scan_version" in vars(base)]
+        return f"{kind.scan.__module__} {kind.__qualname__} {versions} {sorted(self.scan_options().items())}"
+
+    def _file_names(self, cache_dir: Path) -> Iterable[str]:
+        return (file.name for file in self._list_files(cache_dir))
+
+    def _way_of_reading(self) -> str:
+        """Any option of a user's own format may choose a part of the file."""
+        if not is_built_in(type(self)):
+            return self._index_name()
+        part = self._chosen_part()
+        return repr(sorted(part, key=repr) if isinstance(part, list | tuple) else part)
+
+    def _only(self, files: list[StoredFile]) -> "FileSource":
+        some = copy.copy(self)
+        some._only_files = files
+        return some
+
+    def _packed(self) -> "FileSource":
+        packed = copy.copy(self)
+        packed._unpack = False
+        return packed
 
 
-def with_only(source: FileSource, files: Iterable[StoredFile]) -> FileSource:
-    """A copy that has just these of its files, in this order."""
-    some = copy.copy(source)
-    some._only_files = list(map(as_listed, files))  # noqa: SLF001
-    return some
+def paths_of(paths: Paths, taker: str) -> list[str]:
+    listed = [paths] if isinstance(paths, str | os.PathLike) else paths
+    if not isinstance(listed, Sequence) or not all(isinstance(path, str | os.PathLike) for path in listed):
+        raise OptionError(f"{taker} takes a path or a list of paths, not {redact(repr(paths)):.100}.")
+    if not listed:
+        raise OptionError(f"{taker} was given an empty list of paths. Did a glob match nothing?")
+    return [os.fspath(path) for path in listed]
 
 
-def as_listed(file: StoredFile) -> StoredFile:
-    return file.packed if isinstance(file, UnpackedFile) else file
+def file_names_of(source: Source, cache_dir: Path) -> Iterable[str]:
+    """Listed anew, by a copy, since listing may leave something in a source."""
+    return copy.copy(source)._file_names(cache_dir) if isinstance(source, PathSource) else ()
 
 
-def _whole_zips(source: FileSource) -> WholeZips:
-    """A `scan` of the user's own may read zips itself, and `Arrays` reads a zip of .npy files as a .npz file."""
-    if declared_beside(type(source), "scan", "_index_key") is None:
-        return "all"
-    return "of arrays" if ".npz" in source.suffixes and not source._is_detected else "none"  # noqa: SLF001
-
-
-def index_files(source: FileSource, files: list[StoredFile], cache_dir: Path, quiet: bool = False) -> Index:
-    name, facts, codec_of = index_name(source), {}, source._codec_of  # noqa: SLF001
-    if unpacks(source):
-        content_of, way_of = source._unpacked_content, source._unpacked_by  # noqa: SLF001
-        files = unpack_files(files, codec_of, content_of, way_of, cache_dir, IndexCache(cache_dir, name), quiet)
-        name, facts = f"{name} unpacked", {"unpack": "True"}
-    cache = IndexCache(cache_dir, name, source._is_quick_to_scan)  # noqa: SLF001
-    index = source._finished(index_of(files, source.scan, codec_of, cache, quiet))  # noqa: SLF001
-    # A copy has nothing left to decompress, and threads would only wait for each other.
-    releases_gil = declared_beside(type(source), "read_blocks", "releases_gil") is True and not unpacks(source)
-    return replace(index, fingerprint={**index.fingerprint, **facts}, releases_gil=releases_gil)
+def way_of_reading(source: Source) -> str | None:
+    return source._way_of_reading() if isinstance(source, PathSource) else None
 
 
 def unpacks(source: Source) -> bool:
-    return isinstance(source, FileSource) and source._unpack  # noqa: SLF001
+    return isinstance(source, FileSource) and source._unpack
+
+
+def _owner_of(kind: type, method: str) -> type:
+    return next(base for base in kind.__mro__ if method in vars(base))
+
+
+def _is_plain(value: Any) -> bool:
+    if isinstance(value, list | tuple):
+        return all(map(_is_plain, value))
+    return value is None or isinstance(value, str | bytes | int | float)
 
 
 def _if_unchanged(file: StoredFile, blocks: list[Block], read: Iterable[RawBlock]) -> Iterator[RawBlock]:

@@ -4,21 +4,19 @@ import hashlib
 import sys
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
 
 import msgspec
 import numpy as np
 from tqdm import tqdm
 
 from ...errors import DataError
-from ...plan.hashing import Ints
 from ...plan.ranges import offsets_of
 from ...storage.datafile import DataFile, LoadedFile
 from ...storage.file_threads import TINY, map_files
 from ...storage.gc_pause import gc_paused
 from ...storage.index_cache import FileIndex, IndexCache
 from ...storage.stored import StoredFile
+from .file_layout import Block, FileLayout, content_of
 from .source import Index
 
 _SAMPLE = 4096
@@ -26,64 +24,9 @@ _MERGED_BLOCK = 1 << 20
 _LFS_POINTER = b"version https://git-lfs.github.com/spec/"
 
 
-class Block(NamedTuple):
-    """A run of consecutive records in one file. `FileSource.scan` yields blocks, and `read_blocks` gets them back.
-
-    In a compressed file, neighbouring blocks may come back merged into one that spans their bytes. So in `read_blocks`,
-    go by each block's fields, and do not assume the size that `scan` chose.
-
-    Args:
-        records: The number of records in the block.
-        offset: Where the block starts, in the bytes that `DataFile.open` gives. If the file is not compressed, it may
-            be any number that your `read_blocks` understands, such as that of a row group.
-        size: The block's size in bytes once read, which is what `shuffle_buffer` counts.
-        line: A number for your own use, such as the block's first line or row, for `locate_in`.
-        joined: True if the block is cheap to read only directly after the one before it. You need not set it for a
-            compressed file.
-
-    Example:
-        >>> rows = np.zeros((250, 4), np.float32)  # 16 bytes each
-        >>> for first in range(0, len(rows), 200):
-        ...     some = rows[first : first + 200]
-        ...     print(Block(records=len(some), offset=16 * first, size=some.nbytes, line=first))
-        Block(records=200, offset=0, size=3200, line=0, joined=False)
-        Block(records=50, offset=3200, size=800, line=200, joined=False)
-    """
-
-    records: int
-    offset: int
-    size: int
-    line: int = 0
-    joined: bool = False
-
-
 Scan = Callable[[DataFile], Iterable[Block]]
 # Given a file and its sample.
 CodecOf = Callable[[StoredFile, bytes], str | None]
-
-
-@dataclass(frozen=True)
-class FileLayout:
-    """The `details` of an index of files."""
-
-    files: list[DataFile]
-    first_blocks: list[int]
-    table: Ints
-    samples: list[str]
-    digests: list[str]
-    """Of each file's content, as a resume compares it."""
-
-    def contents(self) -> list[int]:
-        """A hash of some bytes of each file."""
-        lacking = [file.stored for file, sample in zip(self.files, self.samples, strict=True) if not sample]
-        read = iter(map_files(lambda file: _digest(sample_of(file)), lacking) if lacking else [])
-        return [int(sample or next(read), 16) for sample in self.samples]
-
-    def file_of(self, block: int) -> int:
-        return bisect_right(self.first_blocks, block) - 1
-
-    def blocks(self, start: int, stop: int) -> list[Block]:
-        return [Block(a, b, c, d, bool(e)) for a, b, c, d, e in self.table[start:stop].tolist()]
 
 
 def index_of(stored: list[StoredFile], scan: Scan, codec_of: CodecOf, cache: IndexCache, quiet: bool) -> Index:
@@ -113,11 +56,6 @@ def index_of(stored: list[StoredFile], scan: Scan, codec_of: CodecOf, cache: Ind
         concurrency=max((file.concurrency for file in stored), default=1),
         details=FileLayout(files, first_blocks.tolist(), table, [entry.sample for entry in entries], digests),
     )
-
-
-def content_of(digests: Iterable[str]) -> str:
-    """The fingerprint of several files."""
-    return _digest("".join(digests).encode())
 
 
 def progress_bar(label: str, total: int | None, quiet: bool) -> tqdm:

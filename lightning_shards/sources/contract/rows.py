@@ -152,8 +152,8 @@ class Mixed(Rows):
     @classmethod
     def join(cls, parts: list[Self]) -> Rows:
         starts = offsets_of(np.array(list(map(len, parts)), np.int64))
-        order = np.concatenate([part._order + start for part, start in zip(parts, starts, strict=False)])  # noqa: SLF001
-        return Mixed([inner for part in parts for inner in part._parts], order)  # noqa: SLF001
+        order = np.concatenate([part._order + start for part, start in zip(parts, starts, strict=False)])
+        return Mixed([inner for part in parts for inner in part._parts], order)
 
     def column(self) -> Any:
         columns = self._each(methodcaller("column"))

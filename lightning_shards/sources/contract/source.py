@@ -1,7 +1,7 @@
 """The contract between a source and the rest of the package."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
@@ -66,7 +66,7 @@ class Decoding(NamedTuple):
     """What `decoder` says of a `decode` method."""
 
     bulk: Callable[[Any, Sequence[Any]], Any] | None = None
-    random: bool = True
+    random: bool | Callable[[Any], bool] = True
 
 
 # By function and not by class, so that nothing said of a `decode` holds for a subclass's override of it.
@@ -74,7 +74,7 @@ _DECODINGS: dict[Any, Decoding] = {}
 
 
 def decoder(
-    *, bulk: Callable[[Any, Sequence[Any]], Any] | None = None, random: bool = True
+    *, bulk: Callable[[Any, Sequence[Any]], Any] | None = None, random: bool | Callable[[Any], bool] = True
 ) -> Callable[[_Function], _Function]:
     r"""Decorates the `decode` method of your own source, to make decoding faster.
 
@@ -85,6 +85,7 @@ def decoder(
             `decode`, and must give the same records, as a list, an array, a dict of columns or a pyarrow table. After
             an error, it is called on each record alone, to find the bad one.
         random: False promises that decoding draws no random numbers, which saves seeding the generators at each step.
+            It may also be a function that says so, given the source.
 
     Example:
         >>> class Numbers(TextLines):
@@ -105,6 +106,11 @@ def decoder(
 
 def decoding_of(source: "Source") -> Decoding:
     return _DECODINGS.get(getattr(source.decode, "__func__", None), Decoding())
+
+
+def decodes_randomly(source: "Source") -> bool:
+    random = decoding_of(source).random
+    return random(source) if callable(random) else random
 
 
 class Source(KeepsArguments, ABC):
@@ -168,3 +174,22 @@ class Source(KeepsArguments, ABC):
             row: The record's position in that block, from 0.
         """
         return f"{type(self).__name__}, record {int(np.sum(index.counts[:block])) + row}"
+
+    def _made_of(self) -> Iterable["Data"]:
+        """The data that it was given to combine or to wrap."""
+        return ()
+
+
+# LightningCLI reads anything as an os.PathLike and prints anything as a Path, even a list. So Path comes last.
+Paths = str | Sequence[str | Path] | Path
+Data = Source | Paths
+
+
+def given_leaves(data: Data | None) -> list[Data]:
+    """The paths and sources in some data that are not made of others. It touches no file."""
+    parts = data._made_of() if isinstance(data, Source) else ()
+    return [leaf for part in parts for leaf in given_leaves(part)] or ([] if data is None else [data])
+
+
+def is_built_in(kind: type) -> bool:
+    return kind.__module__.startswith("lightning_shards.")

@@ -17,7 +17,8 @@ from pathlib import Path
 import filelock
 from isal import isal_zlib
 
-from ..index_cache import default_cache_dir, write_atomically
+from ..cache_folder import default_cache_dir
+from ..index_cache import write_atomically
 from ..stored import StoredFile
 
 PAGE = 128 << 10

@@ -17,13 +17,15 @@ import pytest
 from isal import igzip
 
 from lightning_shards import ShardsError, TextLines
-from lightning_shards.sources.contract.files import Block, FileSource
+from lightning_shards.sources.contract.file_layout import Block
+from lightning_shards.sources.contract.files import FileSource
+from lightning_shards.storage.cache_folder import default_cache_dir
 from lightning_shards.storage.compression import bz2_blocks, seeking, system_zlib
 from lightning_shards.storage.compression import input as feed
 from lightning_shards.storage.compression.codecs import CODECS, detect_codec
 from lightning_shards.storage.compression.zstd_frames import zstd
 from lightning_shards.storage.datafile import DataFile
-from lightning_shards.storage.index_cache import IndexCache, default_cache_dir
+from lightning_shards.storage.index_cache import IndexCache
 from lightning_shards.storage.stored import StoredFile
 from tests.reading import indexed_of, read_all
 

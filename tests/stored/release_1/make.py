@@ -116,7 +116,6 @@ def main():
             states = runs.states_of(module)
             entries[name] = {"results": runs.results_of(module, states), "states": states}
         write_json("programs.json", entries)
-        write_json("names.json", runs.public_names(data))
         write_json("others.json", {"dataset": runs.dataset_epochs(data), **write_checkpoint(data)})
         for suffix in "jsonl", "parquet":
             on_ranks(2, lambda suffix=suffix: runs.predict(data, HERE / f"predictions.{suffix}"))

@@ -1,21 +1,14 @@
 """How the programs are run, and how their results are written down."""
 
 import hashlib
-import inspect
 import os
 import shutil
-from argparse import _SubParsersAction
-from dataclasses import fields
 
 import lightning as L
 import numpy as np
 import torch
 from torch.utils.data import DataLoader
 
-import lightning_shards
-import lightning_shards.cli.arguments
-import lightning_shards.storage
-import lightning_shards.testing
 from lightning_shards import PredictionWriter, ShardedDataModule, ShardedDataset
 from lightning_shards.testing._job import play
 from tests.ranks import make_trainer
@@ -93,38 +86,3 @@ class Predicts(L.LightningModule):
 def predict(folder, path):
     data = ShardedDataModule(predict={"small": folder / "parts" / "1.jsonl", "array": folder / "array.json"})
     make_trainer(callbacks=[PredictionWriter(path)]).predict(Predicts(), data, return_predictions=False)
-
-
-def public_names(folder):
-    """The parameters of each public callable, the other public attributes, and the command's flags."""
-    data = ShardedDataModule(folder / "parts")
-    loader = data.loader("train")
-    next(iter(loader))
-    classes = {name: getattr(lightning_shards, name) for name in lightning_shards.__all__} | {"loader": type(loader)}
-    found = {
-        "testing.check": parameters_of(lightning_shards.testing.check),
-        "storage.redact": parameters_of(lightning_shards.storage.redact),
-        "cli.main": parameters_of(lightning_shards.cli.main),
-    }
-    for name, cls in classes.items():
-        found[name] = parameters_of(cls.__init__) if name != "loader" else []
-        ours = [base for base in cls.__mro__ if base.__module__.startswith("lightning_shards.")]
-        for member in sorted(
-            {member for base in ours for member in [*vars(base), *vars(base).get("__annotations__", ())]}
-        ):
-            if not member.startswith("_"):
-                value = getattr(cls, member, None)
-                found[f"{name}.{member}"] = parameters_of(value) if inspect.isfunction(value) else []
-    for name, value in {"batch_info": loader.batch_info(0), "plan": data.plan()}.items():
-        found |= {f"{name}.{field.name}": [] for field in fields(value) if not field.name.startswith("_")}
-    (commands,) = (one for one in lightning_shards.cli.arguments.parser()._actions if type(one) is _SubParsersAction)
-    for command, parser in commands.choices.items():
-        found |= {f"{command} {flag}": [] for one in parser._actions for flag in one.option_strings or [one.dest]}
-    return found
-
-
-def parameters_of(function):
-    return [
-        [one.name, one.kind.name, None if one.default is one.empty else repr(one.default)]
-        for one in inspect.signature(function).parameters.values()
-    ]

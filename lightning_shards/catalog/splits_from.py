@@ -1,22 +1,22 @@
-"""The data of each split that `splits_from` names."""
+"""The data of each split that `splits_from` names, and the classes that all splits have in common."""
 
 import copy
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
 
 from ..errors import DataError
-from ..formats.files.source import Files
+from ..formats.files.source import Files, share_classes
+from ..sources.contract.files import FileSource, PathSource
+from ..sources.contract.source import Data, given_leaves
 from ..storage.names import EVERY_FILE
 from ..storage.selection import OnlyMediaError
 from ..storage.split_folders import find_splits
-from .contract.files import FileSource
-from .detect import Data
 
 
-def found_splits(folder: str | os.PathLike[str] | FileSource | Files, wanted: Sequence[str]) -> dict[str, Data]:
+def found_splits(folder: str | os.PathLike[str] | PathSource, wanted: Sequence[str]) -> dict[str, Data]:
     """A source gives each split its format and its options."""
-    if not isinstance(folder, FileSource | Files):
+    if not isinstance(folder, PathSource):
         try:
             return dict(find_splits(folder, wanted=wanted))
         except OnlyMediaError:
@@ -32,12 +32,26 @@ def found_splits(folder: str | os.PathLike[str] | FileSource | Files, wanted: Se
     return found
 
 
-def take_classes_from_training(folder: Files) -> None:
+def take_classes_from_training(folder: object) -> None:
     """Its own folders are the splits."""
-    folder._training_split = partial(_training_split_of, folder)  # noqa: SLF001
+    if isinstance(folder, Files):
+        folder._training_split = partial(_training_split_of, folder)  # noqa: SLF001
 
 
 def _training_split_of(folder: Files) -> Files:
     if not isinstance(training := found_splits(folder, ["train"]).get("train"), Files):
         raise DataError(f"{folder!r} has no training split to take classes from. Ask the source of that.")
     return training
+
+
+def share_classes_with(training: Data | None, evaluation: Iterable[Data]) -> None:
+    """Gives all labelled files the classes of the training data."""
+    share_classes(_files_in([training]), _files_in(evaluation))
+
+
+def has_classes(data: Data) -> bool:
+    return bool(_files_in([data]))
+
+
+def _files_in(sets: Iterable[Data | None]) -> list[Files]:
+    return [leaf for data in sets for leaf in given_leaves(data) if isinstance(leaf, Files)]

@@ -10,8 +10,8 @@ import pyarrow.compute as pc
 
 from ...errors import BadValuesError
 from ...plan.hashing import Ints
-from ...sources.contract.columns import Columns, Numbers
-from ...sources.contract.rows import Mixed, Rows, concat
+from .columns import Columns, Numbers
+from .rows import Mixed, Rows, concat
 
 _NUMBERS = {
     pa.from_numpy_dtype(np.dtype(name)).id

@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from ..errors import ShardsError
-from ..plan.hashing import Ints
-from .contract.columns import ArrayRows, Columns, TensorRows
-from .contract.rows import Records, Rows, pick
-from .contract.source import RawBlock, Source, decoding_of
+from ...errors import ShardsError
+from ...plan.hashing import Ints
+from .columns import ArrayRows, Columns, TensorRows
+from .rows import Records, Rows, pick
+from .source import RawBlock, Source, decoding_of
 
 
 class BulkError(ShardsError):
@@ -65,7 +65,7 @@ def _known_rows(value: Any) -> Rows | None:
     if _is_a(value, "torch", "Tensor"):
         return TensorRows(value) if value.ndim else None
     if is_arrow_table(value):
-        from ..formats.arrow.rows import rows_of_table
+        from .arrow_rows import rows_of_table
 
         return rows_of_table(value)
     return None

@@ -1,50 +1,55 @@
 """A source together with its index: the form in which the rest of the package holds data."""
 
 import hashlib
-from collections.abc import Callable, Generator, Iterable, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Generator, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from ..errors import DataError, printable
-from ..formats.files.listing import FileListing, RawFile
-from ..plan.hashing import Ints
-from ..plan.ranges import find, offsets_of
-from ..plan.schedule import ENDLESS
-from ..plan.weights import Weights
-from .contract.indexing import FileLayout
-from .contract.source import Index, Source
+from ...arguments import storable
+from ...errors import DataError, printable
+from ...plan.hashing import Ints
+from ...plan.holdout import FileShapes
+from ...plan.ranges import find, offsets_of
+from ...plan.schedule import ENDLESS
+from ...plan.weights import Weights
+from ...storage.stored import StoredFile
 from .conversion import as_block
+from .layout import Layout
+from .rows import Rows
+from .source import Index, Source, is_built_in
 
 
 @dataclass(frozen=True)
-class MadeOf:
-    """The base of the `details` of a source that is made of others."""
+class Wrapped:
+    """The `details` of a source that has the records of another, in the same places."""
 
-    parts: dict[str, "IndexedSource"]
-
-
-@dataclass(frozen=True)
-class WithWeights:
-    """The `details` of a `Weighted`. Once it is indexed, it is its source with some weights."""
-
-    source: "IndexedSource"
-    weights: Weights
+    inner: "IndexedSource"
+    alike: Callable[["IndexedSource"], "IndexedSource"]
+    """Wraps other data in the same way."""
+    keeps_raw: bool
+    """Whether its raw records are those of the inner source."""
+    keeps_records: bool
+    """Whether its decoded records are, too."""
+    weights: Weights | None
 
 
 class IndexedSource:
+    """It answers questions about the data, from its `layout`. A wrapper has the answers of what it wraps."""
+
     def __init__(self, source: Source, cache_dir: Path, index: Index | None = None, first_id: int = 0) -> None:
         self.first_id = first_id
         """The id, within the split, of its first record. Only the parts of a mixture have another than 0."""
-        self.source, self.label = source, repr(source)
-        index = index or source.index(cache_dir)
-        self.weights: Weights | None = None
-        if isinstance(index.details, WithWeights):
-            self.source, self.weights = index.details.source.source, index.details.weights
-            index = replace(index, details=index.details.source.index.details)
-        self.index: Index = index
+        self.source, self.label, self.cache_dir = source, repr(source), cache_dir
+        self.index = index = index or source.index(cache_dir)
+        details = index.details
+        self._wrapped = details if isinstance(details, Wrapped) else None
+        self.weights: Weights | None = self._wrapped.weights if self._wrapped else None
+        self.layout: Layout = (
+            self._wrapped.inner.layout if self._wrapped else details if isinstance(details, Layout) else Layout()
+        )
         self.counts = np.asarray(index.counts, np.int64)
         self.sizes = None if index.sizes is None else np.asarray(index.sizes, np.int64)
         self.joined = np.zeros(len(self.counts), bool) if index.joined is None else np.array(index.joined, bool)
@@ -69,32 +74,83 @@ class IndexedSource:
         facts = {name: value if type(value) is int else str(value) for name, value in self.index.fingerprint.items()}
         return {"records": self.records, **facts, "blocks": self._layout}
 
-    def parts(self) -> list["IndexedSource"]:
-        """The sources that this one is made of."""
-        details = self.index.details
-        return list(details.parts.values()) if isinstance(details, MadeOf) else []
+    # What it is made of.
+
+    @property
+    def core(self) -> "IndexedSource":
+        """The source inside all wrappers."""
+        return self._wrapped.inner.core if self._wrapped else self
+
+    @property
+    def whole(self) -> "IndexedSource":
+        """With the records that a holdout takes."""
+        return self
 
     def leaves(self) -> list["IndexedSource"]:
-        """The sources in it that are not made of others."""
-        return [leaf for part in self.parts() for leaf in part.leaves()] or [self]
+        """The sources in it that are not made of several others."""
+        return [leaf for part in self.layout.parts().values() for leaf in part.leaves()] or [self]
 
-    def raw_records(self, numbers: Iterable[int]) -> list[Any]:
-        """With random access: what `decode` takes."""
-        listing = self.index.details
-        return [RawFile(listing, number) for number in numbers] if isinstance(listing, FileListing) else list(numbers)
+    def is_built_in(self) -> bool:
+        """Whether no code of the user's has a say in its records."""
+        inside = [self._wrapped.inner] if self._wrapped else self.layout.parts().values()
+        return is_built_in(type(self.source)) and all(one.is_built_in() for one in inside)
+
+    def keeps_records(self) -> bool:
+        """Whether they are those of the `core`."""
+        return self._wrapped is None or (self._wrapped.keeps_records and self._wrapped.inner.keeps_records())
+
+    # `Layout` says what these mean.
+
+    def stored_files(self) -> list[StoredFile]:
+        return self.layout.stored_files()
+
+    def place(self, number: int) -> tuple[str | None, str]:
+        return self.layout.place(self.core, number)
+
+    def units(self) -> FileShapes | None:
+        return self.layout.units(self.core)
+
+    def doubts(self) -> list[str]:
+        return list(dict.fromkeys(self.layout.doubts(self.core)))
+
+    def can_grow(self) -> bool:
+        """Weights are for all records together, so they rule it out."""
+        return self.whole.weights is None and self.layout.can_grow(self.core)
+
+    def only(self, files: list[int]) -> "IndexedSource":
+        wrapped = self._wrapped
+        return wrapped.alike(wrapped.inner.only(files)) if wrapped else self.layout.only(self, files)
+
+    def identity(self) -> Any:
+        if self._wrapped is None:
+            return self.layout.identity(self)
+        inner = self._wrapped.inner.identity()
+        return inner and (storable(self.source), inner)
+
+    def picked(self, ids: Ints, on_open: Callable[[str], None]) -> Iterator[Rows] | None:
+        if self._wrapped is None:
+            return self.layout.picked(self, ids, on_open)
+        return self._wrapped.inner.picked(ids, on_open) if self._wrapped.keeps_raw else None
+
+    # Blocks.
 
     def blocks_of(self, ids: Ints) -> Ints:
         return find(self.offsets, ids)
 
+    def block_and_row(self, number: int) -> tuple[int, int]:
+        block = int(self.blocks_of(np.array([number]))[0])
+        return block, number - int(self.offsets[block])
+
     def locate(self, record_id: int) -> str:
-        record = record_id - self.first_id
-        block = int(self.blocks_of(np.array([record]))[0])
-        return printable(self.source.locate(self.index, block, record - int(self.offsets[block])))
+        return printable(self.source.locate(self.index, *self.block_and_row(record_id - self.first_id)))
 
     def file_of(self, block: int) -> str:
         """Names what a block is read from, without reading."""
-        layout = self.index.details
-        return layout.files[layout.file_of(block)].name if isinstance(layout, FileLayout) else self.label
+        return self.layout.file_of(block) or self.label
+
+    def unit_counts(self) -> Ints:
+        """The records in each stretch of blocks that can be reached by seeking."""
+        return np.diff(self.offsets[np.append(np.flatnonzero(~self.joined), len(self.joined))])
 
     def unit_end(self, block: int) -> int:
         """The first later block that can be reached by seeking."""
@@ -136,7 +192,7 @@ class Subset(IndexedSource):
     ) -> None:
         """It has the listed ids, which ascend, or with `leaves_out` all the others. `alike` chooses from other data."""
         vars(self).update(vars(whole))
-        self.whole, self.listed, self.alike, self._leaves_out = whole, listed, alike, leaves_out
+        self._whole, self.listed, self._alike, self._leaves_out = whole, listed, alike, leaves_out
         self._digest = hashlib.blake2b(listed.astype("<i8").data, digest_size=8).hexdigest()
         counts = np.diff(listed.searchsorted(whole.offsets))
         # How many records stay before each that is left out.
@@ -150,6 +206,17 @@ class Subset(IndexedSource):
         self.records = int(self.offsets[-1])
         # What is held out has each record once.
         self.weights = whole.weights.of(self.ids(np.arange(self.records))) if whole.weights and leaves_out else None
+
+    @property
+    def whole(self) -> IndexedSource:
+        return self._whole
+
+    @property
+    def core(self) -> IndexedSource:
+        return self._whole.core
+
+    def only(self, files: list[int]) -> "Subset":
+        return self._alike(self._whole.only(files))
 
     def ids(self, numbers: Ints) -> Ints:
         return numbers + self._before.searchsorted(numbers, "right") if self._leaves_out else self.listed[numbers]

@@ -1,15 +1,18 @@
-"""Doubts about which files a source has taken, from their names. A file that the user named raises none of its own."""
+"""Signs that data may be misread. Those here go by file names, and a file that the user named raises none."""
 
 import os
 import re
+import warnings
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import chain, groupby
 from operator import attrgetter
 from pathlib import PurePosixPath
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 from urllib.parse import unquote
 
-from ..storage.names import (
+from ...errors import printable
+from ...storage.names import (
     compressed_twins,
     format_suffix,
     is_metadata,
@@ -18,12 +21,13 @@ from ..storage.names import (
     unzipped_name,
     without_compression,
 )
-from ..storage.remote.urls import is_web, split_query
-from ..storage.selection import folder_of
-from ..storage.split_names import LOOSE_WORDS, split_of
-from ..storage.stored import Origin, StoredFile
-from .contract.doubt import Doubt
-from .contract.files import FileSource
+from ...storage.remote.urls import is_web, split_query
+from ...storage.selection import folder_of
+from ...storage.split_names import LOOSE_WORDS, split_of
+from ...storage.stored import Origin, StoredFile
+
+if TYPE_CHECKING:
+    from .files import FileSource
 
 # Each name of a split has one of these in it. Searching for them spares most names a closer look.
 _STEMS = {"train": ("train",), "val": ("val", "dev"), "test": ("test", "eval")}
@@ -32,7 +36,28 @@ _MEDIA_TO_A_FILE = 10
 _ZIP_FOLDER = re.compile(r"([^/\\]*)\.zip/", re.IGNORECASE)
 
 
-def listing_doubts(source: FileSource, files: Sequence[StoredFile]) -> Iterator[Doubt]:
+class Doubt(NamedTuple):
+    """A reading of the data that a program may mean, and more likely does not."""
+
+    kind: str
+    """Of the doubts of one kind about one source, only the first is shown, with the number of the others."""
+    text: str
+    """Whole sentences that name the file, the doubt, and the option that settles it either way."""
+
+
+def warn_of(doubts: Iterable[str]) -> None:
+    for text in doubts:
+        warnings.warn(printable(text), stacklevel=1)
+
+
+def one_of_each_kind(doubts: list[Doubt]) -> list[str]:
+    by_kind = defaultdict(list)
+    for doubt in doubts:
+        by_kind[doubt.kind].append(doubt.text)
+    return [first + (f" The same goes for {len(rest):,} more." if rest else "") for first, *rest in by_kind.values()]
+
+
+def listing_doubts(source: "FileSource", files: Sequence[StoredFile]) -> Iterator[Doubt]:
     name = type(source).__name__
     by_origin = groupby(files, attrgetter("origin"))
     listed = [(origin, _paths_below(origin.root, group)) for origin, group in by_origin if origin]
@@ -42,7 +67,7 @@ def listing_doubts(source: FileSource, files: Sequence[StoredFile]) -> Iterator[
         paths = list(chain.from_iterable(lists))
         yield from _several_splits(written, paths)
         yield from _copies(written, root, paths)
-        if source._is_detected and (media := max(origin.media for origin in origins)) > _MEDIA_TO_A_FILE * len(paths):  # noqa: SLF001
+        if source._is_detected and (media := max(origin.media for origin in origins)) > _MEDIA_TO_A_FILE * len(paths):
             yield Doubt(
                 "media",
                 f"{written} is read as {name}, from {paths[0]}{' and others' * (len(paths) > 1)}, and its {media:,} "
@@ -138,12 +163,12 @@ def _unnamed_parts(source: str, origin: Origin, example: str) -> Iterator[Doubt]
         )
 
 
-def _other_zips(source: FileSource, origin: Origin, paths: list[str]) -> Iterator[Doubt]:
+def _other_zips(source: "FileSource", origin: Origin, paths: list[str]) -> Iterator[Doubt]:
     """A zip whose file is there too is only where that came from."""
     taken = {os.path.basename(without_compression(path)) for path in paths} if origin.other_zips else set()
     for name in origin.other_zips:
         inner = unzipped_name(name)
-        if inner not in taken and (source._is_detected or format_suffix(inner) in source.suffixes):  # noqa: SLF001
+        if inner not in taken and (source._is_detected or format_suffix(inner) in source.suffixes):
             yield Doubt(
                 "zip left out",
                 f"{name} is left out of {origin.written}, because a folder's zips are read only if it has no other "

@@ -4,9 +4,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ..plan.hashing import Ints
-from .contract.rows import Rows, concat
+from ...plan.hashing import Ints
 from .indexed import IndexedSource
+from .rows import Rows, concat
 
 
 @dataclass(slots=True)

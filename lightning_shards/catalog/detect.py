@@ -9,16 +9,14 @@ from pathlib import Path
 from ..errors import DataError, OptionError
 from ..formats.arrow.saved_dataset import is_saved_metadata, is_saved_shard
 from ..formats.arrow.source import Arrow
-from ..formats.csv.source import Csv
 from ..formats.files.choice import Wanted
 from ..formats.files.folder_cache import list_folder
 from ..formats.files.source import Files
-from ..formats.json.source import JsonLines
 from ..formats.numpy.source import Arrays, refuse_bare_npz
-from ..formats.parquet.source import Parquet
 from ..formats.tar.source import Tar
 from ..formats.text.source import TextLines
-from ..formats.tokens.source import Tokens
+from ..sources.contract.files import FileSource, paths_of
+from ..sources.contract.source import Data, Source
 from ..storage.advice import advice_on
 from ..storage.discovery import find_files, refuse_empty_shards
 from ..storage.local_listing import absolute, first_suffix_in
@@ -26,14 +24,7 @@ from ..storage.names import MEDIA_KINDS, format_suffix
 from ..storage.remote.urls import is_remote
 from ..storage.selection import OnlyMediaError
 from ..storage.stored import StoredFile
-from .contract.files import FileSource, Paths
-from .contract.source import Source
-
-Data = Source | Paths
-
-FORMATS: list[type[FileSource]] = [JsonLines, TextLines, Csv, Parquet, Arrow, Arrays, Tar, Tokens]
-# Only the user knows how long a record of tokens is.
-_BY_SUFFIX = {suffix: source for source in FORMATS if source is not Tokens for suffix in source.suffixes}
+from .registry import BY_SUFFIX, FILE_FORMATS
 
 
 def check_data(data: object, option: str) -> None:
@@ -48,14 +39,14 @@ def check_data(data: object, option: str) -> None:
 
 def _deciding_files(paths: list[str]) -> list[StoredFile]:
     """A folder's Arrow files count only if it has no other data, or if `save_to_disk` wrote them."""
-    files = find_files(paths, list(_BY_SUFFIX))
+    files = find_files(paths, list(BY_SUFFIX))
     if not any(format_suffix(file.name) in Arrow.suffixes for file in _of_each_suffix(files)):
         return files
     arrow = [file for file in files if format_suffix(file.name) in Arrow.suffixes]
     files = [file for file in files if not is_saved_metadata(file.name)]
     if len(arrow) == len(files) or any(is_saved_shard(file.name) for file in arrow):
         return files
-    return find_files(paths, [suffix for suffix in _BY_SUFFIX if suffix not in Arrow.suffixes])
+    return find_files(paths, [suffix for suffix in BY_SUFFIX if suffix not in Arrow.suffixes])
 
 
 def as_source(data: Data, cache_dir: Path | None = None, *, text_by_default: bool = False) -> Source:
@@ -63,7 +54,7 @@ def as_source(data: Data, cache_dir: Path | None = None, *, text_by_default: boo
     check_data(data, "The data")
     if isinstance(data, Source):
         return data
-    paths = TextLines(data).paths
+    paths = paths_of(data, "A split")
     examples: dict[type[FileSource], str] = {}
     if cache_dir is not None and all(_has_only_media(path, cache_dir) for path in paths):
         return Files(paths)
@@ -75,7 +66,7 @@ def as_source(data: Data, cache_dir: Path | None = None, *, text_by_default: boo
         return Files(paths)
     refuse_empty_shards(files)
     for file in _of_each_suffix([file for file in files if file.size] or files[:1]):
-        source = _BY_SUFFIX.get(format_suffix(file.name), TextLines if text_by_default else None)
+        source = BY_SUFFIX.get(format_suffix(file.name), TextLines if text_by_default else None)
         if source is None:
             raise _unknown_format(file.name)
         examples.setdefault(source, file.name)
@@ -94,7 +85,7 @@ def _has_only_media(path: str, cache_dir: Path) -> bool:
     if is_remote(path) or not os.path.isdir(path := absolute(path)) or first_suffix_in(path) not in MEDIA_KINDS:
         return False
     chosen = list_folder(path, Wanted(None, False), cache_dir)
-    return chosen is not None and chosen.left_out.keys().isdisjoint(_BY_SUFFIX)
+    return chosen is not None and chosen.left_out.keys().isdisjoint(BY_SUFFIX)
 
 
 def _of_each_suffix(files: list[StoredFile]) -> Iterator[StoredFile]:
@@ -106,7 +97,7 @@ def _of_each_suffix(files: list[StoredFile]) -> Iterator[StoredFile]:
 
 
 def _unknown_format(name: str) -> DataError:
-    names = ", ".join(source.__name__ for source in FORMATS)
+    names = ", ".join(source.__name__ for source in FILE_FORMATS)
     advice = advice_on(name) or f"Name it with one of {names}, as in TextLines(path), or give paths that leave it out."
     return DataError(f"The format of {name} does not follow from its extension. {advice}")
 

@@ -4,33 +4,22 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
-from ..batching.rank_group import default_group
-from ..errors import OptionError
-from ..loading.data_stats import DataStats, stats_of
-from ..loading.doubts import warn_on_rank_zero
-from ..loading.estimates import from_rank_zero, with_estimates
-from ..loading.loader import BatchInfo, Loader
-from ..loading.planned.opening import open_on_rank_zero
-from ..loading.spec import Spec
-from ..loading.standalone import HandRankedLoader
-from ..loading.summary import Summary, summarize
-from ..sources.detect import Data
-from ..sources.indexed import IndexedSource
-from ..sources.locations import Location, locations_in
-from .run import Run
+from .errors import OptionError
+from .loading.data_stats import DataStats, stats_of
+from .loading.doubts import warn_on_rank_zero
+from .loading.estimates import with_estimates
+from .loading.loader import BatchInfo, Loader
+from .loading.planned.opening import open_on_rank_zero
+from .loading.standalone import HandRankedLoader
+from .loading.summary import Summary, summarize
+from .ranks.agreement import Agreement
+from .sources.contract.indexed import IndexedSource
+from .sources.locations import Location, locations_in
+from .wiring import Wiring
 
 
 class Inspection:
-    """A base of the DataModule, which supplies the three private names."""
-
-    _shards_run: Run | None
-
-    def _shards_spec(self, split: str, name: str | None, rank: int = 0, world_size: int = 1) -> Spec:
-        """One set's data, options and hooks, outside a Trainer."""
-        raise NotImplementedError
-
-    def _shards_training_data(self) -> Data | None:
-        raise NotImplementedError
+    """A base of the DataModule."""
 
     def loader(
         self, split: str, *, name: str | None = None, rank: int = 0, world_size: int = 1, epoch: int = 0
@@ -56,12 +45,12 @@ class Inspection:
             >>> list(data.loader("train", rank=1, world_size=2))
             [tensor([4, 5]), tensor([6, 7])]
         """
-        spec = self._shards_spec(split, name, rank, world_size)
-        if spec.dispatches and (group := default_group(rank, world_size)):
+        spec = Wiring(self).spec_by_hand(split, name, rank, world_size)
+        if spec.dispatches and (ranks := Agreement(rank, world_size)).group():
             data: Any = spec.given
-            spec = replace(spec, given=open_on_rank_zero(data, spec.options, spec.hooks.split, group))
-            spec = with_estimates(spec, from_rank_zero(group))
-        warn_on_rank_zero([spec], self._shards_training_data)
+            spec = replace(spec, given=open_on_rank_zero(data, spec.options, spec.hooks.split, ranks))
+            spec = with_estimates(spec, ranks)
+        warn_on_rank_zero([spec], Wiring(self).training_data)
         return HandRankedLoader(spec, epoch)
 
     def plan(self, split: str = "train", *, name: str | None = None, world_size: int = 1) -> Summary:
@@ -81,7 +70,7 @@ class Inspection:
             >>> plan.records, plan.global_batch_size, plan.steps, plan.dropped
             (100, 32, 3, 4)
         """
-        return summarize(self._shards_spec(split, name, 0, world_size), self._shards_training_data)
+        return summarize(Wiring(self).spec_by_hand(split, name, 0, world_size), Wiring(self).training_data)
 
     def stats(
         self, split: str = "train", *, records: int | None = 10_000, name: str | None = None, world_size: int = 1
@@ -103,7 +92,7 @@ class Inspection:
             >>> stats.total_length, stats.too_long_share, stats.cut_share
             (8, 0.5, 0.25)
         """
-        return stats_of(self._shards_spec(split, name, 0, world_size), records)
+        return stats_of(Wiring(self).spec_by_hand(split, name, 0, world_size), records)
 
     def locate(self, split: str, ids: Iterable[Any], *, name: str | None = None) -> list[Location]:
         r"""Finds where records are stored, for example those of a batch with a high loss.
@@ -126,8 +115,9 @@ class Inspection:
             >>> location.line
             3
         """
-        spec = self._shards_spec(split, name)
-        opened = (self._shards_run and self._shards_run.open_already(spec)) or spec.opened
+        spec = Wiring(self).spec_by_hand(split, name)
+        run = Wiring(self).ties.run
+        opened = (run and run.open_already(spec)) or spec.opened
         if not isinstance(opened, IndexedSource):
             raise OptionError('locate needs ids, which sharding="files" lacks. With "dispatch", call it on rank 0.')
         return locations_in(opened, ids)
@@ -153,6 +143,6 @@ class Inspection:
             BatchInfo(ids=[0, 1], is_padding=False, weight=2)
             BatchInfo(ids=[2, 3], is_padding=False, weight=2)
         """
-        if self._shards_run is None:
+        if (run := Wiring(self).ties.run) is None:
             raise OptionError("batch_info works while a Trainer runs. Without one, use loader(...).batch_info.")
-        return self._shards_run.batch_info(batch_idx, dataloader_idx)
+        return run.batch_info(batch_idx, dataloader_idx)

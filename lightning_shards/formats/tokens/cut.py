@@ -1,0 +1,59 @@
+"""Token files as they are cut into records. Tokens need no decoding, so the cost is in copies and in opening files."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import groupby
+
+import numpy as np
+
+from ...plan.hashing import Ints
+from ...plan.ranges import find
+from ...sources.contract.file_layout import FileLayout
+from ...sources.contract.indexed import IndexedSource
+from ...sources.contract.narrow_rows import NarrowRows
+from ...sources.contract.rows import Rows
+from ...sources.contract.source import is_built_in
+from ...storage.stored import StoredFile
+
+
+@dataclass(frozen=True)
+class CutFiles(FileLayout):
+    length: int = 1
+    overlap: int = 0
+
+    def left_over(self) -> tuple[int, int]:
+        tokens = np.array([file.notes["tokens"] for file in self.files], np.int64)
+        rest = np.where(tokens < self.length, tokens, (tokens - self.length) % (self.length - self.overlap))
+        return int(rest.sum()), int(tokens.sum())
+
+    def picked(self, data: IndexedSource, ids: Ints, on_open: Callable[[str], None]) -> Iterator[Rows] | None:
+        """A subclass may read in another way."""
+        is_ours = is_built_in(type(self.format_of(data)))
+        return self._rows(data.offsets, ids, on_open) if is_ours and self._are_local else None
+
+    @cached_property
+    def _are_local(self) -> bool:
+        return all(type(file.stored) is StoredFile and not file.codec for file in self.files)
+
+    def _rows(self, offsets: Ints, ids: Ints, on_open: Callable[[str], None]) -> Iterator[NarrowRows]:
+        """Each file is opened once, and checked for a change after its last row. So use no row before the end."""
+        owners = find(offsets, ids)
+        begins = np.flatnonzero(np.diff(owners, prepend=-1))
+        blocks, ends = owners[begins], np.append(begins[1:], len(ids))
+        skipped, counts = ids[begins] - offsets[blocks], ids[ends - 1] - ids[begins] + 1
+        spans = np.stack([blocks, self.table[blocks, 1], skipped, counts, begins, ends], 1).tolist()
+        for number, its_spans in groupby(spans, lambda span: self.number_of(span[0])):
+            file = self.files[number]
+            on_open(file.name)
+            dtype = np.dtype(file.notes["dtype"])
+            stride, shared = (self.length - self.overlap) * dtype.itemsize, self.overlap * dtype.itemsize
+            with file.open() as stream:
+                for _, offset, skip, count, begin, end in its_spans:
+                    data = np.empty(count * stride + shared, np.uint8)
+                    stream.seek(offset + skip * stride)
+                    if stream.readinto(data.data) < len(data):  # type: ignore[attr-defined]
+                        raise file.stored.changed()
+                    rows = np.ndarray((count, self.length), dtype, data, 0, (stride, dtype.itemsize))
+                    yield NarrowRows(rows if end - begin == count else rows[ids[begin:end] - ids[begin]])
+            file.stored.check()

@@ -1,0 +1,1 @@
+"""How the ranks of a job talk to each other, and agree."""
