@@ -1,0 +1,90 @@
+"""What commit c628526 stored still opens, and goes on with the same records.
+
+The tests of stored states hold for every later release, whatever its defaults. The last test pins runs that start
+afresh, so a program leaves it when a default changes its order on purpose.
+"""
+
+import json
+import shutil
+import sys
+import warnings
+from pathlib import Path
+
+import pytest
+
+from tests.ranks import on_ranks
+from tests.stored.release_2 import runs
+from tests.stored.release_2.programs import changing, programs, with_sides
+
+STATES, CHANGES, TRAINER, FRESH = (
+    json.loads((runs.HERE / f"{name}.json").read_text()) for name in ("states", "changes", "trainer", "fresh")
+)
+
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:A bad train record", "ignore:.* is shuffled poorly", "ignore:The training data has changed"
+)
+
+
+@pytest.fixture(scope="module")
+def data(tmp_path_factory):
+    """At another path than the states were made at, and with other modification times."""
+    folder = runs.extract_data(tmp_path_factory.mktemp("data"))
+    yield folder
+    shutil.rmtree(folder)
+
+
+def test_every_program_has_its_states():
+    assert STATES.keys() == programs(Path()).keys() and CHANGES.keys() == changing(Path()).keys()
+
+
+@pytest.mark.parametrize("name", STATES)
+def test_a_stored_state_goes_on_in_the_stored_order(name, data, tmp_path):
+    for place, stored in STATES[name].items():
+        assert runs.following_on_both(programs(data)[name], tmp_path, stored["state"]) == stored["following"], place
+
+
+@pytest.mark.parametrize("name", with_sides(Path()))
+def test_a_stored_state_keeps_each_record_on_its_side(name, data, tmp_path):
+    for place, stored in STATES[name].items():
+        assert runs.sides_of(programs(data)[name], tmp_path, stored["sides"], stored["state"]) == stored["sides"], place
+
+
+@pytest.mark.parametrize("name", CHANGES)
+def test_a_stored_state_goes_on_with_more_data(name, data, tmp_path):
+    for place, stored in CHANGES[name].items():
+        program, sides = changing(data)[name][stored["run"]], stored.get("sides", {})
+        assert runs.following_on_both(program, tmp_path, stored["state"]) == stored["following"], place
+        assert runs.sides_of(program, tmp_path, sides, stored["state"]) == sides, place
+
+
+@pytest.mark.parametrize("world_size", [1, 2])
+def test_a_stored_checkpoint_resumes_with_its_holdout(world_size, data):
+    assert on_ranks(world_size, lambda: runs.resumed_fit(data)) == TRAINER[f"fit on {world_size}"]
+
+
+def test_a_stored_checkpoint_is_validated_on_its_holdout(data):
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "Other records are held out")
+        assert runs.validated(data) == TRAINER["validate"]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the stored indexes are of paths under /proc")
+def test_a_stored_cache_is_used_and_not_built_again(data, tmp_path, monkeypatch):
+    def files():
+        entries = (path for path in cache.rglob("*") if path.is_file() and path.suffix != ".lock")
+        return {path: (path.stat().st_ino, path.stat().st_mtime_ns) for path in entries}
+
+    cache = shutil.copytree(runs.HERE / "cache", tmp_path / "cache")
+    monkeypatch.chdir(data)
+    before = files()
+    for name in runs.CACHED:
+        stored = STATES[name]["middle"]
+        assert runs.following_on_both(programs(runs.FIXED_FOLDER)[name], cache, stored["state"]) == stored["following"]
+        assert files() == before, name
+
+
+@pytest.mark.parametrize("name", FRESH)
+def test_a_fresh_run_gets_the_same_batches_and_sides(name, data, tmp_path):
+    program, sides = programs(data)[name], FRESH[name].get("sides", {})
+    assert runs.first_pass(program, tmp_path) == FRESH[name]["first pass"]
+    assert runs.sides_of(program, tmp_path, sides) == sides
