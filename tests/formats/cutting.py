@@ -5,7 +5,6 @@ from contextlib import contextmanager
 import pytest
 from hypothesis import strategies as st
 
-from lightning_shards.formats.json import array as json_array
 from lightning_shards.formats.json import cursor
 from lightning_shards.formats.text import blanks, lines, paragraphs
 from tests.reading import indexed_of
@@ -16,7 +15,7 @@ CUTS = st.tuples(st.integers(1, 20), st.integers(1, 20))
 @contextmanager
 def cut_small(source, chunk, block):
     with pytest.MonkeyPatch.context() as patch:
-        for module in (lines, blanks, paragraphs, json_array, cursor):
+        for module in (lines, blanks, paragraphs, cursor):
             patch.setattr(module, "_CHUNK", chunk)
         patch.setattr(source, "_block_bytes", lambda self, file: block)
         yield

@@ -2,6 +2,8 @@ import gzip
 import json
 import re
 import tracemalloc
+import zlib
+from itertools import groupby, pairwise
 
 import pytest
 from hypothesis import given
@@ -9,6 +11,8 @@ from hypothesis import strategies as st
 
 from lightning_shards.errors import DataError
 from lightning_shards.formats.json.source import JsonLines
+from lightning_shards.storage.datafile import DataFile
+from lightning_shards.storage.stored import StoredFile
 from tests.formats.cutting import CUTS, cut_small, first_fault
 from tests.reading import indexed_of, read_all
 
@@ -28,6 +32,7 @@ VALUES = st.recursive(
     lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text('"\\]', max_size=2), inner, max_size=3),
     max_leaves=6,
 )
+SPACES = st.text(" \t\n", max_size=3) | st.sampled_from(["\r\n", " " * 25])
 
 
 def saved(folder, text, name="a.json"):
@@ -57,13 +62,20 @@ def test_a_folder_may_mix_arrays_and_lines(tmp_path):
     assert read_all(JsonLines(tmp_path, encoding="cp1252")) == [1, 2, [3, 4], [5], [6, 7], {"a": 8}, {"a": 9}, "é"]
 
 
+@pytest.mark.parametrize("broken", ['["a', "]"])
+def test_a_broken_line_among_arrays_is_only_a_bad_record(tmp_path, broken):
+    path = saved(tmp_path, f"[1]\n{broken}\n[2]\n")
+    assert indexed_of(path).records == 3
+    assert "line 2: not valid JSON" in first_fault(path)
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [
         ('[\n1,\n{"a": 2', ", line 2: the JSON array is never closed"),
         ("[", ", line 1: the JSON array is never closed"),
         ('[\n"a,\n"b",\n"c,\n"d"]', ", line 2: not valid JSON: a string is not closed"),
-        ("[\n1,\n2}", ", line 3: not valid JSON: a '}' closes no object"),
+        ("[\n1,\n2}", ", line 3: not valid JSON: ']' should come before '}'"),
         ("[\n1\n]\n[\n2\n]", ", line 4: more follows the end"),
         ("[1][2]", ", line 1: more follows the end"),
     ],
@@ -118,3 +130,42 @@ def test_elements_match_json_loads_wherever_the_file_is_cut(tmp_path_factory, va
         line, byte = map(int, re.search(r"line (\d+), byte (\d+)", indexed.locate(record)).groups())
         assert repr(json.JSONDecoder().raw_decode(text.encode()[byte:].decode())[0]) == repr(value)
         assert line == text.encode().count(b"\n", 0, byte) + 1
+
+
+def expected_blocks(data, bounds, base, chunk, target):
+    """The rule that checkpoints rely on. `bounds` are where the elements start, and where the last one ends.
+
+    The elements that end in one chunk are cut into blocks of equal width, as near to the target as can be.
+    """
+    for _, group in groupby(pairwise(bounds), lambda span: (span[1] - 1) // chunk):
+        spans = list(group)
+        first, size = spans[0][0], spans[-1][1] - spans[0][0]
+        width = -(-size // max(round(size / target), 1))
+        for _, members in groupby(spans, lambda span, first=first, width=width: (span[0] - first) // width):
+            starts, ends = zip(*members, strict=True)
+            yield len(starts), base + starts[0], ends[-1] - starts[0], data.count(b"\n", 0, starts[0]) + 1
+
+
+@given(
+    st.lists(st.tuples(SPACES, VALUES, SPACES), max_size=8),
+    st.tuples(SPACES, SPACES, SPACES),
+    st.sampled_from([None, 2]),
+    st.sampled_from([b"", b"\xef\xbb\xbf"]),
+    st.sampled_from([None, "*"]),
+    CUTS,
+)
+def test_blocks_and_checksum_follow_their_rule(tmp_path_factory, elements, spaces, indent, mark, field, cuts):
+    (before, inside, after), chunk = spaces, cuts[0]
+    texts = [left + json.dumps(value, indent=indent, ensure_ascii=False) + right for left, value, right in elements]
+    data = f"{before}[{inside}{','.join(texts)}]{after}".encode()
+    bounds = [len(before) + 1 + len(inside)]
+    for text in texts:
+        bounds.append(bounds[-1] + len(text.encode()) + 1)
+    bounds[0] = len(data) - len(data[bounds[0] :].lstrip())
+    path = saved(tmp_path_factory.mktemp("array"), mark + data)
+    file = DataFile(StoredFile.local(str(path), path.stat()), None, None)
+    with cut_small(JsonLines, *cuts):
+        blocks = [block[:4] for block in JsonLines(path, field=field).scan(file)]
+    assert blocks == list(expected_blocks(data, bounds, len(mark), *cuts))
+    last_chunk_ends = -(-(len(data) - len(after)) // chunk) * chunk
+    assert file.notes["checksum"] == zlib.crc32(data if field else data[bounds[0] : last_chunk_ends])

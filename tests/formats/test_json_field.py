@@ -92,7 +92,7 @@ def test_a_malformed_field_is_refused(field):
         ('{"a": 1}', "a.b", '"a" is not an object'),
         ("[1]", "data", r'the document is an array.*field="\*"'),
         ('{"data": [1]}\n{"data": [2]}', "data", "line 2: more follows.*`transform`"),
-        ('{"data": [1,\n2', "data", "line 2: .*never closed"),
+        ('{"data": [1,\n2', "data", "line 1: .*array is never closed"),
         ('{"data": [1, 2]', "data", "never closed"),
         ('{"data": [1] 2, "b": 3}', "data", "not valid JSON"),
         ('{"data": [1, 2}}', "data", "not valid JSON"),

@@ -13,11 +13,14 @@ from ...plan.hashing import Ints
 from ...storage.datafile import DataFile
 from ..text.encoding import not_decodable
 from ..text.lines import newline_of
-from .lexer import DEPTH_STEP, Lexer
+from .lexer import Lexer, is_closer
 
 _CHUNK = 1 << 20
 _LONGEST_KEY = 1 << 20
 _VISIBLE = re.compile(rb"\S")
+_KINDS = {b"]": "array", b"}": "object"}
+_OPEN_STRING = "a string is not closed on its line. Close it."
+_STRAY_BRACKET = "a bracket closes nothing. Mend the brackets."
 
 
 class Spans(NamedTuple):
@@ -40,7 +43,17 @@ class Cursor:
         self._newline, self._lexer = ord(newline_of(file)), Lexer()
         self._data, self._at, self._base, self._first_line = b"", 0, offset, 1
         self._newlines = np.zeros(0, np.int64)
+        self._syntax_error: DataError | None = None
         self.checksum = 0
+        """Of the chunks that have been read."""
+
+    @property
+    def line(self) -> int:
+        return self._first_line + int(self._newlines.searchsorted(self._at))
+
+    def restart_checksum(self) -> None:
+        """Leaves the text before this place out of it."""
+        self.checksum = isal_zlib.crc32(self._data[self._at :])
 
     def peek(self) -> bytes:
         """Moves to the next visible character and gives it, or nothing at the end."""
@@ -76,18 +89,25 @@ class Cursor:
 
     def items(self, depth: int) -> Iterator[Spans]:
         """Goes through the array or object that starts here. Each item's span ends with its comma or bracket."""
-        closer = b"]" if self._expect(b"[{") == b"[" else b"}"
+        return self.remaining_items(depth, b"]" if self._expect(b"[{") == b"[" else b"}")
+
+    def remaining_items(self, depth: int, closer: bytes) -> Iterator[Spans]:
+        """Like `items`, from just inside the opening bracket."""
         if self.peek() != closer:
             spans = self._no_spans()
             while True:
-                end = self._next(self._closers(depth))
+                end = self._next(self._ends(depth, commas=False))
                 stop = len(self._data) if end is None else end + 1
                 ends = self._ends(depth)
                 spans = self._spans(spans, ends[(ends >= self._at) & (ends < stop)], stop)
                 yield spans
                 if end is not None:
                     break
-                self._load_more()
+                if not self._load():
+                    raise DataError(
+                        f"{self._file.name}, line {spans.lines[-1]}: the JSON {_KINDS[closer]} is never closed. The "
+                        "file is cut short, or the element that follows here lacks a bracket or a quote."
+                    )
             self._at = end
         self._expect(closer)
         if depth > 1:
@@ -100,7 +120,7 @@ class Cursor:
         self.peek()
         spans, unfinished = self._no_spans(), False
         while self._data:
-            ends = self._closers(1)
+            ends = self._ends(1, commas=False)
             rest = _VISIBLE.search(self._data, int(ends[-1]) + 1 if len(ends) else 0)
             unfinished = rest is not None or (unfinished and not len(ends))
             spans = self._spans(spans, ends, len(self._data))
@@ -113,30 +133,32 @@ class Cursor:
             )
 
     def fault(self, cause: str) -> DataError:
-        return DataError(f"{self._file.name}, line {self._line_at(self._at)}: {cause}")
+        return DataError(f"{self._file.name}, line {self.line}: {cause}")
 
     def _load(self) -> bool:
+        if self._syntax_error:
+            raise self._syntax_error
         self._base += len(self._data)
         self._first_line += len(self._newlines)
         size = _CHUNK if self._stop is None else min(_CHUNK, self._stop - self._base)
         self._data, self._at = self._stream.read(size), 0
         self.checksum = isal_zlib.crc32(self._data, self.checksum)
         self._masked, places, marks, in_string, depths = self._lexer.feed(self._data)
-        self._newlines = places[marks == self._newline]
-        # Past either fault, no boundary can be trusted.
-        for wrong, cause in (
-            (in_string & (marks <= ord("\r")), "a string is not closed on its line. Close it."),
-            (depths < 0, "a bracket closes nothing. Mend the brackets."),
-        ):
-            if wrong.any():
-                self._at = int(places[wrong.argmax()])
-                raise self.fault(f"not valid JSON: {cause}")
-        closes = (DEPTH_STEP[marks] < 0) & ~in_string
-        ending = closes | ((marks == ord(",")) & ~in_string)
-        # Each comma and closing bracket, with the depth of the array or object that it belongs to.
-        self._places, self._closes, self._depths = places[ending], closes[ending], (depths + closes)[ending]
+        self._newlines = places[np.flatnonzero(marks == self._newline)]
+        if (wrong := (in_string & (marks <= ord("\r"))) | (depths < 0)).any():
+            first = int(wrong.argmax())
+            self._end_at(int(places[first]), _OPEN_STRING if in_string[first] else _STRAY_BRACKET)
+            places, marks, in_string, depths = places[:first], marks[:first], in_string[:first], depths[:first]
+        self._places, self._depths = places, depths
+        self._closes, self._commas = is_closer(marks) & ~in_string, (marks == ord(",")) & ~in_string
         self._found: dict[tuple[int, bool], Ints] = {}
         return bool(self._data)
+
+    def _end_at(self, place: int, cause: str) -> None:
+        """No boundary can be trusted past such a fault. Going there is an error, but a caller may stop before it."""
+        self._at = place
+        self._syntax_error = self.fault(f"not valid JSON: {cause}")
+        self._data, self._masked, self._at = self._data[: place + 1], self._masked[: place + 1], 0
 
     def _load_more(self) -> None:
         if not self._load():
@@ -145,15 +167,14 @@ class Cursor:
     def _cut_short(self) -> DataError:
         return self.fault("the JSON document is never closed. The file is cut short, or lacks a bracket or a quote.")
 
-    def _ends(self, depth: int) -> Ints:
-        if (depth, False) not in self._found:
-            self._found[depth, False] = self._places[self._depths == depth]
-        return self._found[depth, False]
-
-    def _closers(self, depth: int) -> Ints:
-        if (depth, True) not in self._found:
-            self._found[depth, True] = self._places[(self._depths == depth) & self._closes]
-        return self._found[depth, True]
+    def _ends(self, depth: int, commas: bool = True) -> Ints:
+        """The closing brackets in this chunk of the arrays and objects of that depth, with or without their commas."""
+        if (depth, commas) not in self._found:
+            ending = self._closes & (self._depths == depth - 1)
+            if commas:
+                ending |= self._commas & (self._depths == depth)
+            self._found[depth, commas] = self._places[ending]
+        return self._found[depth, commas]
 
     def _next(self, places: Ints) -> int | None:
         row = places.searchsorted(self._at)
@@ -189,11 +210,8 @@ class Cursor:
             raise self.fault(f"not valid JSON: {error.msg.removesuffix(' at')} in the key {error.doc!r:.80}.") from None
         return key
 
-    def _line_at(self, at: int) -> int:
-        return self._first_line + int(self._newlines.searchsorted(at))
-
     def _no_spans(self) -> Spans:
-        return Spans(np.array([self._base + self._at]), np.array([self._line_at(self._at)]), self._base + self._at, b"")
+        return Spans(np.array([self._base + self._at]), np.array([self.line]), self._base + self._at, b"")
 
     def _spans(self, before: Spans, ends: Ints, stop: int) -> Spans:
         starts = np.append(before.starts[-1], ends + self._base + 1)

@@ -2,9 +2,6 @@
 
 import json
 import re
-from itertools import pairwise
-
-from .lexer import DEPTH_STEP, Lexer
 
 # An empty object is on one line, indented or not, so it tells nothing.
 _SKIPPED = re.compile(rb"\s*(?:\{\}[ \t\r]*\n\s*)*")
@@ -30,12 +27,6 @@ def is_spread(head: bytes, newline: bytes, named_lines: bool) -> bool:
     if first.endswith((b"{", b"[")) or (first.endswith(b",") and following != b"{"):
         return True
     return len(first) < _end_of_value(head[start:])
-
-
-def split_documents(data: bytes) -> list[bytes]:
-    _, places, marks, in_string, depths = Lexer().feed(data)
-    ends = places[(DEPTH_STEP[marks] < 0) & ~in_string & (depths == 0)] + 1
-    return [data[start:end] for start, end in pairwise([0, *ends.tolist()])]
 
 
 def _end_of_value(data: bytes) -> int:

@@ -1,5 +1,6 @@
 """Follows the strings and the nesting of JSON text, a chunk at a time, without parsing it."""
 
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -8,7 +9,7 @@ from numpy.typing import NDArray
 from ...plan.hashing import Ints
 
 _IS_MARK = bytes(byte in b'"[]{},\r\n' for byte in range(256))
-DEPTH_STEP = np.array([(byte in b"[{") - (byte in b"]}") for byte in range(256)], np.int8)
+_DEPTH_STEP = np.array([(byte in b"[{") - (byte in b"]}") for byte in range(256)], np.int8)
 
 
 class Marks(NamedTuple):
@@ -24,8 +25,8 @@ class Marks(NamedTuple):
 
 
 class Lexer:
-    def __init__(self, depth: int = 0) -> None:
-        self._depth, self._in_string, self._escaped = depth, False, False
+    def __init__(self) -> None:
+        self._depth, self._in_string, self._escaped = 0, False, False
 
     def feed(self, data: bytes) -> Marks:
         if self._escaped and data[:1] in (b"\\", b'"'):
@@ -36,7 +37,25 @@ class Lexer:
         places = np.flatnonzero(np.frombuffer(data.translate(_IS_MARK), bool))
         marks = np.frombuffer(data, np.uint8)[places]
         in_string = np.logical_xor.accumulate(marks == ord('"')) ^ self._in_string
-        depths = np.cumsum(DEPTH_STEP[marks] * ~in_string, dtype=np.int64) + self._depth
+        depths = np.cumsum(_DEPTH_STEP.take(marks) * ~in_string, dtype=np.int64) + self._depth
         if len(places):
             self._depth, self._in_string = int(depths[-1]), bool(in_string[-1])
         return Marks(data, places, marks, in_string, depths)
+
+
+def is_closer(marks: NDArray[np.uint8]) -> NDArray[np.bool_]:
+    return np.logical_or(marks == ord("]"), marks == ord("}"))
+
+
+def split_elements(data: bytes) -> list[bytes]:
+    """The elements of a block, in which each is followed by its comma or by the closing bracket."""
+    _, places, marks, in_string, depths = Lexer().feed(data)
+    ends = places[((marks == ord(",")) & (depths == 0) & ~in_string) | (depths < 0)]
+    return [data[start + 1 : end] for start, end in pairwise([-1, *ends.tolist()])]
+
+
+def split_documents(data: bytes) -> list[bytes]:
+    """The outermost objects and arrays of a block, each with the space before it."""
+    _, places, marks, in_string, depths = Lexer().feed(data)
+    ends = places[is_closer(marks) & ~in_string & (depths == 0)] + 1
+    return [data[start:end] for start, end in pairwise([0, *ends.tolist()])]

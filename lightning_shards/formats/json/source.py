@@ -3,7 +3,6 @@
 import io
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
 from itertools import accumulate, islice
 from typing import Any
 
@@ -21,10 +20,10 @@ from ...storage.names import format_suffix
 from ...storage.sizes import format_bytes
 from ..text.blanks import WHITESPACE
 from ..text.lines import LineSource, newline_of
-from .array import Elements, NotOneArray, find_elements, split_elements
 from .cursor import Cursor, Spans
-from .documents import is_spread, split_documents
+from .documents import is_spread
 from .field import DOCUMENT, Field, parse_field, read_field, written
+from .lexer import split_documents, split_elements
 from .members import MemberKeys, as_record
 from .outline import NO_OUTLINE, Outline, outline_of
 from .parsed_size import MOST_GROWTH, parses_to_more_than
@@ -156,10 +155,10 @@ class JsonLines(LineSource):
         if may_be_spread and is_spread(head, newline_of(file), named_lines):
             yield from self._scan_documents(file, offset)
             return
-        if start in b"[" and not named_lines and self._json_field is None:
-            with suppress(NotOneArray):
-                yield from self._scan_array(file, offset)
-                return
+        may_be_array = start in b"[" and not named_lines and self._json_field is None
+        if may_be_array and (blocks := self._scan_array(file, offset)) is not None:
+            yield from blocks
+            return
         # For lines, a LF that comes after the head counts too.
         file.notes.pop("cr", None)
         if b"\n" not in head and self._ends_lines_with_cr(file, offset):
@@ -209,31 +208,40 @@ class JsonLines(LineSource):
                     f"once parsed. If that is right, raise the limit: {type(self).__name__}(..., max_record_bytes=...)."
                 )
 
-    def _blocks_of(self, file: DataFile, offset: int, found: Elements | Spans) -> Iterable[Block]:
-        too_long = np.flatnonzero(np.diff(found.starts, append=found.reached) > self.max_record_bytes + 1)
-        if len(too_long):
-            raise self._too_large(file, f"line {found.lines[too_long[0]]}")
-        return self._cut(file, offset, found.starts, found.lines, np.ones_like(found.starts[1:]))
+    def _blocks_of(self, file: DataFile, found: Iterable[Spans]) -> Iterator[Block]:
+        for starts, lines, reached, _ in found:
+            too_long = np.flatnonzero(np.diff(starts, append=reached) > self.max_record_bytes + 1)
+            if len(too_long):
+                raise self._too_large(file, f"line {lines[too_long[0]]}")
+            yield from self._cut(file, 0, starts, lines, np.ones_like(starts[1:]))
 
-    def _scan_array(self, file: DataFile, offset: int) -> list[Block]:
-        """A list, since only what follows the array shows that it was not the first of many lines."""
-        blocks: list[Block] = []
-        file.notes["array"] = True
+    def _scan_array(self, file: DataFile, offset: int) -> list[Block] | None:
+        """None if the text does not start with an array, or if that is only the first of several lines."""
         with self._open_text(file, offset) as stream:
-            try:
-                for found in find_elements(stream, file.name, newline_of(file)):
-                    blocks += self._blocks_of(file, offset, found)
-            except NotOneArray:
-                del file.notes["array"]
-                raise
-        file.notes["checksum"] = found.checksum
-        return blocks
+            cursor = Cursor(stream, file, offset)
+            if cursor.peek() != b"[":
+                return None
+            file.notes["array"], first_line = True, cursor.line
+            cursor.enter_array()
+            # Checkpoints hold this checksum. It runs from the first element to the end of the array's last chunk.
+            cursor.peek()
+            cursor.restart_checksum()
+            blocks = list(self._blocks_of(file, cursor.remaining_items(1, b"]")))
+            checksum, last_line = cursor.checksum, cursor.line
+            if not cursor.peek():
+                file.notes["checksum"] = checksum
+                return blocks
+        if first_line == last_line < cursor.line:
+            del file.notes["array"]
+            return None
+        raise cursor.fault(
+            "more follows the end of the JSON array. A file must hold one array, or one record to a line."
+        )
 
     def _scan_documents(self, file: DataFile, offset: int) -> Iterator[Block]:
         with self._open_text(file, offset) as stream:
             cursor = Cursor(stream, file, offset)
-            for spans in cursor.documents():
-                yield from self._blocks_of(file, 0, spans)
+            yield from self._blocks_of(file, cursor.documents())
         file.notes.update(documents=True, checksum=cursor.checksum)
 
     def _scan_field(self, file: DataFile, offset: int, field: Field) -> list[Block]:
@@ -243,10 +251,10 @@ class JsonLines(LineSource):
             keys = MemberKeys(file.notes["encoding"]) if cursor.peek() == b"{" else None
             blocks: list[Block] = []
             for spans in cursor.items(depth):
-                blocks += self._blocks_of(file, 0, spans)
+                blocks += self._blocks_of(file, [spans])
                 if keys:
                     keys.add(spans)
-            return [block for block in blocks if block.records], keys
+            return blocks, keys
 
         with self._open_text(file, offset) as stream:
             cursor = Cursor(stream, file, offset)
