@@ -200,6 +200,26 @@ def test_a_damaged_npz_is_refused_before_training(tmp_path, save, damage):
         indexed_of(Arrays(path))
 
 
+def test_a_damaged_array_is_named_when_it_is_unpacked(tmp_path):
+    np.savez_compressed(path := tmp_path / "a.npz", x=TOKENS)
+    path.write_bytes(path.read_bytes()[:900] + b"\1\2\3" + path.read_bytes()[903:])
+    with pytest.raises(ShardsError, match=r"a\.npz, array 'x': .*corrupt.*again"):
+        indexed_of(Arrays(path, unpack=True))
+
+
+def test_a_method_other_than_deflate_is_named(tmp_path):
+    with zipfile.ZipFile(tmp_path / "a.npz", "w", zipfile.ZIP_BZIP2) as archive:
+        archive.writestr("x.npy", npy_bytes(TOKENS))
+    with pytest.raises(ShardsError, match=r"a\.npz: 'x\.npy' is packed with bzip2.*numpy\.savez"):
+        indexed_of(Arrays(tmp_path))
+
+
+def test_names_that_look_like_paths_stay_as_numpy_gives_them(tmp_path):
+    names = ["/a/b", "a//b", "./a", "a\\b"]
+    np.savez(tmp_path / "a.npz", **dict.fromkeys(names, TOKENS))
+    assert list(read_all(Arrays(tmp_path))[0]) == names
+
+
 def test_members_of_unequal_length_are_named(tmp_path):
     np.savez(tmp_path / "a.npz", x=np.zeros(5), y=np.zeros((4, 2)))
     with pytest.raises(ShardsError, match=r"""a\.npz.*'x' has 5, 'y' has 4.*records="arrays\""""):

@@ -1,25 +1,23 @@
-"""NumPy's file formats as bytes: the header of a .npy file, and the members of a .npz file."""
+"""The .npy format as bytes: its header, and the values that follow it."""
 
 import io
 import math
 import re
-import struct
-import zipfile
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
-from isal import isal_zlib
 from numpy.typing import NDArray
 
-from ...storage.stored import StoredFile
+from ...errors import DataError
 
 MAGIC = b"\x93NUMPY"
 CHUNK = 1 << 20
+TO_THE_END = 1 << 62
 _MAX_HEADER = 1 << 20
 _PLAIN_HEADER = re.compile(r"\{'descr': '([<>|]\w+)', 'fortran_order': (True|False), 'shape': \(([0-9, ]*)\), \}")
-_LOCAL_HEADER = struct.Struct("<4s22xHH")
 CORRUPT = "Copy or download the file again"
 
 
@@ -81,40 +79,6 @@ def parse_header(text: str) -> NpyHeader:
     return NpyHeader(dtype, shape, fortran and sum(length > 1 for length in shape) > 1)
 
 
-def name_of(info: zipfile.ZipInfo) -> str:
-    return info.filename.removesuffix(".npy")
-
-
-def list_members(stored: StoredFile, names: list[str] | None) -> list[zipfile.ZipInfo]:
-    """These arrays of a .npz file, or all in the order of `numpy.load(...).files`."""
-    try:
-        with stored.open(max(stored.size - (64 << 10), 0), 64 << 10) as stream, zipfile.ZipFile(stream) as archive:
-            files = [info for info in archive.infolist() if not info.filename.rpartition("/")[2].startswith("._")]
-    except (zipfile.BadZipFile, NotImplementedError, OSError, ValueError) as error:
-        raise ValueError(f"its zip directory is missing or corrupt ({error}). {CORRUPT}") from None
-    arrays = [info for info in files if info.filename.endswith(".npy")]
-    if files and not arrays:
-        raise ValueError("it is a zip archive with no .npy member. Save the arrays with numpy.savez")
-    if names is not None:
-        arrays = _chosen(arrays, names)
-    for info in arrays:
-        if info.flag_bits & 1 or info.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
-            raise ValueError(f"{info.filename!r} is encrypted, or packed by another method than numpy.savez uses")
-        if not 0 <= info.header_offset <= stored.size - info.compress_size:
-            raise ValueError(f"{info.filename!r} lies outside the file. {CORRUPT}")
-    return arrays
-
-
-def _chosen(arrays: list[zipfile.ZipInfo], names: list[str]) -> list[zipfile.ZipInfo]:
-    places, known = {name: place for place, name in enumerate(names)}, dict.fromkeys(map(name_of, arrays))
-    if missing := [name for name in names if name not in known]:
-        raise ValueError(
-            f"it has no array {missing[0]!r}. Its arrays are {list(known)!s:.500}. Name in columns= only those that "
-            "every file has"
-        )
-    return sorted((info for info in arrays if name_of(info) in places), key=lambda info: places[name_of(info)])
-
-
 class ByteStream:
     """Reads any number of bytes at a time from a series of chunks."""
 
@@ -138,31 +102,10 @@ class ByteStream:
         return sum(map(len, self.chunks(size)))
 
 
-def fetch(stored: StoredFile, offset: int, size: int, step: int = 4 * CHUNK) -> Iterator[bytes]:
-    """A range of the file, in chunks. No file stays open in between, since a .npz may have thousands of members."""
-    end = min(offset + size, stored.size)
-    for start in range(offset, end, step):
-        with stored.open(start, min(step, end - start)) as stream:
-            chunk = stream.read(min(step, end - start))
-        yield chunk
-
-
-def skip_zip_header(reader: ByteStream) -> int:
-    """Moves from the start of a member to its data, and returns how far that was."""
-    fixed = reader.read(_LOCAL_HEADER.size)
-    if len(fixed) < _LOCAL_HEADER.size or not fixed.startswith(b"PK\3\4"):
-        raise ValueError(f"its zip header is corrupt. {CORRUPT}")
-    _, name, extra = _LOCAL_HEADER.unpack(fixed)
-    return len(fixed) + reader.skip(name + extra)
-
-
-def inflate(chunks: Iterable[Any], step: int = CHUNK) -> Iterator[bytes]:
-    inflater = isal_zlib.decompressobj(-15)
+@contextmanager
+def explained(name: str, place: str = "") -> Iterator[None]:
+    """Puts the file's name before the cause that a `ValueError` gives."""
     try:
-        for chunk in chunks:
-            # Output can be pending when all input is used, so only an empty result means that more is needed.
-            while not inflater.eof and (data := inflater.decompress(chunk, step)):
-                yield data
-                chunk = inflater.unconsumed_tail
-    except isal_zlib.error as error:  # type: ignore[misc]  # isal types it as an instance
-        raise ValueError(f"its compressed data is corrupt ({error}). {CORRUPT}") from None
+        yield
+    except ValueError as error:
+        raise DataError(f"{name}{place}: {error}.") from None

@@ -2,7 +2,6 @@
 
 import zipfile
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -20,15 +19,22 @@ from ...sources.contract.index_key import IndexKey
 from ...sources.contract.indexing import Block
 from ...sources.contract.source import Index
 from ...storage.datafile import DataFile
-from ...storage.discovery import format_suffix
+from ...storage.names import format_suffix
 from ...storage.stored import StoredFile
 from ...storage.unpacked import Content
 from . import fortran, npy
-from .npz import NpzMember, WholeArrays, read_npz_arrays, read_npz_rows
-from .unpacking import without_deflate
+from .npz import (
+    MemberReader,
+    NpzMember,
+    WholeArrays,
+    list_members,
+    name_of,
+    read_npz_arrays,
+    read_npz_rows,
+    without_deflate,
+)
 
 _DEFLATED_BLOCK = 256 << 10
-_TO_THE_END = 1 << 62
 _ADVICE = (
     "A compressed array in a .npz file can only be read from its start. Pass unpack=True, or save it with "
     "numpy.savez in place of savez_compressed, or as many smaller files."
@@ -91,7 +97,7 @@ class Arrays(FileSource):
         return replace(index, advice=_ADVICE) if any(member.deflated for member in members) else index
 
     def scan(self, file: DataFile) -> Iterator[Block]:
-        with _explained(file):
+        with npy.explained(file.name):
             with file.open(0, 4096) as stream:
                 is_zip = stream.read(2) == b"PK"
             if not is_zip and self._array_names:
@@ -106,7 +112,7 @@ class Arrays(FileSource):
                 yield from self._scan_npz_arrays(file)
 
     def read_blocks(self, file: DataFile, blocks: Sequence[Block]) -> Iterator[Sequence[Any]]:
-        with _explained(file):
+        with npy.explained(file.name):
             if "members" in file.notes:
                 yield from read_npz_rows(file, blocks)
             elif "spans" in file.notes:
@@ -127,9 +133,9 @@ class Arrays(FileSource):
         return self._array_names
 
     def _unpacked_content(self, file: DataFile) -> Content | None:
-        with _explained(file), file.open(0, 4096) as stream:
+        with npy.explained(file.name), file.open(0, 4096) as stream:
             is_zip = not file.codec and stream.read(2) == b"PK"
-            members = npy.list_members(file.stored, self._array_names) if is_zip else []
+            members = list_members(file.stored, self._array_names) if is_zip else []
         if any(member.compress_type for member in members):
             return without_deflate(file.stored, members)
         return super()._unpacked_content(file)
@@ -142,7 +148,7 @@ class Arrays(FileSource):
             return f"row {block.line + row}"
         if "spans" not in file.notes:
             return "the whole array"
-        return f"array {npy.name_of(npy.list_members(file.stored, self._array_names)[block.line + row])!r}"
+        return f"array {name_of(list_members(file.stored, self._array_names)[block.line + row])!r}"
 
     def _scan_npy(self, file: DataFile) -> Iterator[Block]:
         with file.open(0, None if file.codec else 4096) as stream:
@@ -195,25 +201,17 @@ class Arrays(FileSource):
 
     def _checked_members(self, file: DataFile) -> Iterator[NpzMember]:
         """Reads each member through, since its CRC covers the whole and readers see only parts."""
-        reader, at, checksum = npy.ByteStream(()), _TO_THE_END, 0
-        for info in npy.list_members(file.stored, self._array_names):
-            with _explained(file, f", array {npy.name_of(info)!r}"):
-                if not 0 <= info.header_offset - at < npy.CHUNK:
-                    reader, at = (
-                        npy.ByteStream(npy.fetch(file.stored, info.header_offset, _TO_THE_END)),
-                        info.header_offset,
-                    )
-                reader.skip(info.header_offset - at)
-                offset = info.header_offset + npy.skip_zip_header(reader)
-                deflated = info.compress_type == zipfile.ZIP_DEFLATED
-                packed = reader.chunks(info.compress_size)
-                content = npy.ByteStream(_verified(npy.inflate(packed) if deflated else packed, info.CRC))
+        reader, checksum = MemberReader(file.stored), 0
+        for info in list_members(file.stored, self._array_names):
+            name, deflated = name_of(info), info.compress_type == zipfile.ZIP_DEFLATED
+            with npy.explained(file.name, f", array {name!r}"):
+                offset, content = reader.open(info)
                 text, header_size = npy.read_header(content.read)
                 header = npy.parse_header(text)
-                self._check_size(file, header, f"array {npy.name_of(info)!r}")
-                _check_length(header, content.skip(_TO_THE_END))
-            at, checksum = offset + info.compress_size, isal_zlib.crc32(info.CRC.to_bytes(4), checksum)
-            yield NpzMember(npy.name_of(info), text, header_size, offset, info.compress_size, deflated)
+                self._check_size(file, header, f"array {name!r}")
+                _check_length(header, content.skip(npy.TO_THE_END))
+            checksum = isal_zlib.crc32(info.CRC.to_bytes(4), checksum)
+            yield NpzMember(name, text, header_size, offset, info.compress_size, deflated)
         file.notes["checksum"] = checksum
 
     def _check_size(self, file: DataFile, header: npy.NpyHeader, place: str) -> None:
@@ -246,14 +244,6 @@ def refuse_bare_npz(files: Iterable[StoredFile]) -> None:
             )
 
 
-@contextmanager
-def _explained(file: DataFile, place: str = "") -> Iterator[None]:
-    try:
-        yield
-    except ValueError as error:
-        raise DataError(f"{file.name}{place}: {error}.") from None
-
-
 def _check_length(header: npy.NpyHeader, size: int) -> None:
     if size < header.size:
         raise ValueError(
@@ -264,15 +254,6 @@ def _check_length(header: npy.NpyHeader, size: int) -> None:
             "there is more data after the array, as when numpy.save is called twice on one file. Save each array "
             "to a file of its own"
         )
-
-
-def _verified(chunks: Iterable[Any], expected: int) -> Iterator[Any]:
-    crc = 0
-    for chunk in chunks:
-        crc = isal_zlib.crc32(chunk, crc)
-        yield chunk
-    if crc != expected:
-        raise ValueError(f"it fails its checksum, so it is corrupt. {npy.CORRUPT}")
 
 
 def _is_compressed_fortran(file: DataFile) -> bool:

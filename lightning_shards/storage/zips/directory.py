@@ -30,7 +30,22 @@ ZipDirectory = dict[str, ZipEntry]
 
 
 def read_directory(file: StoredFile) -> ZipDirectory | None:
-    """None for a file that is compressed in another way, and only named like a zip."""
+    """None where `read_members` gives that."""
+    if (members := read_members(file)) is None:
+        return None
+    directory: ZipDirectory = {}
+    for info in members:
+        if path := _path_of(info):
+            fault = "is in the zip twice" if path in directory else fault_of(info, file.size)
+            deflated = info.compress_type == zipfile.ZIP_DEFLATED
+            directory[path] = ZipEntry(
+                info.header_offset, info.compress_size, info.file_size, info.CRC, deflated, fault
+            )
+    return directory
+
+
+def read_members(file: StoredFile) -> list[zipfile.ZipInfo] | None:
+    """As the zip lists them. None for a file that is compressed in another way, and only named like a zip."""
     if not file.size:
         raise DataError(f"{file.name} has 0 bytes, and no zip has. Copy or download it again, or delete it.")
     try:
@@ -49,15 +64,7 @@ def read_directory(file: StoredFile) -> ZipDirectory | None:
             "again. If it is of another format, give it that extension."
         ) from None
     file.check()
-    directory: ZipDirectory = {}
-    for info in members:
-        if path := _path_of(info):
-            fault = "is in the zip twice" if path in directory else _fault_of(info, file.size)
-            deflated = info.compress_type == zipfile.ZIP_DEFLATED
-            directory[path] = ZipEntry(
-                info.header_offset, info.compress_size, info.file_size, info.CRC, deflated, fault
-            )
-    return directory
+    return members
 
 
 def _path_of(info: zipfile.ZipInfo) -> str:
@@ -72,7 +79,8 @@ def _path_of(info: zipfile.ZipInfo) -> str:
     return "/".join([part for part in parts if part not in ("", ".")]) if parts[-1] else ""
 
 
-def _fault_of(info: zipfile.ZipInfo, zip_size: int) -> str:
+def fault_of(info: zipfile.ZipInfo, zip_size: int) -> str:
+    """Why a member cannot be read, or nothing if it can."""
     if info.flag_bits & _ENCRYPTED:
         return "is encrypted"
     if info.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):

@@ -20,7 +20,10 @@ from .streams import Framed, Reopening
 READ_WHOLE = 64 << 10
 """A member up to this size is unpacked and checked whenever it is opened."""
 
-_LOCAL_HEADER = struct.Struct("<4s22xHH")
+_LOCAL_HEADER = struct.Struct("<26xHH")
+HEADER_START = _LOCAL_HEADER.size
+"""So many bytes of a member's header tell its length."""
+
 # A header's length is known only once it is read. With so much room, one request mostly has the data too.
 _HEADER_ROOM = 512
 _GZIP_HEADER = b"\x1f\x8b\x08" + bytes(7)
@@ -29,6 +32,14 @@ _CHUNK = 1 << 20
 
 class CorruptMemberError(DataError):
     """The other members may be sound."""
+
+
+def header_length(start: bytes) -> int | None:
+    """How far a member's data lies from the start of its header. None if these bytes start no header."""
+    if len(start) < HEADER_START or not start.startswith(b"PK\3\4"):
+        return None
+    name, extra = _LOCAL_HEADER.unpack(start)
+    return HEADER_START + int(name + extra)
 
 
 @dataclass(frozen=True)
@@ -47,10 +58,9 @@ class Archive:
         size = None if size is None else max(min(size, entry.packed_size - offset), 0)
         if (start := self._data_at.get(entry.header_at)) is None:
             with self.file.open(entry.header_at, _HEADER_ROOM + (0 if offset else size or 0)) as stream:
-                header = stream.read(_LOCAL_HEADER.size)
-                if len(header) < _LOCAL_HEADER.size or not header.startswith(b"PK\3\4"):
+                if (length := header_length(stream.read(HEADER_START))) is None:
                     raise member.corrupt("its header is missing")
-                start = entry.header_at + len(header) + sum(_LOCAL_HEADER.unpack(header)[1:])
+                start = entry.header_at + length
                 if entry.size > READ_WHOLE:
                     self._data_at[entry.header_at] = start
                 if not offset:
