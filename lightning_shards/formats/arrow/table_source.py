@@ -34,9 +34,6 @@ class TableSource(FileSource):
     _format_name: ClassVar[str]
     _pyarrow_module: ClassVar[str]
     _joined_advice: ClassVar[str]
-    # Private, since indexes do not depend on them, and users' subclasses may have these names already.
-    _partitioning: str | None = None
-    _hive_partitions: "HivePartitions | None" = None
 
     def __init__(
         self,
@@ -51,6 +48,7 @@ class TableSource(FileSource):
         if partitioning not in (None, "hive"):
             raise OptionError(f'partitioning={partitioning!r} is unknown. Give "hive", or None.')
         self._partitioning = partitioning
+        self._hive_partitions: HivePartitions | None = None
 
     def index(self, cache_dir: Path) -> Index:
         # With a cached index, nothing else would miss pyarrow before a worker does.

@@ -66,8 +66,6 @@ class Csv(LineSource):
 
     suffixes = (".csv", ".tsv")
     _index_key = IndexKey("lightning_shards.sources.csv", ("delimiter", "skip_lines", "quoting"))
-    # One private attribute, because a subclass may well have a `columns` or `names` of its own.
-    _table_options = TableOptions()
 
     def __init__(
         self,

@@ -68,8 +68,6 @@ class JsonLines(LineSource):
 
     suffixes = (".jsonl", ".ndjson", ".json")
     _index_key = IndexKey("lightning_shards.sources.json_lines", ("encoding", "field"))
-    # Named so, since a subclass of a user's may have `field` or `_field`. Those stay its own, and in its index's name.
-    _json_field: str | None = None
     _outlined: tuple[str, ...] = ()
 
     def __init__(self, paths: Paths, *, encoding: str = "utf-8", field: str | None = None, **options: Any) -> None:
@@ -88,11 +86,7 @@ class JsonLines(LineSource):
         return self._checked(file, offset, head, self._find_blocks(file, offset, head))
 
     def read_blocks(self, file: DataFile, blocks: Sequence[Block]) -> Iterator[Sequence[Any]]:
-        found = self._read_members(file, blocks) if "keyed" in file.notes else super().read_blocks(file, blocks)
-        for block, records in zip(blocks, found, strict=True):
-            # `scan` has seen to this, unless the index is from the first release.
-            self._refuse_growth(file, block, records)
-            yield records
+        return self._read_members(file, blocks) if "keyed" in file.notes else super().read_blocks(file, blocks)
 
     def locate_in(self, file: DataFile, block: Block, row: int) -> str:
         if _is_lines(file):
@@ -174,8 +168,8 @@ class JsonLines(LineSource):
                     records, last = records + block.records, block
                     large += [block] * (block.size * MOST_GROWTH > self._most_parsed())
                 yield block
-            for _ in self.read_blocks(file, large) if large else ():
-                pass
+            if large:
+                self._refuse_growth(file, large)
         except _TooLargeError as error:
             may_wrap = self._json_field is None and records < 2 and "array" not in file.notes
             outline = self._outline(file, offset, _SEARCHED) if may_wrap else NO_OUTLINE
@@ -196,17 +190,21 @@ class JsonLines(LineSource):
     def _most_parsed(self) -> int:
         return max(3 * self.max_record_bytes, _PARSED_BYTES_ALLOWED)
 
-    def _refuse_growth(self, file: DataFile, block: Block, records: Sequence[Any]) -> None:
-        limit = self._most_parsed()
-        for row, record in enumerate(records if block.size * MOST_GROWTH > limit else ()):
-            if isinstance(record, bytes) and parses_to_more_than(record, limit):
-                # A line that is all of its block is not read once more to be located.
-                alone = _is_lines(file) and len(record) == block.size
-                raise _TooLargeError(
-                    f"{file.name}, {f'line {block.line}' if alone else self.locate_in(file, block, row)}: a record of "
-                    f"{format_bytes(len(record))} holds so many values that it would take over {format_bytes(limit)} "
-                    f"once parsed. If that is right, raise the limit: {type(self).__name__}(..., max_record_bytes=...)."
-                )
+    def _refuse_growth(self, file: DataFile, blocks: Sequence[Block]) -> None:
+        # A subclass's `read_blocks` may give something other than the records' text.
+        for block, records in zip(blocks, JsonLines.read_blocks(self, file, blocks), strict=True):
+            for row, record in enumerate(records):
+                if isinstance(record, bytes) and parses_to_more_than(record, self._most_parsed()):
+                    raise self._too_many_values(file, block, row, len(record))
+
+    def _too_many_values(self, file: DataFile, block: Block, row: int, size: int) -> DataError:
+        # A line that is all of its block is not read once more to be located.
+        place = f"line {block.line}" if _is_lines(file) and size == block.size else self.locate_in(file, block, row)
+        return _TooLargeError(
+            f"{file.name}, {place}: a record of {format_bytes(size)} holds so many values that it would take over "
+            f"{format_bytes(self._most_parsed())} once parsed. If that is right, raise the limit: "
+            f"{type(self).__name__}(..., max_record_bytes=...)."
+        )
 
     def _blocks_of(self, file: DataFile, found: Iterable[Spans]) -> Iterator[Block]:
         for starts, lines, reached, _ in found:

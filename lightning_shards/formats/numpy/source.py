@@ -69,8 +69,6 @@ class Arrays(FileSource):
 
     suffixes = (".npy", ".npz")
     _index_key = IndexKey("lightning_shards.sources.arrays", ("records",))
-    # Private, since users' subclasses may have an attribute `columns` of their own.
-    _array_names: list[str] | None = None
 
     def __init__(
         self,

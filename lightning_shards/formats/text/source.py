@@ -36,8 +36,6 @@ class TextLines(LineSource):
     """
 
     suffixes = (".txt", ".text")
-    # Named so, since a subclass of a user's may have `records` or `_records`.
-    _text_records = "lines"
 
     def __init__(
         self,
