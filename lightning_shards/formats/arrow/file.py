@@ -15,13 +15,13 @@ from ...storage.sizes import format_bytes
 from ...storage.stored import StoredFile
 from .buffers import BatchBuffers
 from .cache import RecentValues
-from .faults import explained
 from .layout import Layout, Numbering, is_plain, unsupported_type
 from .messages import SCHEMA, BatchHeader, FlatTable, batch_header, footer_offsets, read_envelope
 from .ranges import FileRanges
 from .selection import ColumnSelection
 from .sizes import OversizeError
 from .slices import Budget, DictionaryValues, Slicer
+from .table_source import explained
 
 _MAGIC = b"ARROW1"
 _HEADER, _TAIL = 4 << 10, 64 << 10

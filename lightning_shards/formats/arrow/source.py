@@ -15,7 +15,7 @@ from ...storage.sizes import format_bytes
 from ...storage.stored import StoredFile
 from ...storage.unpacked import Content
 from .saved_dataset import without_leftovers
-from .table_source import TableSource
+from .table_source import TableSource, explained
 
 if TYPE_CHECKING:
     from .buffers import BatchBuffers
@@ -100,7 +100,6 @@ class Arrow(TableSource):
 
     def _batches(self, file: DataFile, blocks: Sequence[Block]) -> Iterator[list[Any]]:
         selection = self._selection(file)
-        from .faults import explained
         from .file import ArrowFile
         from .sizes import OversizeError
 

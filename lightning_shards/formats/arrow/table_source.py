@@ -1,9 +1,11 @@
-"""What `Parquet` and `Arrow` share: their options, and their need of pyarrow."""
+"""What `Parquet` and `Arrow` share: their options, their errors, their unpacked copies and their need of pyarrow."""
 
 import hashlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from importlib import import_module
+from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
@@ -12,6 +14,7 @@ from ...errors import DataError, OptionError, ShardsError
 from ...sources.contract.files import FileSource, Paths
 from ...sources.contract.indexing import Block
 from ...sources.contract.source import Index
+from ...sources.contract.unpacking import Written
 from ...storage.datafile import DataFile
 from ...storage.stored import StoredFile
 from ...storage.unpacked import Content, UnpackedFile
@@ -19,6 +22,11 @@ from .selection import ColumnSelection
 
 if TYPE_CHECKING:
     from .hive import HivePartitions
+
+# A batch of a block's size is read by pyarrow in one call, and a part of one by Python, a column at a time.
+_BATCH_BYTES = 30 << 10
+# A batch's header takes about a tenth of this.
+_BYTES_PER_COLUMN = 512
 
 
 class TableSource(FileSource):
@@ -81,10 +89,8 @@ class TableSource(FileSource):
 
     def _copy_of(self, file: DataFile, blocks: list[Block]) -> Content | None:
         """It has the columns that were asked for, with those from folder names."""
-        from .unpacking import as_stream
-
         blocks = [block for block in blocks if block.records]
-        return as_stream(self._batches(file, blocks)) if blocks else None
+        return _as_stream(self._batches(file, blocks)) if blocks else None
 
     def _unpacked_by(self, file: StoredFile) -> str:
         return repr([self.columns, self._hive_partitions and self._hive_partitions.values(file.name)])
@@ -112,3 +118,38 @@ class TableSource(FileSource):
 
 def is_copy(file: DataFile) -> bool:
     return isinstance(file.stored, UnpackedFile)
+
+
+@contextmanager
+def explained(stored: StoredFile, place: str) -> Iterator[None]:
+    """Turns pyarrow's errors into ones that name the file."""
+    import pyarrow as pa
+
+    try:
+        yield
+    except MemoryError as error:
+        raise DataError(
+            f"{stored.name}: {place} needs more memory than this process can get. It may hold a huge record, or "
+            "values that repeat a long string. Leave such a column out with columns=[...], or allow more memory."
+        ) from error
+    except (pa.ArrowException, OSError, ValueError) as error:
+        raise DataError(
+            f"{stored.name}: {place} cannot be read ({str(error).strip()}). If the file is corrupt, copy or download "
+            "it again."
+        ) from error
+
+
+def _as_stream(blocks: Iterable[list[Any]]) -> Content:
+    """An Arrow stream with no compression, of the batches that make up each block. There must be some."""
+    import pyarrow as pa
+
+    batches, written = chain.from_iterable(blocks), Written()
+    first = next(batches)
+    with pa.ipc.new_stream(written, first.schema) as writer:
+        for batch in chain([first], batches):
+            size = max(_BATCH_BYTES, _BYTES_PER_COLUMN * batch.num_columns)
+            rows = max(batch.num_rows * size // max(batch.nbytes, 1), 1)
+            for start in range(0, batch.num_rows, rows):
+                writer.write_batch(batch.slice(start, rows))
+            yield written.take()
+    yield written.take()

@@ -1,18 +1,19 @@
 """Blocks as columns with types. Whichever way a block is split into cells, pyarrow parses every number."""
 
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, NoReturn, Self
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from ...errors import BadValuesError
+from ...plan.hashing import Ints
 from ...sources.contract.indexing import Block
-from ...sources.contract.rows import Rows
+from ...sources.contract.rows import Rows, concat
 from ...storage.sizes import gathered
 from ..arrow.rows import ArrowTable
-from .bad_rows import with_causes
 from .bulk import read_columns
 from .schema import Schema, cells_of
 
@@ -39,7 +40,7 @@ def typed_blocks(
         at = 0
         for block, _ in group:
             table = ArrowTable(batch.slice(at, block.records) if len(group) > 1 else batch)
-            yield table if causes is None else with_causes(table, causes[at : at + block.records])
+            yield table if causes is None else _with_causes(table, causes[at : at + block.records])
             at += block.records
 
 
@@ -105,3 +106,37 @@ def _not_a_number(name: str, kind: str, cell: Any) -> str:
         f"the cell {start!r} in column {name!r} is not a number of type {kind}. Correct it, or give the column another "
         "type in Csv(..., types={...}), or none to keep it as text"
     )
+
+
+def _with_causes(table: Rows, causes: NDArray[np.object_]) -> Rows:
+    """`causes` has None for each good row, and says what is wrong with any other."""
+    return _TableWithBadRows(table, causes) if np.count_nonzero(causes) else table
+
+
+class _TableWithBadRows(Rows):
+    """Rows that did not parse fail only when a stage converts them, in the reader that owns them.
+
+    The table has a stand-in for each, so that a window's blocks still join into one table.
+    """
+
+    def __init__(self, table: Rows, causes: NDArray[np.object_]) -> None:
+        self.table, self.causes = table, causes
+
+    def __len__(self) -> int:
+        return len(self.causes)
+
+    def take(self, rows: Ints) -> Rows:
+        return _with_causes(self.table.take(rows), self.causes[rows])
+
+    @classmethod
+    def join(cls, parts: list[Self]) -> Rows:
+        return cls(concat([part.table for part in parts]), np.concatenate([part.causes for part in parts]))
+
+    def records(self) -> list[Any]:
+        self._fail()
+
+    def has_fields(self) -> bool:
+        self._fail()
+
+    def _fail(self) -> NoReturn:
+        raise BadValuesError({row: ValueError(self.causes[row]) for row in np.flatnonzero(self.causes).tolist()})

@@ -11,6 +11,14 @@ from ...plan.hashing import Ints
 _IS_MARK = bytes(byte in b'"[]{},\r\n' for byte in range(256))
 _DEPTH_STEP = np.array([(byte in b"[{") - (byte in b"]}") for byte in range(256)], np.int8)
 
+# What Python takes for a dict, a list, a further item and half a string, in bytes.
+_PARSED_BYTES = np.zeros(256, np.int64)
+_PARSED_BYTES[list(b'{[,"')] = 64, 56, 16, 20
+_MEASURED_AT_ONCE = 1 << 18
+
+MOST_GROWTH = int(_PARSED_BYTES.max()) + 1
+"""No byte of text counts for more."""
+
 
 class Marks(NamedTuple):
     """The quotes, brackets, commas and line breaks of a chunk."""
@@ -59,3 +67,16 @@ def split_documents(data: bytes) -> list[bytes]:
     _, places, marks, in_string, depths = Lexer().feed(data)
     ends = places[is_closer(marks) & ~in_string & (depths == 0)] + 1
     return [data[start:end] for start, end in pairwise([0, *ends.tolist()])]
+
+
+def parses_to_more_than(text: bytes, limit: int) -> bool:
+    """Whether the text's value would take more than about so many bytes of memory."""
+    if len(text) * MOST_GROWTH <= limit:
+        return False
+    lexer, size = Lexer(), len(text)
+    for at in range(0, len(text), _MEASURED_AT_ONCE):
+        _, _, marks, in_string, _ = lexer.feed(text[at : at + _MEASURED_AT_ONCE])
+        size += int(_PARSED_BYTES[marks[~in_string | (marks == ord('"'))]].sum())
+        if size > limit:
+            return True
+    return False

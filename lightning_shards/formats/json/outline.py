@@ -1,5 +1,7 @@
-"""What a file's only record looks like inside, to tell whether it more likely holds the records than is one."""
+"""Tells the shape of JSON text: whether its objects span lines, and whether its only record holds the real ones."""
 
+import json
+import re
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -9,6 +11,38 @@ from .field import listed, written
 
 _DEEPEST, _MOST_KEYS, _MOST_INNER_KEYS = 4, 2000, 100
 _MOST_NAMES = 11
+# An empty object is on one line, indented or not, so it tells nothing.
+_SKIPPED = re.compile(rb"\s*(?:\{\}[ \t\r]*\n\s*)*")
+_VISIBLE = re.compile(rb"\S")
+_JOINED = re.compile(rb"\}\s*\{")
+
+
+def is_spread(head: bytes, newline: bytes, named_lines: bool) -> bool:
+    """Whether a file that starts so holds objects that line ends do not separate, and not lines, even broken ones."""
+    skipped = _SKIPPED.match(head)
+    start = skipped.end() if skipped else 0
+    end = start + len(head[start:].partition(newline)[0])
+    first, found = head[start:end].rstrip(), _VISIBLE.search(head, end)
+    if not found:
+        return bool(_JOINED.search(first) and _JOINED.match(first, _end_of_value(first) - 1))
+    if not first.startswith((b"{", b"[")):
+        return False
+    following = found[0]
+    if first + following in (b'{"', b"[{"):
+        return True
+    if named_lines or (first.endswith((b"}", b"]")) and following == first[:1]):
+        return False
+    if first.endswith((b"{", b"[")) or (first.endswith(b",") and following != b"{"):
+        return True
+    return len(first) < _end_of_value(head[start:])
+
+
+def _end_of_value(data: bytes) -> int:
+    """0 unless the data starts with a whole valid value."""
+    try:
+        return json.JSONDecoder().raw_decode(data.decode("latin-1"))[1]
+    except (ValueError, RecursionError):
+        return 0
 
 
 class Outline(NamedTuple):

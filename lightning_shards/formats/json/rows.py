@@ -1,5 +1,7 @@
-"""JSON lines as `Rows`, parsed in one call. Where that call is in any doubt, they are parsed line by line."""
+"""Parses JSON records: many in one call, as `Rows`, and one by one where that call is in any doubt."""
 
+import json
+import re
 import secrets
 from collections.abc import Callable
 from functools import lru_cache
@@ -21,6 +23,8 @@ _FAILURES = ValueError, TypeError, AttributeError, OverflowError, RecursionError
 # is exactly one value, since no line can know it, and the line break keeps it out of strings.
 _MARK = secrets.randbits(48)
 _BETWEEN = b"\n,%d," % _MARK
+# Files joined with `cat` bring their byte order marks along, after the last one's line end.
+_BYTE_ORDER_MARK = re.compile("\\A[\r\n]*\ufeff")
 
 decode_one = msgspec.json.Decoder().decode
 
@@ -99,3 +103,27 @@ def _decoder(keys: tuple[str, ...], kinds: tuple[type, ...]) -> Decode | None:
     except ValueError:
         return None  # A key with a quote or a control character in it.
     return msgspec.json.Decoder(list[shape | int]).decode
+
+
+def parse_or_explain(text: str) -> Any:
+    """For a record that msgspec has refused. Python's json takes more (NaN, lone surrogates), and explains more."""
+    try:
+        return json.loads(_BYTE_ORDER_MARK.sub("", text, count=1))
+    except json.JSONDecodeError as error:
+        raise ValueError(_not_json(error)) from None
+    except RecursionError:
+        raise ValueError("the JSON value is nested too deeply") from None
+
+
+def _not_json(error: json.JSONDecodeError) -> str:
+    text = error.doc.strip()
+    if not text:
+        return "not valid JSON: there is a comma too many. Remove it"
+    if text in ("[", "{"):
+        return (
+            f"not valid JSON: {text!r} starts a value that goes on over several lines. Write each record on one "
+            "line (`jq -c`), or if the file is one array, name it .json"
+        )
+    place = max(error.pos - (len(error.doc) - len(error.doc.lstrip())), 0)
+    near = text[max(place - 40, 0) : place + 40]
+    return f"not valid JSON: {error.msg.removesuffix(' at')} at character {place + 1} of the record, in {near!r}"

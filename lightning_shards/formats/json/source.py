@@ -21,14 +21,11 @@ from ...storage.sizes import format_bytes
 from ..text.blanks import WHITESPACE
 from ..text.lines import LineSource, newline_of
 from .cursor import Cursor, Spans
-from .documents import is_spread
 from .field import DOCUMENT, Field, parse_field, read_field, written
-from .lexer import split_documents, split_elements
+from .lexer import MOST_GROWTH, parses_to_more_than, split_documents, split_elements
 from .members import MemberKeys, as_record
-from .outline import NO_OUTLINE, Outline, outline_of
-from .parsed_size import MOST_GROWTH, parses_to_more_than
-from .rows import JsonRows, decode_one
-from .values import parse_or_explain
+from .outline import NO_OUTLINE, Outline, is_spread, outline_of
+from .rows import JsonRows, decode_one, parse_or_explain
 
 _HEAD = 1 << 16
 _LARGE_RECORD = 1 << 16

@@ -13,10 +13,10 @@ import pyarrow.parquet as pq
 from ...errors import DataError
 from ...storage.stored import StoredFile
 from ..arrow.cache import RecentValues
-from ..arrow.faults import explained
 from ..arrow.ranges import fetch, merged
 from ..arrow.selection import ColumnSelection
 from ..arrow.sizes import string_bytes
+from ..arrow.table_source import explained
 from .repeats import RepeatCheck, may_exceed, rows_in_a_step
 
 _MAGIC = b"PAR1"
