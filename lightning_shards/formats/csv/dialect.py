@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ...plan.hashing import Ints
-from ..text.lines import WHITESPACE
+from ..text.blanks import WHITESPACE
 
 ALIGNED = "whitespace"
 """As a delimiter: any run of spaces and tabs."""

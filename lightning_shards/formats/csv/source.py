@@ -7,8 +7,6 @@ from itertools import repeat
 from pathlib import Path
 from typing import Any
 
-from isal import isal_zlib
-
 from ...errors import DataError, OptionError, ShardsError
 from ...sources.contract.column_order import note_columns
 from ...sources.contract.doubt import Doubt
@@ -19,8 +17,7 @@ from ...sources.contract.rows import Rows
 from ...sources.contract.source import Index, decoder
 from ...storage.datafile import DataFile
 from ...storage.remote.file import RemoteFile
-from ..text import lines
-from ..text.lines import LineSource, newline_of
+from ..text.lines import ChunkBlocks, LineSource, newline_of
 from .doubts import header_doubts, note_quotes, quoting_doubts
 from .header import CsvHeader, HeaderFinder, newline_in
 from .options import TableOptions, checked_options, checked_types
@@ -124,7 +121,7 @@ class Csv(LineSource):
         # The notes are part of the fingerprint, and these options change what the same bytes mean.
         file.notes.update(header._asdict(), quoting=self.quoting)
         file.notes.update(options.stated())
-        return self._scan_rows(file, offset + header.end, head.count(newline_of(file), 0, header.end) + 1)
+        return self._scan_lines(file, offset + header.end, head.count(newline_of(file), 0, header.end) + 1)
 
     def read_blocks(self, file: DataFile, blocks: Sequence[Block]) -> Iterator[Sequence[Any]]:
         splitter = self._splitter(file)
@@ -193,40 +190,27 @@ class Csv(LineSource):
             file.notes["cr"] = True
         return header, head
 
-    def _scan_rows(self, file: DataFile, offset: int, line: int) -> Iterator[Block]:
-        """Reads in the steps of `_scan_lines`, which decide the blocks. But here one row may have millions of lines."""
-        splitter, step = self._splitter(file), lines._CHUNK  # noqa: SLF001 - the base class's
-        notes_quotes = may_lack_quoting(splitter.schema.dialect, self.quoting)
-        checksum, data, final = 0, b"", False
-        with self._open_text(file, offset) as stream:
-            while not final:
-                # Doubling keeps a long row from being searched over and over.
-                fresh = stream.read(max(step, min(len(data), splitter.limit + 1 - len(data))))
-                checksum, data, final = isal_zlib.crc32(fresh, checksum), data + fresh, not fresh
-                del fresh
-                used = 0
-                if len(data) > LARGE:
-                    for starts, first in splitter.rows_by_block(data, line, final, self._block_bytes(file)):
-                        count, begin, used = self._are_records(file, data, starts).sum(), used, int(starts[-1])
-                        yield Block(int(count), offset + begin, used - begin, first, "recode" in file.notes)
-                    next_line = line + data.count(newline_of(file), 0, used)
-                elif data:
-                    starts, numbers = splitter.rows(data, line, final)
-                    yield from self._cut(file, offset, starts, numbers, self._are_records(file, data, starts))
-                    used, next_line = int(starts[-1]), int(numbers[-1])
-                else:
-                    break
-                if notes_quotes:
-                    note_quotes(file, data, used, line)
-                offset, line, data = offset + used, next_line, data[used:]
-        file.notes["checksum"] = checksum
+    def _cut_chunk(self, file: DataFile, offset: int, data: bytes, line: int, final: bool) -> ChunkBlocks:
+        """Here one row may have millions of lines."""
+        splitter, used = self._splitter(file), 0
+        if len(data) > LARGE:
+            for starts, first in splitter.rows_by_block(data, line, final, self._block_bytes(file)):
+                count, begin, used = self._are_records(file, data, starts).sum(), used, int(starts[-1])
+                yield Block(int(count), offset + begin, used - begin, first, "recode" in file.notes)
+            next_line = line + data.count(newline_of(file), 0, used)
+        else:
+            starts, numbers = splitter.rows(data, line, final)
+            yield from self._cut(file, offset, starts, numbers, self._are_records(file, data, starts))
+            used, next_line = int(starts[-1]), int(numbers[-1])
+        if may_lack_quoting(splitter.schema.dialect, self.quoting):
+            note_quotes(file, data, used, line)
+        return used, next_line
 
     def _schema(self, file: DataFile) -> Schema:
         return schema_of(file, self.quoting, self._table_options)
 
     def _splitter(self, file: DataFile) -> RowSplitter:
-        # A row of just the limit still has room for CRLF.
-        return RowSplitter(file.name, self._schema(file), self.max_record_bytes + 2, partial(self._too_large, file))
+        return RowSplitter(file.name, self._schema(file), self._longest_line, partial(self._too_large, file))
 
     def _blank_bytes(self, file: DataFile) -> bytes:
         return self._schema(file).dialect.blank

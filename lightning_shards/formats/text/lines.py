@@ -1,7 +1,7 @@
 """Formats whose records end where lines do. Only LF ends a line, or CR in a file that has no LF at all."""
 
 import io
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,6 @@ from ...plan.hashing import Ints
 from ...sources.contract.index_key import IndexKey
 from ...sources.contract.indexing import Block
 from ...storage.datafile import DataFile, skip
-from .blanks import WHITESPACE as WHITESPACE
 from .blanks import are_filled, count_filled_lines, count_lines, is_mostly_blank, split_at_gaps, without_long_gaps
 from .encoding import TextSource, not_decodable
 
@@ -19,6 +18,9 @@ _CHUNK = 1 << 20
 _PIECE = 120 << 10
 # In a compressed file, a block may span any amount of blank lines between its records.
 _MAY_BE_SPARSE = 4 << 20
+
+ChunkBlocks = Generator[Block, None, tuple[int, int]]
+"""Yields the blocks of the whole records in some bytes. It returns how many bytes these took, and the next line."""
 
 
 class LineSource(TextSource):
@@ -82,10 +84,6 @@ class LineSource(TextSource):
         runs = split_at_gaps(data, newline)
         return [piece for run in runs for piece in ([run] if run.isspace() else split_lines(run, newline))]
 
-    def _first_lines(self, file: DataFile, data: bytes, starts: Ints, line: int, final: bool) -> Ints:
-        """Which of the lines at `starts` begin a record, for `scan`. The last one given is left for later."""
-        return np.arange(len(starts))
-
     def _raw(self, file: DataFile, records: list[bytes]) -> Sequence[Any]:
         """What `decode` gets for these records."""
         encoding = file.notes["encoding"]
@@ -99,32 +97,37 @@ class LineSource(TextSource):
         except UnicodeDecodeError as error:
             raise ValueError(not_decodable(error, type(self).__name__)) from None
 
+    @property
+    def _longest_line(self) -> int:
+        """A record of just the limit still has room for CRLF."""
+        return self.max_record_bytes + 2
+
     def _scan_lines(self, file: DataFile, offset: int, line: int = 1) -> Iterator[Block]:
-        # A record of just the limit still has room for CRLF.
-        limit = self.max_record_bytes + 2
         checksum, data, final = 0, b"", False
         with self._open_text(file, offset) as stream:
             while not final:
                 # Doubling keeps a long record from being searched over and over.
-                fresh = stream.read(max(_CHUNK, min(len(data), limit + 1 - len(data))))
+                fresh = stream.read(max(_CHUNK, min(len(data), self._longest_line + 1 - len(data))))
                 checksum, data, final = isal_zlib.crc32(fresh, checksum), data + fresh, not fresh
                 del fresh
-                if not data:
-                    break
-                if len(data) <= limit and self._skips_gaps(file) and is_mostly_blank(data):
-                    used = len(data) if final else data.rfind(newline_of(file)) + 1
-                    yield from self._cut_sparse(file, offset, data[:used], line)
-                    offset, line, data = offset + used, line + count_lines(data, newline_of(file)), data[used:]
-                    continue
-                starts = line_starts(data, newline_of(file), final)
-                rows = self._first_lines(file, data, starts, line, final)
-                starts, numbers = starts[rows], rows + line
-                if len(data) > limit and len(too_long := np.flatnonzero(np.diff(starts, append=len(data)) > limit)):
-                    raise self._too_large(file, f"line {numbers[too_long[0]]}")
-                yield from self._cut(file, offset, starts, numbers, self._are_records(file, data, starts))
-                used = int(starts[-1])
-                offset, line, data = offset + used, int(numbers[-1]), data[used:]
+                if data:
+                    used, line = yield from self._cut_chunk(file, offset, data, line, final)
+                    offset, data = offset + used, data[used:]
         file.notes["checksum"] = checksum
+
+    def _cut_chunk(self, file: DataFile, offset: int, data: bytes, line: int, final: bool) -> ChunkBlocks:
+        """`data` starts with a record, at `offset` and on `line`. `final` says that the file ends with it."""
+        limit, newline = self._longest_line, newline_of(file)
+        if len(data) <= limit and self._skips_gaps(file) and is_mostly_blank(data):
+            used = len(data) if final else data.rfind(newline) + 1
+            yield from self._cut_sparse(file, offset, data[:used], line)
+            return used, line + count_lines(data, newline)
+        starts = line_starts(data, newline, final)
+        numbers = np.arange(line, line + len(starts))
+        if len(data) > limit and len(too_long := np.flatnonzero(np.diff(starts, append=len(data)) > limit)):
+            raise self._too_large(file, f"line {numbers[too_long[0]]}")
+        yield from self._cut(file, offset, starts, numbers, self._are_records(file, data, starts))
+        return int(starts[-1]), int(numbers[-1])
 
     def _cut_sparse(self, file: DataFile, offset: int, data: bytes, line: int) -> Iterator[Block]:
         """The blocks that `_cut` makes of these lines, with no work for each line."""
