@@ -71,8 +71,8 @@ def test_an_error_comes_at_its_own_step(marks):
 def test_a_resume_on_other_ranks_repeats_nothing_that_a_link_had_started(kind, marks, tmp_path):
     records = write_records(tmp_path / "a.jsonl", 90)
     data, path = kind(records, write_records(tmp_path / "b.jsonl", 8), batch_size=4), tmp_path / "a.ckpt"
-    before = on_ranks(2, lambda: run(data, callbacks=[SaveAndStop(path, 3)])["steps"])
-    after = on_ranks(3, lambda: run(data, path)["steps"])
+    before = on_ranks(2, lambda: run(data, stop=SaveAndStop(path, "step", 0, 2), max_epochs=1)["steps"])
+    after = on_ranks(3, lambda: run(data, path, max_epochs=1)["steps"])
     assert ids_of(before + after) == [i for i in range(90) if i % 5 or kind is not Filters]
     assert all(step["noise"] == [i / 2 for i in step["ids"]] for steps in before + after for step in steps)
 

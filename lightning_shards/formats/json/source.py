@@ -3,7 +3,6 @@
 import io
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
 from itertools import accumulate, islice
 from typing import Any
 
@@ -19,15 +18,12 @@ from ...storage.names import format_suffix
 from ...storage.sizes import format_bytes
 from ..text.blanks import WHITESPACE
 from ..text.lines import LineSource, newline_of
-from .array import Elements, NotOneArray, find_elements, split_elements
 from .cursor import Cursor, Spans
-from .documents import is_spread, split_documents
 from .field import DOCUMENT, Field, parse_field, read_field, written
+from .lexer import MOST_GROWTH, parses_to_more_than, split_documents, split_elements
 from .members import MemberKeys, as_record
-from .outline import NO_OUTLINE, Outline, outline_of
-from .parsed_size import MOST_GROWTH, parses_to_more_than
-from .rows import JsonRows, decode_one
-from .values import parse_or_explain
+from .outline import NO_OUTLINE, Outline, is_spread, outline_of
+from .rows import JsonRows, decode_one, parse_or_explain
 
 _HEAD = 1 << 16
 _LARGE_RECORD = 1 << 16
@@ -36,8 +32,6 @@ _SEARCHED = 16 << 20
 # A low max_record_bytes is meant for the text, so a record may always grow to this when it is parsed.
 _PARSED_BYTES_ALLOWED = 16 << 20
 _MOST_REPEATED_KEYS = 100_000
-# Indexes of the first release have no findings. So many of their files are opened at each start to make up for that.
-_MOST_OPENED = 16
 
 
 class _TooLargeError(DataError):
@@ -68,18 +62,12 @@ class JsonLines(LineSource):
     suffixes = (".jsonl", ".ndjson", ".json")
     scan_version = 1
     _short_name = "jsonl"
-    # Named so, since a subclass of a user's may have `field` or `_field`. Those stay its own, and in its index's name.
-    _json_field: str | None = None
-    _outlined: tuple[str, ...] = ()
 
     def __init__(self, paths: Paths, *, encoding: str = "utf-8", field: str | None = None, **options: Any) -> None:
         super().__init__(paths, encoding=encoding, **options)
         if field not in (None, DOCUMENT):
             parse_field(field)
-        self._json_field = field
-
-    def scan_options(self) -> dict[str, Any]:
-        return super().scan_options() | ({} if self._json_field is None else {"_json_field": self._json_field})
+        self.field = field
 
     def scan(self, file: DataFile) -> Iterator[Block]:
         offset = self._sniff(file)
@@ -88,11 +76,7 @@ class JsonLines(LineSource):
         return self._checked(file, offset, head, self._find_blocks(file, offset, head))
 
     def read_blocks(self, file: DataFile, blocks: Sequence[Block]) -> Iterator[Sequence[Any]]:
-        found = self._read_members(file, blocks) if "keyed" in file.notes else super().read_blocks(file, blocks)
-        for block, records in zip(blocks, found, strict=True):
-            # `scan` has seen to this, unless the index is from the first release.
-            self._refuse_growth(file, block, records)
-            yield records
+        return self._read_members(file, blocks) if "keyed" in file.notes else super().read_blocks(file, blocks)
 
     def locate_in(self, file: DataFile, block: Block, row: int) -> str:
         if _is_lines(file):
@@ -113,18 +97,14 @@ class JsonLines(LineSource):
         return parse_or_explain(text)
 
     def _chosen_part(self) -> object:
-        return self._json_field
+        return self.field
 
     def _doubts(self, file: DataFile, blocks: Sequence[Block]) -> Iterator[Doubt]:
-        if self._json_field is not None or [block.records for block in blocks] != [1] or "array" in file.notes:
+        if self.field is not None or [block.records for block in blocks] != [1] or "array" in file.notes:
             return
-        if "outline" in file.findings:
-            outline = Outline(*file.findings["outline"])
-        elif "encoding" in file.notes and (file.name in self._outlined or len(self._outlined) < _MOST_OPENED):
-            self._outlined = tuple({*self._outlined, file.name})
-            outline = self._outline(file, blocks[0].offset, blocks[0].size)
-        else:
+        if "outline" not in file.findings:
             return
+        outline = Outline(*file.findings["outline"])
         # A last shard of one line, such as {"tokens": [1, 2]}, is no cause for doubt.
         if outline.shape and not (outline.shape == "lists" and _is_named_lines(file)):
             text = f'{file.name} is read as one record, which is {outline.advice()} If it is one record, use field=".".'
@@ -148,17 +128,17 @@ class JsonLines(LineSource):
         start, named_lines = head.lstrip()[:1], _is_named_lines(file)
         if b"\r" in head and b"\n" not in head:
             file.notes["cr"] = True
-        if self._json_field not in (None, DOCUMENT):
-            yield from self._scan_field(file, offset, parse_field(self._json_field))
+        if self.field not in (None, DOCUMENT):
+            yield from self._scan_field(file, offset, parse_field(self.field))
             return
-        may_be_spread = start == b"{" or (start == b"[" and self._json_field == DOCUMENT)
+        may_be_spread = start == b"{" or (start == b"[" and self.field == DOCUMENT)
         if may_be_spread and is_spread(head, newline_of(file), named_lines):
             yield from self._scan_documents(file, offset)
             return
-        if start in b"[" and not named_lines and self._json_field is None:
-            with suppress(NotOneArray):
-                yield from self._scan_array(file, offset)
-                return
+        may_be_array = start in b"[" and not named_lines and self.field is None
+        if may_be_array and (blocks := self._scan_array(file, offset)) is not None:
+            yield from blocks
+            return
         # For lines, a LF that comes after the head counts too.
         file.notes.pop("cr", None)
         if b"\n" not in head and self._ends_lines_with_cr(file, offset):
@@ -174,13 +154,13 @@ class JsonLines(LineSource):
                     records, last = records + block.records, block
                     large += [block] * (block.size * MOST_GROWTH > self._most_parsed())
                 yield block
-            for _ in self.read_blocks(file, large) if large else ():
-                pass
+            if large:
+                self._refuse_growth(file, large)
         except _TooLargeError as error:
-            may_wrap = self._json_field is None and records < 2 and "array" not in file.notes
+            may_wrap = self.field is None and records < 2 and "array" not in file.notes
             outline = self._outline(file, offset, _SEARCHED) if may_wrap else NO_OUTLINE
             raise DataError(f"{error} The file is {outline.advice()}" if outline.shape else str(error)) from None
-        if records == 1 and last and self._json_field is None and "array" not in file.notes:
+        if records == 1 and last and self.field is None and "array" not in file.notes:
             outline = self._outline(file, last.offset, last.size, head[last.offset - offset :])
             if outline.has_objects and "documents" in file.notes:
                 raise DataError(f'{file.name} holds {outline.advice()} If the file is one record, use field=".".')
@@ -196,43 +176,56 @@ class JsonLines(LineSource):
     def _most_parsed(self) -> int:
         return max(3 * self.max_record_bytes, _PARSED_BYTES_ALLOWED)
 
-    def _refuse_growth(self, file: DataFile, block: Block, records: Sequence[Any]) -> None:
-        limit = self._most_parsed()
-        for row, record in enumerate(records if block.size * MOST_GROWTH > limit else ()):
-            if isinstance(record, bytes) and parses_to_more_than(record, limit):
-                # A line that is all of its block is not read once more to be located.
-                alone = _is_lines(file) and len(record) == block.size
-                raise _TooLargeError(
-                    f"{file.name}, {f'line {block.line}' if alone else self.locate_in(file, block, row)}: a record of "
-                    f"{format_bytes(len(record))} holds so many values that it would take over {format_bytes(limit)} "
-                    f"once parsed. If that is right, raise the limit: {type(self).__name__}(..., max_record_bytes=...)."
-                )
+    def _refuse_growth(self, file: DataFile, blocks: Sequence[Block]) -> None:
+        # A subclass's `read_blocks` may give something other than the records' text.
+        for block, records in zip(blocks, JsonLines.read_blocks(self, file, blocks), strict=True):
+            for row, record in enumerate(records):
+                if isinstance(record, bytes) and parses_to_more_than(record, self._most_parsed()):
+                    raise self._too_many_values(file, block, row, len(record))
 
-    def _blocks_of(self, file: DataFile, offset: int, found: Elements | Spans) -> Iterable[Block]:
-        too_long = np.flatnonzero(np.diff(found.starts, append=found.reached) > self.max_record_bytes + 1)
-        if len(too_long):
-            raise self._too_large(file, f"line {found.lines[too_long[0]]}")
-        return self._cut(file, offset, found.starts, found.lines, np.ones_like(found.starts[1:]))
+    def _too_many_values(self, file: DataFile, block: Block, row: int, size: int) -> DataError:
+        # A line that is all of its block is not read once more to be located.
+        place = f"line {block.line}" if _is_lines(file) and size == block.size else self.locate_in(file, block, row)
+        return _TooLargeError(
+            f"{file.name}, {place}: a record of {format_bytes(size)} holds so many values that it would take over "
+            f"{format_bytes(self._most_parsed())} once parsed. If that is right, raise the limit: "
+            f"{type(self).__name__}(..., max_record_bytes=...)."
+        )
 
-    def _scan_array(self, file: DataFile, offset: int) -> list[Block]:
-        """A list, since only what follows the array shows that it was not the first of many lines."""
-        blocks: list[Block] = []
-        file.notes["array"] = True
+    def _blocks_of(self, file: DataFile, found: Iterable[Spans]) -> Iterator[Block]:
+        for starts, lines, reached, _ in found:
+            too_long = np.flatnonzero(np.diff(starts, append=reached) > self.max_record_bytes + 1)
+            if len(too_long):
+                raise self._too_large(file, f"line {lines[too_long[0]]}")
+            yield from self._cut(file, 0, starts, lines, np.ones_like(starts[1:]))
+
+    def _scan_array(self, file: DataFile, offset: int) -> list[Block] | None:
+        """None if the text does not start with an array, or if that is only the first of several lines."""
         with self._open_text(file, offset) as stream:
-            try:
-                for found in find_elements(stream, file.name, newline_of(file)):
-                    blocks += self._blocks_of(file, offset, found)
-            except NotOneArray:
-                del file.notes["array"]
-                raise
-        file.notes["checksum"] = found.checksum
-        return blocks
+            cursor = Cursor(stream, file, offset)
+            if cursor.peek() != b"[":
+                return None
+            file.notes["array"], first_line = True, cursor.line
+            cursor.enter_array()
+            # Checkpoints hold this checksum. It runs from the first element to the end of the array's last chunk.
+            cursor.peek()
+            cursor.restart_checksum()
+            blocks = list(self._blocks_of(file, cursor.remaining_items(1, b"]")))
+            checksum, last_line = cursor.checksum, cursor.line
+            if not cursor.peek():
+                file.notes["checksum"] = checksum
+                return blocks
+        if first_line == last_line < cursor.line:
+            del file.notes["array"]
+            return None
+        raise cursor.fault(
+            "more follows the end of the JSON array. A file must hold one array, or one record to a line."
+        )
 
     def _scan_documents(self, file: DataFile, offset: int) -> Iterator[Block]:
         with self._open_text(file, offset) as stream:
             cursor = Cursor(stream, file, offset)
-            for spans in cursor.documents():
-                yield from self._blocks_of(file, 0, spans)
+            yield from self._blocks_of(file, cursor.documents())
         file.notes.update(documents=True, checksum=cursor.checksum)
 
     def _scan_field(self, file: DataFile, offset: int, field: Field) -> list[Block]:
@@ -242,10 +235,10 @@ class JsonLines(LineSource):
             keys = MemberKeys(file.notes["encoding"]) if cursor.peek() == b"{" else None
             blocks: list[Block] = []
             for spans in cursor.items(depth):
-                blocks += self._blocks_of(file, 0, spans)
+                blocks += self._blocks_of(file, [spans])
                 if keys:
                     keys.add(spans)
-            return [block for block in blocks if block.records], keys
+            return blocks, keys
 
         with self._open_text(file, offset) as stream:
             cursor = Cursor(stream, file, offset)

@@ -36,8 +36,6 @@ class TextLines(LineSource):
 
     suffixes = (".txt", ".text")
     _short_name = "text"
-    # Named so, since a subclass of a user's may have `records` or `_records`.
-    _text_records = "lines"
 
     def __init__(
         self,
@@ -50,20 +48,17 @@ class TextLines(LineSource):
         super().__init__(paths, encoding=encoding, **options)
         if records not in ("lines", "paragraphs"):
             raise OptionError(f'records={records!r} must be "lines" or "paragraphs".')
-        self._text_records = records
-
-    def scan_options(self) -> dict[str, Any]:
-        return super().scan_options() | ({} if self._text_records == "lines" else {"_text_records": self._text_records})
+        self.records = records
 
     @decoder(random=False)
     def decode(self, raw: Any) -> str:
         text = self._text(raw)
-        if self._text_records != "lines":
+        if self.records != "lines":
             return text.replace("\r\n", "\n").removesuffix("\n")
         return text[:-1].removesuffix("\r") if text.endswith("\n") else text
 
     def _scan_lines(self, file: DataFile, offset: int, line: int = 1) -> Iterator[Block]:
-        if self._text_records == "lines":
+        if self.records == "lines":
             return super()._scan_lines(file, offset, line)
         return self._scan_paragraphs(file, offset)
 
@@ -77,16 +72,16 @@ class TextLines(LineSource):
                     error = self._too_large(file, f"line {found.lines[too_long.argmax()]}")
                     raise DataError(f'{error} If no blank lines separate the records, leave out records="paragraphs".')
                 yield from self._cut(file, 0, found.starts, found.lines, found.counts)
-        file.notes.update(records=self._text_records, checksum=found.checksum)
+        file.notes.update(records=self.records, checksum=found.checksum)
 
     def _blank_bytes(self, file: DataFile) -> bytes:
-        return b"" if self._text_records == "lines" else WHITESPACE
+        return b"" if self.records == "lines" else WHITESPACE
 
     def _skips_gaps(self, file: DataFile) -> bool:
-        return self._text_records != "lines"
+        return self.records != "lines"
 
     def _split(self, file: DataFile, data: bytes) -> list[bytes]:
-        if self._text_records == "lines":
+        if self.records == "lines":
             return super()._split(file, data)
         newline = newline_of(file)
         return [piece.replace(newline, b"\n") for piece in split_at_gaps(data, newline)]
