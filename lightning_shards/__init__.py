@@ -52,7 +52,7 @@ _HOMES = {
     "Tokens": "formats.tokens.source",
     "Weighted": "sources.weighted",
     "decoder": "sources.contract.source",
-    "read_files": "storage.whole_files",
+    "read_files": "finding.whole_files",
 }
 __all__ = list(_HOMES)
 
@@ -65,6 +65,7 @@ if TYPE_CHECKING:
     from .dataset import ShardedDataset as ShardedDataset
     from .errors import BadRecord as BadRecord
     from .errors import ShardsError as ShardsError
+    from .finding.whole_files import read_files as read_files
     from .formats.arrow.source import Arrow as Arrow
     from .formats.csv.source import Csv as Csv
     from .formats.files.source import Files as Files
@@ -87,7 +88,6 @@ if TYPE_CHECKING:
     from .sources.shared import Shared as Shared
     from .sources.weighted import Weighted as Weighted
     from .storage.datafile import DataFile as DataFile
-    from .storage.whole_files import read_files as read_files
 else:
 
     def __getattr__(name: str) -> Any:

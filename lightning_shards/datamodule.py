@@ -11,6 +11,7 @@ from . import splits
 from .batching import packing, token_budget  # noqa: F401 - LightningCLI lists only the subclasses that are imported
 from .batching.policy import Batching
 from .default_hooks import DefaultHooks
+from .finding.listings import listing_once
 from .formats.files.source import Files
 from .loading.doubts import warn_on_rank_zero
 from .loading.hooks import Hooks, Split
@@ -24,7 +25,6 @@ from .sources.contract.files import FileSource
 from .sources.detect import Data
 from .sources.holdout import Side
 from .splits import EvaluationSets, ManySets, OneSet
-from .storage.listings import listing_once
 from .trainer.guard import Guard
 from .trainer.hyperparameters import SafeHyperparameters, store_safely
 from .trainer.inspection import Inspection

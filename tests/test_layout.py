@@ -26,6 +26,7 @@ LAYERS = [
     "formats",
     "sources.contract",
     "arguments",
+    "finding",
     "storage",
     "plan",
     "generators",

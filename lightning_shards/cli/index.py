@@ -4,9 +4,9 @@ import os
 import warnings
 from argparse import Namespace
 
+from ..finding.listings import listing_once
 from ..sources.indexed import IndexedSource
 from ..storage.index_cache import default_cache_dir
-from ..storage.listings import listing_once
 from ..storage.sizes import format_bytes
 from .data import cache_of, source_of
 from .output import Report, counted

@@ -11,12 +11,12 @@ from time import perf_counter
 import numpy as np
 
 from ..errors import printable
+from ..finding.whole_files import in_background
 from ..formats.files.listing import FileListing, RawFile
 from ..plan.hashing import Ints
 from ..sources.chunk import Chunk
 from ..sources.contract.rows import Records
 from ..sources.indexed import IndexedSource, Subset
-from ..storage.whole_files import in_background
 from .reader import Reader, WindowReader
 from .stats import decoding_status, status_writer
 

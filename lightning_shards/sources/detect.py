@@ -7,6 +7,10 @@ from operator import attrgetter
 from pathlib import Path
 
 from ..errors import DataError, OptionError
+from ..finding.advice import advice_on
+from ..finding.discovery import find_files, refuse_empty_shards
+from ..finding.disk import absolute, first_suffix_in
+from ..finding.selection import OnlyMediaError
 from ..formats.arrow.saved_dataset import is_saved_metadata, is_saved_shard
 from ..formats.arrow.source import Arrow
 from ..formats.csv.source import Csv
@@ -19,12 +23,8 @@ from ..formats.parquet.source import Parquet
 from ..formats.tar.source import Tar
 from ..formats.text.source import TextLines
 from ..formats.tokens.source import Tokens
-from ..storage.advice import advice_on
-from ..storage.discovery import find_files, refuse_empty_shards
-from ..storage.local_listing import absolute, first_suffix_in
 from ..storage.names import MEDIA_KINDS, format_suffix
 from ..storage.remote.urls import is_remote
-from ..storage.selection import OnlyMediaError
 from ..storage.stored import StoredFile
 from .contract.files import FileSource, Paths
 from .contract.source import Source

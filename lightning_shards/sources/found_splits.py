@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from functools import partial
 
 from ..errors import DataError
+from ..finding.selection import OnlyMediaError
+from ..finding.split_folders import find_splits
 from ..formats.files.source import Files
 from ..storage.names import EVERY_FILE
-from ..storage.selection import OnlyMediaError
-from ..storage.split_folders import find_splits
 from .contract.files import FileSource
 from .detect import Data
 

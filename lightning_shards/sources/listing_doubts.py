@@ -9,6 +9,8 @@ from pathlib import PurePosixPath
 from typing import Any
 from urllib.parse import unquote
 
+from ..finding.selection import folder_of
+from ..finding.split_names import LOOSE_WORDS, split_of
 from ..storage.names import (
     compressed_twins,
     format_suffix,
@@ -19,8 +21,6 @@ from ..storage.names import (
     without_compression,
 )
 from ..storage.remote.urls import is_web, split_query
-from ..storage.selection import folder_of
-from ..storage.split_names import LOOSE_WORDS, split_of
 from ..storage.stored import Origin, StoredFile
 from .contract.doubt import Doubt
 from .contract.files import FileSource

@@ -7,10 +7,10 @@ from copy import copy
 from pathlib import Path
 
 from ..errors import ShardsError
+from ..finding.disk import absolute
 from ..formats.files.listing import FileListing
 from ..formats.files.source import Files
 from ..formats.text.source import TextLines
-from ..storage.local_listing import absolute
 from ..storage.remote.urls import is_remote, public_name
 from .aligned import Aligned
 from .contract.files import FileSource, list_files

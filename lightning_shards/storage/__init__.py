@@ -1,4 +1,4 @@
-"""Finding files, opening and decompressing their bytes, and the index cache."""
+"""Stored files: opening and decompressing their bytes, and the index cache."""
 
 from .remote.urls import redact
 

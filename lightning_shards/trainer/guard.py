@@ -7,8 +7,8 @@ from weakref import WeakSet
 
 from lightning.pytorch import Trainer
 
+from ..finding.listings import Listings
 from ..loading.loader import Loader
-from ..storage.listings import Listings
 from . import loops
 from .device_loader import DeviceLoader
 from .failure import FailureHandler

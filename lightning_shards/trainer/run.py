@@ -12,6 +12,7 @@ from lightning.pytorch import Trainer
 from ..batching.packing import Packing
 from ..batching.rank_group import GlooGroup, RankGroup, SingleRank
 from ..errors import DataError, OptionError
+from ..finding.listings import current_listings, listing_once
 from ..loading.estimates import from_rank_zero
 from ..loading.hooks import Split
 from ..loading.loader import BatchInfo, Loader
@@ -22,7 +23,6 @@ from ..loading.stream import BatchStream
 from ..sources.detect import Data
 from ..sources.holdout import Side
 from ..sources.indexed import IndexedSource
-from ..storage.listings import current_listings, listing_once
 from .agreement import SharedEstimates
 from .checkpoint_warnings import warn_of_another_holdout, warn_of_other_classes
 from .growing import files_that_a_rank_lacks, warn_of_new_files

@@ -8,7 +8,7 @@ from importlib import metadata
 import pytest
 
 from lightning_shards.cli import doctor
-from lightning_shards.storage.discovery import find_files
+from lightning_shards.finding.discovery import find_files
 from lightning_shards.storage.index_cache import IndexCache
 from lightning_shards.storage.node_store import NodeStore
 from lightning_shards.storage.remote.cache import RemoteCache

@@ -11,8 +11,8 @@ import pytest
 import torch
 
 from lightning_shards import FromDataset, FromIterable, ShardedDataModule, ShardsError, Shared
+from lightning_shards.finding import disk
 from lightning_shards.loading.worker import Result
-from lightning_shards.storage import local_listing
 from tests.ranks import on_ranks
 
 
@@ -100,9 +100,9 @@ def test_shared_memory_that_fills_up_only_when_it_is_written_to(monkeypatch):
 
 
 def test_a_missing_drive_on_windows(monkeypatch):
-    monkeypatch.setattr(local_listing, "os", SimpleNamespace(path=ntpath))
+    monkeypatch.setattr(disk, "os", SimpleNamespace(path=ntpath))
     with pytest.raises(ShardsError, match=r"there is no drive or share Q:\\"):
-        local_listing._DiskSearch(r"Q:\data\*.jsonl")
+        disk._DiskSearch(r"Q:\data\*.jsonl")
 
 
 def test_shared_says_that_it_does_not_work_on_windows(monkeypatch, tmp_path):

@@ -4,8 +4,8 @@ import io
 import zipfile
 from urllib.parse import unquote
 
+from lightning_shards.finding.discovery import find_files
 from lightning_shards.sources.doubts import doubts_about
-from lightning_shards.storage.discovery import find_files
 from tests.reading import indexed_of
 
 

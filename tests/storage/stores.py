@@ -9,7 +9,7 @@ from typing import Any
 import fsspec
 import pytest
 
-from lightning_shards.storage.discovery import find_files
+from lightning_shards.finding.discovery import find_files
 from lightning_shards.storage.remote import client, waiting
 from tests.storage.cloud_servers import AzureServer, GcsServer, HubServer
 from tests.storage.http_server import HttpServer

@@ -5,12 +5,12 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from ...errors import DataError
+from ...finding.discovery import find_files
 from ...sources.contract.column_order import note_columns
 from ...sources.contract.index_key import IndexKey
 from ...sources.contract.indexing import Block
 from ...sources.contract.rows import Rows, concat
 from ...storage.datafile import DataFile
-from ...storage.discovery import find_files
 from ...storage.sizes import format_bytes
 from ...storage.stored import StoredFile
 from ...storage.unpacked import Content

@@ -3,8 +3,8 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator
 
+from ...finding.split_names import LOOSE_WORDS
 from ...storage.names import MEDIA_KINDS
-from ...storage.split_names import LOOSE_WORDS
 from .choice import Chosen, Wanted
 from .listing import FileListing
 

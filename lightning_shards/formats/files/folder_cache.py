@@ -10,10 +10,10 @@ from pathlib import Path
 import msgspec
 
 from ...errors import DataError
+from ...finding.disk import find_every_file
+from ...finding.listings import current_listings
 from ...storage.gc_pause import gc_paused
 from ...storage.index_cache import write_atomically
-from ...storage.listings import current_listings
-from ...storage.local_listing import find_every_file
 from ...storage.names import EVERY_FILE, format_suffix, in_natural_order, is_clutter, is_zip
 from .choice import Chosen, Wanted, choose
 

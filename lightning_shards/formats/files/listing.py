@@ -13,10 +13,10 @@ import msgspec
 import numpy as np
 
 from ...errors import BadRecord
+from ...finding.whole_files import read_whole
 from ...plan.hashing import Ints
 from ...sources.contract.source import Index
 from ...storage.stored import StoredFile
-from ...storage.whole_files import read_whole
 from .choice import Chosen, packed
 
 _SEARCHED_AT_ONCE = 1 << 20

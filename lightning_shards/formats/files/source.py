@@ -12,21 +12,21 @@ from urllib.parse import unquote
 
 from ...checks import check_choice, check_names
 from ...errors import DataError, OptionError, printable
+from ...finding.braces import has_braces
+from ...finding.discovery import find_files
+from ...finding.disk import absolute
+from ...finding.listings import current_listings, listing_once
+from ...finding.whole_files import path_in_zip
+from ...finding.zips import split_at_zip
 from ...plan.hashing import Ints
 from ...sources.contract.files import Paths, PathSource
 from ...sources.contract.source import Index, decoder
-from ...storage.braces import has_braces
 from ...storage.cache_folder import default_cache_dir
-from ...storage.discovery import find_files
-from ...storage.listings import current_listings, listing_once
-from ...storage.local_listing import absolute
 from ...storage.names import EVERY_FILE
 from ...storage.remote.cache import RemoteCache
 from ...storage.remote.urls import is_remote, is_web, split_query
 from ...storage.stored import StoredFile
-from ...storage.whole_files import path_in_zip
 from ...storage.zips.member import ZipMember
-from ...storage.zips.search import split_at_zip
 from .choice import Wanted, choose, patterns_of
 from .doubts import counted, doubts_about_listing, several_splits
 from .folder_cache import list_folder

@@ -20,7 +20,7 @@ from ...sources.contract.index_key import IndexKey
 from ...sources.contract.indexing import Block
 from ...sources.contract.source import Index
 from ...storage.datafile import DataFile
-from ...storage.discovery import format_suffix
+from ...storage.names import format_suffix
 from ...storage.stored import StoredFile
 from ...storage.unpacked import Content
 from . import fortran, npy

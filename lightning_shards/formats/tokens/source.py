@@ -10,16 +10,16 @@ from isal import isal_zlib
 
 from ...checks import check_count
 from ...errors import DataError, OptionError
+from ...finding.advice import advice_on_chunks
+from ...finding.discovery import file_beside
 from ...plan.ranges import Ranges, offsets_of
 from ...sources.contract.doubt import Doubt
 from ...sources.contract.files import FileSource, Paths
 from ...sources.contract.index_key import IndexKey
 from ...sources.contract.indexing import Block, FileLayout
 from ...sources.contract.source import Index
-from ...storage.advice import advice_on_chunks
 from ...storage.compression.codecs import detect_codec
 from ...storage.datafile import DataFile
-from ...storage.discovery import file_beside
 from ...storage.names import format_suffix, without_compression
 from ...storage.stored import StoredFile
 from ..numpy import npy

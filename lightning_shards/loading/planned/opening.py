@@ -6,6 +6,7 @@ from typing import Any
 
 from ...batching.rank_group import RankError, RankGroup
 from ...errors import DataError, OptionError
+from ...finding.listings import listing_once
 from ...plan.position import PassPosition
 from ...plan.schedule import Topology
 from ...plan.source import Plan
@@ -14,7 +15,6 @@ from ...sources.file_list import FileList
 from ...sources.holdout import Side
 from ...sources.indexed import IndexedSource
 from ...sources.mix import Mix
-from ...storage.listings import listing_once
 from ..hooks import Split
 from ..options import Options
 from ..reader import Reader

@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from ...errors import DataError, OptionError
+from ...finding.discovery import WholeZips, find_files, refuse_empty_shards
 from ...storage.compression.codecs import detect_codec
 from ...storage.datafile import DataFile
-from ...storage.discovery import WholeZips, find_files, refuse_empty_shards
 from ...storage.index_cache import IndexCache
 from ...storage.remote.cache import RemoteCache
 from ...storage.remote.urls import redact

@@ -8,7 +8,7 @@ import aiohttp
 import pytest
 
 from lightning_shards import JsonLines, ShardsError
-from lightning_shards.storage.discovery import find_files
+from lightning_shards.finding.discovery import find_files
 from tests.reading import indexed_of, read_all
 from tests.storage.cloud_servers import JSON, XML
 from tests.storage.http_server import Fault, HttpServer

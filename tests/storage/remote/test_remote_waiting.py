@@ -10,7 +10,7 @@ from email.utils import formatdate
 import pytest
 
 from lightning_shards import Arrays, Csv, JsonLines, Parquet, ShardsError, Tar, TextLines
-from lightning_shards.storage.discovery import find_files
+from lightning_shards.finding.discovery import find_files
 from lightning_shards.storage.remote import backends, replies, waiting
 from lightning_shards.storage.remote.waiting import RequestPool
 from tests.reading import indexed_of, read_all

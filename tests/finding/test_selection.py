@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lightning_shards import Csv, JsonLines, Parquet, ShardedDataModule, ShardsError, TextLines
-from lightning_shards.storage.discovery import find_files
+from lightning_shards.finding.discovery import find_files
 from lightning_shards.storage.names import natural_key
 from lightning_shards.storage.remote.client import Missing
 from tests.formats.awkward import parquet

@@ -7,15 +7,15 @@ from fnmatch import fnmatchcase
 from typing import Any
 from urllib.parse import unquote
 
-from ...errors import DataError
-from ..names import PARQUET_SUFFIXES, format_suffix, glob_filter, is_clutter, natural_key
-from ..selection import DELTA_LOG, Selection, delta_error
-from ..stored import Origin
-from .client import Client, Denied, Missing
-from .file import RemoteFile
-from .replies import Entry
-from .urls import is_web, public_name, split_query
-from .waiting import RequestPool
+from ..errors import DataError
+from ..storage.names import PARQUET_SUFFIXES, format_suffix, glob_filter, is_clutter, natural_key
+from ..storage.remote.client import Client, Denied, Missing
+from ..storage.remote.file import RemoteFile
+from ..storage.remote.replies import Entry
+from ..storage.remote.urls import is_web, public_name, split_query
+from ..storage.remote.waiting import RequestPool
+from ..storage.stored import Origin
+from .selection import DELTA_LOG, Selection, delta_error
 
 # A web server that follows a link to a parent folder shows folders without end.
 _DEEPEST = 32

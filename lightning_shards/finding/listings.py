@@ -7,13 +7,13 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext, supp
 from contextvars import ContextVar
 from typing import Any, NamedTuple, TypeVar
 
-from .remote.backends import Entry
-from .remote.client import Client, Denied, Missing
-from .remote.file import RemoteFile
-from .remote.listing import find_remote
-from .remote.urls import has_login, scheme_of, split_query
-from .stored import Origin, StoredFile
-from .zips.directory import ZipDirectory, read_directory
+from ..storage.remote.backends import Entry
+from ..storage.remote.client import Client, Denied, Missing
+from ..storage.remote.file import RemoteFile
+from ..storage.remote.urls import has_login, scheme_of, split_query
+from ..storage.stored import Origin, StoredFile
+from ..storage.zips.directory import ZipDirectory, read_directory
+from .store import find_remote
 
 _File = TypeVar("_File", bound=StoredFile)
 _Suffixes = frozenset[str]

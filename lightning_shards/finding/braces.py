@@ -7,7 +7,7 @@ from itertools import product
 from typing import NamedTuple
 
 from ..errors import DataError
-from .remote.urls import has_login, is_remote, redact, split_query
+from ..storage.remote.urls import has_login, is_remote, redact, split_query
 
 _MOST = 1_000_000
 _DEEPEST = 32

@@ -7,10 +7,8 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from urllib.parse import quote, unquote
 
-from ...errors import DataError
-from ..advice import advice_on
-from ..globbing import Children, Place, find_matches
-from ..names import (
+from ..errors import DataError
+from ..storage.names import (
     TEXT_SUFFIXES,
     format_suffix,
     in_natural_order,
@@ -19,12 +17,14 @@ from ..names import (
     unzipped_name,
     without_compression,
 )
-from ..remote.client import Missing
-from ..remote.urls import is_web, scheme_of, split_query
-from ..selection import DELTA_LOG, Selection
-from ..stored import Origin, StoredFile
-from .directory import ZipDirectory
-from .member import READ_WHOLE, Archive, ZipMember
+from ..storage.remote.client import Missing
+from ..storage.remote.urls import is_web, scheme_of, split_query
+from ..storage.stored import Origin, StoredFile
+from ..storage.zips.directory import ZipDirectory
+from ..storage.zips.member import READ_WHOLE, Archive, ZipMember
+from .advice import advice_on
+from .globbing import Children, Place, find_matches
+from .selection import DELTA_LOG, Selection
 
 _INTO_ZIP = re.compile(rf"(.*?\.zip)[/{re.escape(os.sep)}]+([^/].*)", re.IGNORECASE | re.DOTALL)
 # The formats that read a file from front to back, and so can plan their blocks around its seek points.

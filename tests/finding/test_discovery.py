@@ -9,9 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lightning_shards import JsonLines, ShardsError
-from lightning_shards.storage import local_listing
-from lightning_shards.storage.discovery import find_files, format_suffix
-from lightning_shards.storage.names import in_natural_order, natural_key
+from lightning_shards.finding import disk
+from lightning_shards.finding.discovery import find_files
+from lightning_shards.storage.names import format_suffix, in_natural_order, natural_key
 from tests.reading import indexed_of, read_all
 from tests.storage.stores import on
 
@@ -142,7 +142,7 @@ def test_a_url_in_a_path_object_is_explained():
 def test_a_path_on_a_missing_windows_drive_is_an_error(path, drive, monkeypatch):
     looks = iter(range(100))  # A loop without end runs out of them.
     absent = {"isdir": lambda path: next(looks) < 0, "lexists": lambda path: False}
-    monkeypatch.setattr(local_listing, "os", SimpleNamespace(path=SimpleNamespace(**vars(ntpath) | absent), sep="\\"))
+    monkeypatch.setattr(disk, "os", SimpleNamespace(path=SimpleNamespace(**vars(ntpath) | absent), sep="\\"))
     with pytest.raises(ShardsError) as caught:
         find_files([path], ())
     assert f"{ntpath.normpath(path)} cannot be read: there is no drive or share {drive}. Connect" in str(caught.value)

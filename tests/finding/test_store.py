@@ -3,7 +3,7 @@ import hashlib
 import pytest
 
 from lightning_shards import JsonLines, ShardsError
-from lightning_shards.storage.discovery import find_files
+from lightning_shards.finding.discovery import find_files
 from tests.reading import read_all
 from tests.storage.http_server import Fault
 from tests.storage.stores import on

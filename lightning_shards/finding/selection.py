@@ -6,8 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 
 from ..errors import DataError
-from .advice import advice_on, advice_on_chunks
-from .names import (
+from ..storage.names import (
     DATA_SUFFIXES,
     EVERY_FILE,
     MEDIA_KINDS,
@@ -17,8 +16,9 @@ from .names import (
     is_zip,
     unzipped_name,
 )
-from .remote.urls import split_query
-from .stored import Origin
+from ..storage.remote.urls import split_query
+from ..storage.stored import Origin
+from .advice import advice_on, advice_on_chunks
 
 DELTA_LOG = "_delta_log"
 # Such as Makefile, AUTHORS and sha256sums.

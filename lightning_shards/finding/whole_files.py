@@ -14,19 +14,19 @@ from typing import Any, TypeVar, overload
 from urllib.parse import quote, unquote
 
 from ..errors import BadRecord, DataError
-from .cache_folder import default_cache_dir
+from ..storage.cache_folder import default_cache_dir
+from ..storage.names import EVERY_FILE
+from ..storage.remote.cache import RemoteCache
+from ..storage.remote.client import Client, Missing
+from ..storage.remote.file import RemoteFile
+from ..storage.remote.urls import is_remote, is_web, public_name, scheme_of, split_query
+from ..storage.remote.waiting import RequestPool
+from ..storage.sizes import format_bytes, parse_bytes
+from ..storage.stored import StoredFile
+from ..storage.zips.member import CorruptMemberError, ZipMember
 from .discovery import find_files
-from .local_listing import absolute
-from .names import EVERY_FILE
-from .remote.cache import RemoteCache
-from .remote.client import Client, Missing
-from .remote.file import RemoteFile
-from .remote.urls import is_remote, is_web, public_name, scheme_of, split_query
-from .remote.waiting import RequestPool
-from .sizes import format_bytes, parse_bytes
-from .stored import StoredFile
-from .zips.member import CorruptMemberError, ZipMember
-from .zips.search import split_at_zip
+from .disk import absolute
+from .zips import split_at_zip
 
 T = TypeVar("T")
 

@@ -8,9 +8,7 @@ from typing import Any, NamedTuple
 from urllib.parse import unquote
 
 from ..errors import DataError
-from .discovery import find_files
-from .listings import listing_once
-from .names import (
+from ..storage.names import (
     COMPRESSION_SUFFIXES,
     DATA_SUFFIXES,
     EVERY_FILE,
@@ -20,9 +18,11 @@ from .names import (
     unzipped_name,
     without_compression,
 )
-from .remote.urls import is_web, public_name, redact, scheme_of, split_query
+from ..storage.remote.urls import is_web, public_name, redact, scheme_of, split_query
+from ..storage.stored import Origin, StoredFile
+from .discovery import find_files
+from .listings import listing_once
 from .split_names import LOOSE_WORDS, depth_of, split_of
-from .stored import Origin, StoredFile
 
 _BY_HAND = "give the paths as train=, val= and test="
 

@@ -12,14 +12,14 @@ import numpy as np
 import pytest
 
 from lightning_shards import Arrays, Block, Csv, FileSource, JsonLines, ShardedDataModule, ShardsError
-from lightning_shards.storage.discovery import find_files
+from lightning_shards.finding.discovery import find_files
 from lightning_shards.testing import check
+from tests.finding.test_discovery import CLUTTER, DATA
+from tests.finding.test_listings import listed, other_rank, requests
 from tests.formats.awkward import arrays, parquet, tar
 from tests.reading import indexed_of, read_all
 from tests.storage.folders import doubts_of, names_of, put_all, zipped
 from tests.storage.stores import on
-from tests.storage.test_discovery import CLUTTER, DATA
-from tests.storage.test_listings import listed, other_rank, requests
 
 here_and_there = on("disk", "http")
 either_method = pytest.mark.parametrize("method", [zipfile.ZIP_DEFLATED, zipfile.ZIP_STORED], ids=["deflate", "stored"])

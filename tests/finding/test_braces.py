@@ -1,7 +1,7 @@
 import pytest
 
 from lightning_shards import JsonLines, ShardsError, Tar
-from lightning_shards.storage.braces import expand_braces, has_braces
+from lightning_shards.finding.braces import expand_braces, has_braces
 from tests.formats.awkward import tar
 from tests.reading import read_all
 from tests.storage.folders import doubts_of, names_of, put_all

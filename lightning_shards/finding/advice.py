@@ -2,7 +2,7 @@
 
 import re
 
-from .names import format_suffix
+from ..storage.names import format_suffix
 
 _CHUNKS = {
     "Mosaic MDS": (re.compile(r".*\.mds(\.\w+)?"), "streaming.LocalDataset"),

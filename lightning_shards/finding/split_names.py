@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping
 from itertools import chain
 
-from .names import is_zip
+from ..storage.names import is_zip
 
 SPLIT_WORDS = {"train": "train", "val": "val", "valid": "val", "validation": "val", "dev": "val", "test": "test"}
 LOOSE_WORDS = SPLIT_WORDS | {"training": "train", "testing": "test", "eval": "test", "evaluation": "test"}

@@ -5,7 +5,7 @@ import glob
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from .names import glob_filter
+from ..storage.names import glob_filter
 
 Place = tuple[str, ...]
 """The names that lead to a file or folder from where the search began."""

@@ -9,20 +9,20 @@ from pathlib import Path
 from typing import Any, Literal
 
 from ..errors import DataError
+from ..storage.index_cache import IndexCache, default_cache_dir
+from ..storage.names import BINARY_SUFFIXES, format_suffix, is_zip, without_compression
+from ..storage.remote.cache import RemoteCache
+from ..storage.remote.client import Missing
+from ..storage.remote.file import RemoteFile
+from ..storage.remote.urls import is_remote, public_name, split_query
+from ..storage.remote.waiting import RequestPool
+from ..storage.stored import StoredFile
+from ..storage.unpacked import UnpackedFile
+from ..storage.zips.member import Archive
 from .braces import expand_braces, has_braces
-from .index_cache import IndexCache, default_cache_dir
+from .disk import absolute, find_local
 from .listings import Listings, current_listings
-from .local_listing import absolute, find_local
-from .names import BINARY_SUFFIXES, format_suffix, is_zip, without_compression
-from .remote.cache import RemoteCache
-from .remote.client import Missing
-from .remote.file import RemoteFile
-from .remote.urls import is_remote, public_name, split_query
-from .remote.waiting import RequestPool
-from .stored import StoredFile
-from .unpacked import UnpackedFile
-from .zips.member import Archive
-from .zips.search import ZipSearch, split_at_zip
+from .zips import ZipSearch, split_at_zip
 
 # So many URLs are asked about before the first answer is looked at, so a wrong range fails soon.
 _ASKED_AT_ONCE = 4096

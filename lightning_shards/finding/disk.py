@@ -11,13 +11,13 @@ from itertools import islice
 from urllib.parse import unquote
 
 from ..errors import DataError
-from .gc_pause import gc_paused
+from ..storage.gc_pause import gc_paused
+from ..storage.names import EVERY_FILE, format_suffix, in_natural_order, is_clutter
+from ..storage.remote.client import Missing
+from ..storage.remote.urls import redact, scheme_of
+from ..storage.stored import Origin, StoredFile
 from .globbing import Children, Place, find_matches
-from .names import EVERY_FILE, format_suffix, in_natural_order, is_clutter
-from .remote.client import Missing
-from .remote.urls import redact, scheme_of
 from .selection import DELTA_LOG, Selection
-from .stored import Origin, StoredFile
 
 
 @gc_paused()
