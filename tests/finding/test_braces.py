@@ -25,6 +25,10 @@ everywhere = on("disk", "file", "http", "s3", "hf", "memory")
         ("{a,b{1..2},c{x,y}}", "a b1 b2 cx cy"),
         ("{id}/{a,b}", "{id}/a {id}/b"),
         ("{{a,b}", "{a {b"),
+        ("}/{a,b}/{", "}/a/{ }/b/{"),
+        ("x,y/{a,b}", "x,y/a x,y/b"),
+        ("{x{a,b}}", "{xa} {xb}"),
+        (r"\\host\data\{a\1,b}", r"\\host\data\a\1 \\host\data\b"),
         ("https://me:{a,b}@host/{0..1}?q={a,b}", "https://me:{a,b}@host/0?q={a,b} https://me:{a,b}@host/1?q={a,b}"),
     ],
 )
@@ -69,6 +73,21 @@ def test_braces_name_their_files_as_a_list_does(store):
         read_all(f"{url}/{{test,test}}.jsonl")
 
 
-def test_a_huge_range_is_refused_before_it_is_made(tmp_path):
+@pytest.mark.parametrize(
+    "pattern",
+    [
+        "{0..99999999999999999999}/{0..9}",
+        "{-99999999999..0..0}",
+        "{a,{0..99999}{0..99999}}",
+        "{x{0..1000000}}",
+        "{a..z}" * 9,
+        "{a,b}" * 40,
+    ],
+)
+def test_too_many_paths_are_refused_before_they_are_made(tmp_path, pattern):
     with pytest.raises(ShardsError, match="more than 1,000,000 paths"):
-        read_all(JsonLines(f"{tmp_path}/{{0..99999999999999999999}}/{{0..9}}.jsonl"))
+        read_all(JsonLines(f"{tmp_path}/{pattern}.jsonl"))
+
+
+def test_braces_nested_very_deeply_need_no_deep_recursion():
+    assert expand_braces("{" * 2000 + "a" + "}" * 2000 + "{0..1}")[1].endswith("}1")
