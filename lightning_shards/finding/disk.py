@@ -4,7 +4,7 @@ import glob
 import os
 import re
 import stat
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from functools import cache
 from itertools import islice
@@ -16,8 +16,8 @@ from ..storage.names import EVERY_FILE, format_suffix, in_natural_order, is_clut
 from ..storage.remote.client import Missing
 from ..storage.remote.urls import redact, scheme_of
 from ..storage.stored import Origin, StoredFile
-from .globbing import Children, Place, find_matches
-from .selection import DELTA_LOG, Selection
+from .selection import Selection
+from .walk import Children, Tree, files_below, find_matches
 
 
 @gc_paused()
@@ -25,29 +25,23 @@ def find_local(written: str, suffixes: Sequence[str]) -> list[StoredFile]:
     path = absolute(written)
     if os.path.lexists(path) and not os.path.isdir(path):
         return [_stored(path, None)]
-    search = _DiskSearch(path, suffixes)
-    matches = search.matches()
-    if not matches:
+    tree = _DiskTree(path)
+    if not (matches := find_matches(tree, suffixes)):
         raise Missing(_nothing_at(written, path))
-    selection, names = Selection(written, suffixes), []
-    for match in matches:
-        if os.path.isdir(match):
-            names += in_natural_order(list(filter(selection.takes, search.walk(match))))
-        elif selection.takes_match(match):
-            names.append(match)
-    selection.refuse_delta(search.tables, names)
-    origin = selection.origin(os.path.join(search.root, ""), names, _is_empty)
-    if not (names := names or in_natural_order(selection.zips())):
+    selection = Selection(tree, written, suffixes)
+    names, origin = selection.choose(matches)
+    if not names:
         raise selection.no_data()
+    names = in_natural_order(names) if origin.only_zips else names
     return [_stored(name, origin) for name in (names if len(matches) == 1 else _each_once(names))]
 
 
 def find_every_file(path: str) -> tuple[str, list[str], list[str]]:
     """For a folder or glob: its root, its files in no order, and the folders that were listed. It stats no file."""
-    search, names = _DiskSearch(path, EVERY_FILE), list[str]()
-    for match in search.matches():
-        names += search.walk(match) if match == search.root or os.path.isdir(match) else [match]
-    return os.path.join(search.root, ""), list(_each_once(names)) if path != search.root else names, [*search.folders]
+    tree, names = _DiskTree(path), list[str]()
+    for match in find_matches(tree, EVERY_FILE):
+        names += files_below(tree, match, EVERY_FILE) if tree.is_folder(match) else [match]
+    return tree.root, list(_each_once(names)) if tree.pattern else names, [*tree.subfolders]
 
 
 def first_suffix_in(folder: str) -> str | None:
@@ -59,99 +53,93 @@ def first_suffix_in(folder: str) -> str | None:
     return None
 
 
-class _DiskSearch:
-    def __init__(self, path: str, suffixes: Sequence[str] = ()) -> None:
-        self._suffixes = suffixes
-        self.folders: set[str] = set()
-        """Those whose content has decided what was found."""
-        # The leading folders that exist are taken literally, brackets and all.
-        self._path = self.root = path
-        while not os.path.isdir(self.root):
-            if self.root == os.path.dirname(self.root):
+class _DiskTree(Tree):
+    sep = os.sep
+
+    def __init__(self, path: str) -> None:
+        root = path
+        while not os.path.isdir(root):
+            if root == os.path.dirname(root):
                 raise DataError(
-                    f"{path} cannot be read: there is no drive or share {self.root}. Connect it, or fix the path."
+                    f"{path} cannot be read: there is no drive or share {root}. Connect it, or fix the path."
                 )
-            self.root = os.path.dirname(self.root)
-        self.tables: set[str] = set()
-        """The Delta tables that were met, or of which the root is a partition."""
-        self._look_for_table(self.root)
+            root = os.path.dirname(root)
+        self.root = os.path.join(root, "")
+        self.pattern = [] if path == root else os.path.relpath(path, root).split(os.sep)
+        self.subfolders: dict[str, list[str]] = {}
+        """For each folder whose content has decided what was found, the names of its subfolders, if it was listed."""
+        self._unlisted = {_above_partitions(root)}
+        """Folders that may be tables, and that are passed without a listing."""
+        self._tried: dict[str, Children] = {}
+        """What a glob has listed, since the part after `**` asks about the same folders."""
 
-    def matches(self) -> list[str]:
-        if self._path == self.root:
-            return [self.root]
-        pattern, start = os.path.relpath(self._path, self.root).split(os.sep), os.path.join(self.root, "")
-        places = find_matches(pattern, cache(self._children), self._exists, self._suffixes)
-        return in_natural_order([start + os.sep.join(place) for place in places])
+    def children(self, folders: list[str], for_glob: bool) -> list[Children]:
+        if not for_glob:
+            return [self._list(folder, for_glob) for folder in folders]
+        self._tried |= {folder: self._list(folder, for_glob) for folder in folders if folder not in self._tried}
+        return [self._tried[folder] for folder in folders]
 
-    def walk(self, folder: str) -> Iterator[str]:
-        def refuse(error: OSError) -> None:
-            raise _unlistable(error.filename, error) from error
-
-        visited = set()
-        for parent, folders, names in os.walk(folder, onerror=refuse, followlinks=True):
-            if (real := os.path.realpath(parent)) in visited:
-                folders.clear()
+    def named(self, folders: list[str], name: str, with_files: bool) -> list[str]:
+        """Looks the name up, which is quicker than a listing and needs no right to list."""
+        paths = []
+        for folder in folders:
+            self.subfolders.setdefault(folder, [])
+            try:
+                mode = os.lstat(path := folder + name).st_mode
+            except (OSError, ValueError) as error:
+                if isinstance(error, PermissionError) and self._may_hold_data(folder):
+                    raise _unlistable(folder, error) from error
                 continue
-            visited.add(real)
-            self.folders.add(parent)
-            self._note_table(parent, folders)
-            folders[:] = sorted(name for name in folders if not is_clutter(name, self._suffixes))
-            start = os.path.join(parent, "")
-            yield from [start + name for name in names if not is_clutter(name, self._suffixes)]
+            if "=" in name:
+                self._unlisted.add(_above_partitions(path))
+            # Before the last part, a file may pass as a folder, since nothing will be found in it.
+            is_folder = not with_files or stat.S_ISDIR(mode) or (stat.S_ISLNK(mode) and os.path.isdir(path))
+            paths.append(path + os.sep if is_folder else path)
+        return paths
 
-    def _children(self, place: Place) -> Children:
-        folder, found = os.path.join(self.root, *place), Children([], [])
-        self.folders.add(folder)
+    def identity(self, folder: str) -> str:
+        return os.path.realpath(folder)
+
+    def folders_with(self, name: str) -> list[str]:
+        listed = [folder for folder, names in self.subfolders.items() if name in names]
+        return sorted(listed + [folder for folder in self._unlisted if os.path.isdir(folder + name)])
+
+    def is_empty(self, file: str) -> bool:
+        return not (os.path.isfile(file) and os.path.getsize(file))
+
+    def _list(self, folder: str, for_glob: bool) -> Children:
+        held = Children([], [])
         try:
-            with os.scandir(folder) as entries:
+            with os.scandir(os.path.dirname(folder)) as entries:
                 for entry in entries:
                     # isdir is false for a link that loops, where is_dir raises.
-                    is_folder = os.path.isdir(entry) if entry.is_symlink() else entry.is_dir()
-                    (found.folders if is_folder else found.files).append(entry.name)
+                    if os.path.isdir(entry) if entry.is_symlink() else entry.is_dir():
+                        held.folders.append((entry.name, entry.path + os.sep))
+                    else:
+                        held.files.append((entry.name, entry.path))
         except OSError as error:
-            if os.path.isdir(folder) and _may_hold_data(place):
+            if not for_glob or (os.path.isdir(folder) and self._may_hold_data(folder)):
                 raise _unlistable(folder, error) from error
-        self._note_table(folder, found.folders)
-        return found
+        self.subfolders[folder] = [name for name, _ in held.folders]
+        return held
 
-    def _exists(self, place: Place) -> bool:
-        self.folders.add(os.path.join(self.root, *place[:-1]))
-        try:
-            os.lstat(path := os.path.join(self.root, *place))
-        except PermissionError as error:
-            if _may_hold_data(place[:-1]):
-                raise _unlistable(os.path.dirname(path), error) from error
-            return False
-        except (OSError, ValueError):
-            return False
-        if "=" in place[-1]:
-            self._look_for_table(path)
-        return True
-
-    def _look_for_table(self, folder: str) -> None:
-        """For a folder that is not listed, and may be a table or its partition."""
-        while "=" in os.path.basename(folder):
-            folder = os.path.dirname(folder)
-        self._note_table(folder, [DELTA_LOG] if os.path.isdir(os.path.join(folder, DELTA_LOG)) else [])
-
-    def _note_table(self, folder: str, folders: list[str]) -> None:
-        if DELTA_LOG in folders:
-            self.tables.add(os.path.join(folder, ""))
+    def _may_hold_data(self, folder: str) -> bool:
+        """Only root may read the lost+found that many disks have."""
+        return not any(name == "lost+found" or is_clutter(name) for name in folder[len(self.root) :].split(os.sep))
 
 
-def _may_hold_data(place: Place) -> bool:
-    """Only root may read the lost+found that many disks have."""
-    return not any(name == "lost+found" or is_clutter(name) for name in place)
+def _above_partitions(path: str) -> str:
+    """The "table/" of "table/year=1/day=2"."""
+    while "=" in os.path.basename(path):
+        path = os.path.dirname(path)
+    return os.path.join(path, "")
 
 
 def _unlistable(folder: str, error: OSError) -> DataError:
     return DataError(
-        f"{folder} cannot be listed: {error.strerror}. Make it readable, or give paths that do not lead into it."
+        f"{os.path.dirname(folder)} cannot be listed: {error.strerror}. Make it readable, or give paths that do not "
+        "lead into it."
     )
-
-
-def _is_empty(path: str) -> bool:
-    return not (os.path.isfile(path) and os.path.getsize(path))
 
 
 def _each_once(names: list[str]) -> Iterable[str]:

@@ -1,9 +1,9 @@
-"""Which of a folder's files are data, on a disk, in a store or in a zip, and which folders cannot be read as files."""
+"""Which of a folder's files are data, and which folders cannot be read as files."""
 
 import os
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Sequence
 
 from ..errors import DataError
 from ..storage.names import (
@@ -19,8 +19,8 @@ from ..storage.names import (
 from ..storage.remote.urls import split_query
 from ..storage.stored import Origin
 from .advice import advice_on, advice_on_chunks
+from .walk import Tree, files_below
 
-DELTA_LOG = "_delta_log"
 # Such as Makefile, AUTHORS and sha256sums.
 _NO_PART = re.compile(r"[A-Z][^0-9]*|(?i:.*sums?)")
 _ENDS_IN_STARS = re.compile(r"((^|[/\\])\*+)+[/\\]*$")
@@ -30,86 +30,39 @@ class OnlyMediaError(DataError):
     """A folder has no file of the wanted formats, and has images, audio or video."""
 
 
-def delta_error(table: str) -> DataError:
-    return DataError(
-        f"{table} is a Delta table, whose folder also holds the rows that were deleted or replaced. Pass its live "
-        f"files as a list: Parquet(deltalake.DeltaTable({table!r}).file_uris()). If the table has deletion vectors, "
-        "first run REORG TABLE ... APPLY (PURGE) on it."
-    )
-
-
 def folder_of(written: str) -> str:
     """The "data" of "data/" and of "data/**/*", for advice to add a glob to."""
     return _ENDS_IN_STARS.sub("", split_query(written)[0]).rstrip("/") or "."
 
 
 class Selection:
-    """For one path of the user's. It is shown the paths of files that are not clutter; `start` makes them names."""
+    """For one path of the user's, which is `written`. Every file that is found passes here, except clutter."""
 
-    def __init__(self, written: str, suffixes: Sequence[str], start: str = "") -> None:
-        self._written, self._suffixes, self._start = written, suffixes, start
+    def __init__(self, tree: Tree, written: str, suffixes: Sequence[str]) -> None:
+        self._tree, self._start, self._written, self._suffixes = tree, tree.start, written, suffixes
         self._asks_for_all = _ENDS_IN_STARS.search(split_query(written)[0]) is not None
         self._taken_suffixes: set[str] = set()
         self._left_out: list[str] = []
         self._metadata: list[str] = []
         """Those that are left out for no other reason."""
 
-    def takes(self, path: str) -> bool:
-        """For a file that was found in a folder."""
-        suffix = format_suffix(path)
-        if suffix in self._suffixes or not self._suffixes or (self._suffixes == EVERY_FILE and not is_zip(path)):
-            return self._take(path, suffix, with_metadata=False)
-        self._left_out.append(path)
-        return False
-
-    def takes_match(self, path: str) -> bool:
-        """For a file that the glob itself matches, whatever its extension."""
-        return self._take(path, format_suffix(path), with_metadata=not self._asks_for_all)
-
-    def zips(self) -> list[str]:
-        """Those that were not taken. They stand in for the data where a folder has no other."""
-        return [path for path in self._left_out if is_zip(path)]
-
-    def origin(self, root: str, taken: Sequence[str], is_empty: Callable[[str], bool]) -> Origin:
-        """Raises if reading the taken files would give something else than the folder's data."""
-        if ".json" in self._suffixes:
-            self._refuse_chunks(taken)
-        if not taken:
-            return Origin(self._written, root, frozenset([".zip"]), only_zips=True)
-        if self._left_out:
-            # "**/*" matches a file, and also the folder that would leave it out.
-            self._left_out = list(set(self._left_out).difference(taken))
-        parts = [path for path in self._unnamed_parts(taken) if not is_empty(path)]
-        zips = [path for path in self.zips() if format_suffix(unzipped_name(path)) in DATA_SUFFIXES]
-        suffixes, media = (
-            frozenset(self._taken_suffixes),
-            sum(format_suffix(path) in MEDIA_KINDS for path in self._left_out),
-        )
-        return Origin(
-            self._written,
-            root,
-            suffixes,
-            self._names(parts),
-            self._names(zips),
-            self._names(self._metadata),
-            False,
-            media,
-        )
-
-    def refuse_delta(self, tables: Iterable[str], taken: Sequence[str]) -> None:
-        """`tables` are the folders that have a `DELTA_LOG`, each with a last slash."""
-        for table in sorted(tables):
-            if any(path.startswith(table) and format_suffix(path) in PARQUET_SUFFIXES for path in taken):
-                raise delta_error((self._start + table).rstrip("/\\"))
+    def choose(self, matches: list[str]) -> tuple[list[str], Origin]:
+        """The paths of the data files among and below the matches, in order. If there are none, those of the zips."""
+        tree, taken, zips = self._tree, list[str](), list[str]()
+        for match in matches:
+            if tree.is_folder(match):
+                files = list(files_below(tree, match, self._suffixes))
+                taken += tree.in_order([path for path in files if self._takes(path, is_match=False)])
+                zips += [] if taken else tree.in_order(list(filter(is_zip, files)))
+            elif self._takes(match, is_match=True):
+                taken.append(match)
+        return list(dict.fromkeys(taken or zips)), self._origin(taken)
 
     def no_data(self, searched: str | None = None) -> DataError:
         """The error for when nothing was taken. `searched` names the folder, if the user's path stands for several."""
         self._refuse_chunks([])
-        wanted = (
-            f" with one of the extensions {', '.join(self._suffixes)}"
-            if self._suffixes not in ((), [], EVERY_FILE)
-            else ""
-        )
+        takes_any = not self._suffixes or self._suffixes == EVERY_FILE
+        wanted = "" if takes_any else f" with one of the extensions {', '.join(self._suffixes)}"
         searched = searched or self._written
         text, folder = f"{searched} holds no data file{wanted}.", folder_of(searched)
         others = sorted(path for path in self._left_out if not is_metadata(path))
@@ -126,13 +79,40 @@ class Selection:
                 return kind(f"{text} It holds {self._start}{path}. {advice}")
         return kind(f"{text} For other extensions, use a glob: '{folder}/*', or '{folder}/**/*' for subfolders.")
 
-    def _take(self, path: str, suffix: str, with_metadata: bool) -> bool:
-        if suffix == ".json" and not with_metadata and is_metadata(path):
+    def _takes(self, path: str, is_match: bool) -> bool:
+        """A file that the glob itself matches may have any extension."""
+        suffix, wanted = format_suffix(path), self._suffixes
+        if not (is_match or suffix in wanted or not wanted or (wanted == EVERY_FILE and not is_zip(path))):
+            self._left_out.append(path)
+            return False
+        if suffix == ".json" and (self._asks_for_all or not is_match) and is_metadata(path):
             self._left_out.append(path)
             self._metadata.append(path)
             return False
         self._taken_suffixes.add(suffix)
         return True
+
+    def _origin(self, taken: Sequence[str]) -> Origin:
+        """Raises if reading the taken files would give something else than the folder's data."""
+        self._refuse_delta(taken)
+        if ".json" in self._suffixes:
+            self._refuse_chunks(taken)
+        root = self._start + self._tree.root
+        if not taken:
+            return Origin(self._written, root, frozenset([".zip"]), only_zips=True)
+        if self._left_out:
+            # "**/*" matches a file, and also the folder that would leave it out.
+            self._left_out = list(set(self._left_out).difference(taken))
+        zips = [path for path in self._left_out if is_zip(path) and format_suffix(unzipped_name(path)) in DATA_SUFFIXES]
+        return Origin(
+            self._written,
+            root,
+            frozenset(self._taken_suffixes),
+            unnamed_parts=self._names([path for path in self._unnamed_parts(taken) if not self._tree.is_empty(path)]),
+            other_zips=self._names(zips),
+            metadata=self._names(self._metadata),
+            media=sum(format_suffix(path) in MEDIA_KINDS for path in self._left_out),
+        )
 
     def _names(self, paths: list[str]) -> tuple[str, ...]:
         return tuple(sorted(self._start + path for path in paths))
@@ -152,6 +132,19 @@ class Selection:
             return folder in with_parquet or (is_numbered and (folder in suffix_in or bool(with_parquet)))
 
         return [path for path in bare if may_be_part(*os.path.split(path))]
+
+    def _refuse_delta(self, taken: Sequence[str]) -> None:
+        if self._taken_suffixes.isdisjoint(PARQUET_SUFFIXES):
+            return
+        for folder in self._tree.folders_with("_delta_log"):
+            inside = (path for path in taken if (self._start + path).startswith(folder))
+            if any(format_suffix(path) in PARQUET_SUFFIXES for path in inside):
+                table = folder.rstrip("/\\")
+                raise DataError(
+                    f"{table} is a Delta table, whose folder also holds the rows that were deleted or replaced. Pass "
+                    f"its live files as a list: Parquet(deltalake.DeltaTable({table!r}).file_uris()). If the table has "
+                    "deletion vectors, first run REORG TABLE ... APPLY (PURGE) on it."
+                )
 
     def _refuse_chunks(self, taken: Sequence[str]) -> None:
         indexed = {os.path.dirname(path) for path in self._left_out if os.path.basename(path) == "index.json"}

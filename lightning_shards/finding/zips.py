@@ -1,30 +1,21 @@
-"""From a zip, or a path or glob within it, to members, by the same rules as in a folder."""
+"""From a zip, or a path or glob within it, to members."""
 
 import glob
 import os
 import re
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from urllib.parse import quote, unquote
 
 from ..errors import DataError
-from ..storage.names import (
-    TEXT_SUFFIXES,
-    format_suffix,
-    in_natural_order,
-    is_clutter,
-    is_zip,
-    unzipped_name,
-    without_compression,
-)
+from ..storage.names import TEXT_SUFFIXES, format_suffix, is_zip, unzipped_name, without_compression
 from ..storage.remote.client import Missing
 from ..storage.remote.urls import is_web, scheme_of, split_query
 from ..storage.stored import Origin, StoredFile
 from ..storage.zips.directory import ZipDirectory
 from ..storage.zips.member import READ_WHOLE, Archive, ZipMember
 from .advice import advice_on
-from .globbing import Children, Place, find_matches
-from .selection import DELTA_LOG, Selection
+from .selection import Selection
+from .walk import Children, Tree, files_below, find_matches
 
 _INTO_ZIP = re.compile(rf"(.*?\.zip)[/{re.escape(os.sep)}]+([^/].*)", re.IGNORECASE | re.DOTALL)
 # The formats that read a file from front to back, and so can plan their blocks around its seek points.
@@ -55,35 +46,23 @@ class ZipSearch:
         address, self._query = split_query(archive.file.name)
         self._start, self._is_web = f"{address}/", is_web(address)
         self._streams = bool(suffixes) and _STREAMED.issuperset(suffixes)
-        self._selection = Selection(written, suffixes, self._start)
-        self._tree = _tree_of(directory)
-        # The leading folders that exist are taken literally, brackets and all.
-        parts = tuple(part for part in inner.split("/") if part not in ("", "."))
-        plain = next(end for end in range(len(parts), -1, -1) if self._exists(parts[:end]))
-        self._root, self._pattern = parts[:plain], parts[plain:]
+        self._tree = _ZipTree(directory, inner, self._start)
+        self._selection = Selection(self._tree, written, suffixes)
 
     def has_arrays(self) -> bool:
         return any(path.endswith(".npy") and not path.rpartition("/")[2].startswith("._") for path in self._directory)
 
     def files(self) -> list[StoredFile]:
-        outer = self._archive.file.origin
-        if not self._pattern and (named := "/".join(self._root)) in self._directory:
+        tree, outer = self._tree, self._archive.file.origin
+        if not tree.pattern and (named := tree.root[:-1]) in self._directory:
             return [self._member(named, outer)]
-        paths = []
-        for match in self._matches():
-            if match not in self._directory:
-                paths += in_natural_order(list(filter(self._selection.takes, self._walk(match))))
-            elif self._selection.takes_match(match):
-                paths.append(match)
-        tables = [_folder(place) for place, children in self._tree.items() if DELTA_LOG in children.folders]
-        self._selection.refuse_delta(tables, paths)
-        root = outer.root if outer else self._start + self._spelled(_folder(self._root))
-        origin = self._selection.origin(root, paths, lambda path: not self._directory[path].size)
-        return [self._member(path, origin) for path in dict.fromkeys(paths)]
+        paths, origin = self._selection.choose(self._matches())
+        origin = origin._replace(root=outer.root if outer else self._start + self._spelled(tree.root))
+        return [] if origin.only_zips else [self._member(path, origin) for path in paths]
 
     def only_file(self, any_extension: bool) -> list[StoredFile]:
         """The zip of one file stands for it, as a path does. For when `files` gives none."""
-        paths, file = list(self._walk("")), self._archive.file
+        paths, file = list(files_below(self._tree, "", self._suffixes)), self._archive.file
         if len(paths) != 1:
             return []
         # In "a.csv.zip", the member is "-" if it came from a pipe, and "a.csv.zip" if an old pandas wrote it.
@@ -92,40 +71,21 @@ class ZipSearch:
         return [self._member(paths[0], file.origin)] if any_extension else []
 
     def nothing_found(self) -> DataError:
+        root, pattern = self._tree.root, self._tree.pattern
         if self._matches():
-            return self._selection.no_data(None if self._root or self._pattern else self._start[:-1])
-        folders, files = self._children(self._root)
-        names = sorted([*(f"{name}/" for name in folders), *files])
+            return self._selection.no_data(None if root or pattern else self._start[:-1])
+        (held,) = self._tree.children([root], for_glob=True)
+        names = sorted(path.removeprefix(root) for _, path in held.folders + held.files)
         holds = ", ".join(map(repr, names[:5])) + (" and more" if names[5:] else "")
-        fault = "matches no file" if glob.has_magic("/".join(self._pattern)) else "does not exist"
-        return Missing(f"{self._written} {fault}. {self._start}{_folder(self._root)} holds {holds or 'nothing'}.")
+        fault = "matches no file" if glob.has_magic("/".join(pattern)) else "does not exist"
+        return Missing(f"{self._written} {fault}. {self._start}{root} holds {holds or 'nothing'}.")
 
     def _matches(self) -> list[str]:
-        root = self._root
-        if not self._pattern:
-            return ["/".join(root)]
-        places = find_matches(
-            self._pattern,
-            lambda place: self._children(root + place),
-            lambda place: self._exists(root + place),
-            self._suffixes,
-        )
         # These are no files of the folder that was zipped, so not even a glob with their extension asks for them.
-        return in_natural_order(["/".join(root + place) for place in places if place[0] != "__MACOSX"])
-
-    def _walk(self, folder: str) -> Iterator[str]:
-        waiting = [tuple(folder.split("/")) if folder else ()]
-        while waiting:
-            folders, files = self._children(place := waiting.pop())
-            start = _folder(place)
-            yield from [start + name for name in files if not is_clutter(name, self._suffixes)]
-            waiting += [(*place, name) for name in folders if name == ".." or not is_clutter(name, self._suffixes)]
-
-    def _children(self, place: Place) -> Children:
-        return self._tree.get(place) or Children([], [])
-
-    def _exists(self, place: Place) -> bool:
-        return not place or place in self._tree or "/".join(place) in self._directory
+        added = f"{self._tree.root}__MACOSX/"
+        matches = [path for path in find_matches(self._tree, self._suffixes) if not f"{path}/".startswith(added)]
+        # Of a file and a folder with one name, a glob means the file.
+        return [file if (file := path.removesuffix("/")) in self._directory else path for path in matches]
 
     def _spelled(self, path: str) -> str:
         return quote(path) if self._is_web else path
@@ -143,20 +103,38 @@ class ZipSearch:
         return member.as_gzip() if is_streamed and without_compression(path) == path else member
 
 
-def _folder(place: Place) -> str:
-    return "".join(f"{name}/" for name in place)
+class _ZipTree(Tree):
+    never_clutter = ("..",)
 
+    def __init__(self, directory: ZipDirectory, inner: str, start: str) -> None:
+        self._directory, self.start = directory, start
+        self._held = {"": Children([], [])}
+        for path in directory:
+            name = path.rpartition("/")[2]
+            folder = path.removesuffix(name)
+            if folder not in self._held:
+                self._add(folder)
+            self._held[folder].files.append((name, path))
+        self.root, self.pattern = "", [part for part in inner.split("/") if part not in ("", ".")]
+        for part in list(self.pattern):
+            if self.root + part not in directory and f"{self.root}{part}/" not in self._held:
+                break
+            self.root, self.pattern = f"{self.root}{part}/", self.pattern[1:]
 
-def _tree_of(directory: ZipDirectory) -> dict[Place, Children]:
-    files = defaultdict(list)
-    for path in directory:
-        folder, _, name = path.rpartition("/")
-        files[folder].append(name)
-    tree = {tuple(folder.split("/")) if folder else (): Children([], names) for folder, names in files.items()}
-    for place in list(tree):
-        # Each folder is entered in its parent, up to one that is in the tree and so has its own turn.
-        while place:
-            is_known = place[:-1] in tree
-            tree.setdefault(place[:-1], Children([], [])).folders.append(place[-1])
-            place = () if is_known else place[:-1]
-    return tree
+    def children(self, folders: list[str], for_glob: bool) -> list[Children]:
+        return [self._held.get(folder) or Children([], []) for folder in folders]
+
+    def folders_with(self, name: str) -> list[str]:
+        return sorted(self.start + folder for folder in self._held if f"{folder}{name}/" in self._held)
+
+    def is_empty(self, file: str) -> bool:
+        return not self._directory[file].size
+
+    def _add(self, folder: str) -> None:
+        """A zip need not list its folders, so they follow from the paths of its files."""
+        parent = ""
+        for name in folder.split("/")[:-1]:
+            if (path := f"{parent}{name}/") not in self._held:
+                self._held[path] = Children([], [])
+                self._held[parent].folders.append((name, path))
+            parent = path

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from functools import lru_cache
 
 from .compression.codecs import SUFFIXES as COMPRESSION_SUFFIXES
@@ -128,15 +128,3 @@ def is_clutter(name: str, suffixes: Sequence[str] = ()) -> bool:
 def is_metadata(path: str) -> bool:
     """Whether a file has a name under which well-known tools describe a data set."""
     return path.endswith(_METADATA) and os.path.basename(path) in _METADATA
-
-
-def glob_filter(pattern: Sequence[str], suffixes: Sequence[str] = ()) -> Callable[[Sequence[str]], bool]:
-    """Gives the test of whether a glob's match is data. Both are split at their slashes.
-
-    A pattern that ends in a wildcard asks for everything, as a folder does, and so passes over the clutter that
-    it does not name. One that spells out an extension asks for those files, whatever their names.
-    """
-    if not pattern[-1].endswith("*") and suffixes != EVERY_FILE:
-        return bool
-    stems = tuple(stem for part in pattern if is_clutter(stem := re.split(r"[*?\[]", part)[0], suffixes))
-    return lambda match: bool(match) and all(name.startswith(stems) or not is_clutter(name, suffixes) for name in match)

@@ -118,6 +118,22 @@ def test_a_link_that_loops_does_not_repeat_records(store, tmp_path):
         assert found(store, "data") == found(store, "data/**/*.jsonl") == found(store, "data/*") == ["a.jsonl"]
 
 
+@on("disk")
+def test_a_folder_with_several_links_is_read_by_the_first_way_down(store, tmp_path):
+    store.put("data/a/deep/0.jsonl", b"1\n")
+    for name in ["a-link", "b"]:
+        (tmp_path / "store/data" / name).symlink_to(tmp_path / "store/data/a/deep")
+    assert found(store, "data") == ["a/deep/0.jsonl"]
+
+
+@everywhere
+def test_the_folders_that_a_glob_matches_are_read_one_after_another(store):
+    for name in ["a/0.jsonl", "a-b/0.jsonl"]:
+        store.put(f"data/{name}", b"1\n")
+    assert found(store, "data/*") == ["a/0.jsonl", "a-b/0.jsonl"]
+    assert found(store, "data") == found(store, "data/*/*") == ["a-b/0.jsonl", "a/0.jsonl"]
+
+
 @pytest.mark.parametrize("name", ["", "a.jsonl"])
 def test_a_pipe_is_refused(tmp_path, name):
     os.mkfifo(tmp_path / "a.jsonl")

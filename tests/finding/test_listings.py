@@ -1,11 +1,11 @@
 """A URL is listed once for all ranks, and a folder once for each opening."""
 
-import os
 import pickle
 
 import pytest
 
 from lightning_shards import JsonLines, Mix, ShardedDataModule, ShardsError, TextLines
+from lightning_shards.finding import selection
 from lightning_shards.finding.discovery import find_files
 from lightning_shards.finding.listings import Listings
 from tests.reading import indexed_of, read_all
@@ -152,8 +152,8 @@ def test_the_parts_of_a_mix_are_shared_too(store):
 @on("disk")
 def test_a_local_folder_is_walked_once_in_a_block_and_again_in_the_next(store, monkeypatch):
     put_files(store, 2)
-    walks, walk = [], os.walk
-    monkeypatch.setattr(os, "walk", lambda *given, **named: walks.append(given) or walk(*given, **named))
+    walks, walk = [], selection.files_below
+    monkeypatch.setattr(selection, "files_below", lambda *given: walks.append(given) or walk(*given))
     listings = listed(f"{store.url}/data")
     assert len(walks) == 1
     store.put("data/2.jsonl", b"2\n")

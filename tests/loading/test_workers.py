@@ -102,7 +102,7 @@ def test_shared_memory_that_fills_up_only_when_it_is_written_to(monkeypatch):
 def test_a_missing_drive_on_windows(monkeypatch):
     monkeypatch.setattr(disk, "os", SimpleNamespace(path=ntpath))
     with pytest.raises(ShardsError, match=r"there is no drive or share Q:\\"):
-        disk._DiskSearch(r"Q:\data\*.jsonl")
+        disk._DiskTree(r"Q:\data\*.jsonl")
 
 
 def test_shared_says_that_it_does_not_work_on_windows(monkeypatch, tmp_path):
