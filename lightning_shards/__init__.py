@@ -47,7 +47,7 @@ _HOMES = {
     "Weighted": "sources.weighted",
     "Wrapper": "sources.wrapper",
     "decoder": "sources.contract.source",
-    "read_files": "storage.whole_files",
+    "read_files": "finding.whole_files",
 }
 
 if TYPE_CHECKING:
@@ -77,7 +77,6 @@ if TYPE_CHECKING:
     from .sources.weighted import Weighted as Weighted
     from .sources.wrapper import Wrapper as Wrapper
     from .storage.datafile import DataFile as DataFile
-    from .storage.whole_files import read_files as read_files
 else:
 
     def _formats() -> dict[str, type]:

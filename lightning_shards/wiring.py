@@ -5,6 +5,7 @@ from typing import Any
 
 from . import splits
 from .default_hooks import DefaultHooks
+from .finding.listings import listing_once
 from .loading.doubts import warn_on_rank_zero
 from .loading.hooks import Hooks, Split
 from .loading.loader import Loader
@@ -15,7 +16,6 @@ from .loading.standalone import UnrankedLoader
 from .loading.state import FORMAT_KEY
 from .sources.contract.source import Data
 from .sources.holdout import Side
-from .storage.listings import listing_once
 from .trainer.guard import Guard
 from .trainer.hyperparameters import store_safely
 from .trainer.loops import is_reloading

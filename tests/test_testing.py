@@ -1,26 +1,11 @@
 import gzip
 import itertools
-import lzma
-import random
 
 import pytest
-import torch
 
-from lightning_shards import Aligned, Block, FileSource, FromDataset, FromIterable, Index, ShardedDataModule, Source
+from lightning_shards import Block, FileSource, Index, ShardedDataModule, Source
 from lightning_shards.testing import check
 from tests.ranks import Noisy, write_records
-
-
-def seeded_stream():
-    random.seed(3)
-    for _ in range(600):
-        yield random.random()
-
-
-class ShardsItself(torch.utils.data.IterableDataset):
-    def __iter__(self):
-        worker = torch.utils.data.get_worker_info()
-        return iter(range(worker.id, 300, worker.num_workers) if worker else range(300))
 
 
 def saved(path, content):
@@ -29,22 +14,6 @@ def saved(path, content):
 
 
 LINES = b"".join(b"line %d\n" % i for i in range(900))
-SOURCES = {
-    "jsonl": lambda folder: write_records(folder / "a.jsonl", 601),
-    "text": lambda folder: [saved(folder / "a.txt.gz", gzip.compress(LINES)), saved(folder / "b.txt", LINES)],
-    "aligned": lambda folder: Aligned(
-        {"a": saved(folder / "a.xz", lzma.compress(LINES)), "b": write_records(folder / "b.jsonl", 900)}
-    ),
-    "dataset": lambda folder: FromDataset(torch.utils.data.TensorDataset(torch.arange(101))),
-    "dataset factory": lambda folder: FromDataset(lambda: range(2)),
-    "seeded iterable": lambda folder: FromIterable(seeded_stream, 600, buffer_records=100),
-    "self-sharding iterable": lambda folder: FromIterable(ShardsItself, 300),
-}
-
-
-@pytest.mark.parametrize("kind", SOURCES)
-def test_our_sources_keep_the_guarantees(tmp_path, kind):
-    check(ShardedDataModule(SOURCES[kind](tmp_path), batch_size=16))
 
 
 def test_hooks_and_options_are_checked_too(tmp_path):

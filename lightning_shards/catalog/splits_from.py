@@ -6,12 +6,12 @@ from collections.abc import Iterable, Sequence
 from functools import partial
 
 from ..errors import DataError
+from ..finding.selection import OnlyMediaError
+from ..finding.split_folders import find_splits
 from ..formats.files.source import Files, share_classes
 from ..sources.contract.files import FileSource, PathSource
 from ..sources.contract.source import Data, given_leaves
 from ..storage.names import EVERY_FILE
-from ..storage.selection import OnlyMediaError
-from ..storage.split_folders import find_splits
 
 
 def found_splits(folder: str | os.PathLike[str] | PathSource, wanted: Sequence[str]) -> dict[str, Data]:

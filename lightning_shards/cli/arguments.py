@@ -2,7 +2,7 @@
 
 import json
 from argparse import ArgumentParser, ArgumentTypeError, BooleanOptionalAction
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 # The flags that are passed to the source. A format takes those that its constructor has.
@@ -15,13 +15,11 @@ SOURCE_OPTIONS = (
 RECORDS = {"lines": "text", "paragraphs": "text", "rows": "arrays", "arrays": "arrays"}
 
 
-class _FormatNames:
-    """They are imported only once they are needed."""
+def _format_names() -> list[str]:
+    """The formats are imported only once they are needed."""
+    from ..catalog.registry import FORMATS
 
-    def __iter__(self) -> Iterator[str]:
-        from ..catalog.registry import FORMATS
-
-        return iter(FORMATS)
+    return list(FORMATS)
 
 
 def flag_of(option: str) -> str:
@@ -35,7 +33,7 @@ def flag_hint(message: str) -> str:
     if "use Tokens(" in message:
         return "On the command line: --length N."
     if "does not follow from its extension" in message or "name the source" in message:
-        flags.append(f"--format {{{','.join(_FormatNames())}}}")
+        flags.append(f"--format {{{','.join(_format_names())}}}")
     return f"On the command line: {', '.join(flags)}." if flags else ""
 
 
@@ -102,7 +100,12 @@ def _add_data(command: ArgumentParser, how_many: str = "+") -> None:
     command.add_argument("data", nargs=how_many, metavar="DATA", help="paths, globs, folders or URLs")
     _add_cache_dir(command)
     add = command.add_argument_group("the source", "Give these as the job does: an index depends on them.").add_argument
-    add("--format", choices=_FormatNames(), metavar="NAME", help="%(choices)s (default: by the files' extensions)")
+    add(
+        "--format",
+        type=_format,
+        metavar="NAME",
+        help="such as jsonl, text, csv or files (default: by the files' extensions)",
+    )
     add("--encoding", metavar="NAME", help="of text files without a byte order mark (default: utf-8)")
     add("--delimiter", type=lambda text: text.replace("\\t", "\t"), metavar="TEXT", help="csv: such as ';' or '\\t'")
     add("--skip-lines", type=_at_least(0), metavar="N", help="csv: the number of lines above the header")
@@ -138,6 +141,12 @@ def _at_least(least: int) -> Callable[[str], int]:
         return int(text)
 
     return parse
+
+
+def _format(text: str) -> str:
+    if text not in _format_names():
+        raise ArgumentTypeError(f"invalid choice: {text!r} (choose from {', '.join(_format_names())})")
+    return text
 
 
 def _count_or_all(text: str) -> int | None:

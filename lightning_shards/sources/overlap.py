@@ -7,7 +7,7 @@ from pathlib import Path
 
 from ..catalog.detect import as_source
 from ..errors import ShardsError
-from ..storage.local_listing import absolute
+from ..finding.disk import absolute
 from ..storage.remote.urls import is_remote, public_name
 from .contract.file_list import FileList
 from .contract.files import PathSource, file_names_of, paths_of, way_of_reading

@@ -12,6 +12,7 @@ from lightning.pytorch import Trainer
 
 from ..batching.packing import Packing
 from ..errors import DataError, OptionError
+from ..finding.listings import Listings, current_listings, listing_once
 from ..loading.estimates import with_estimates
 from ..loading.hooks import Split
 from ..loading.loader import BatchInfo, Loader
@@ -23,7 +24,6 @@ from ..ranks.group import RankGroup
 from ..sources.contract.indexed import IndexedSource
 from ..sources.contract.source import Data
 from ..sources.holdout import Side
-from ..storage.listings import Listings, current_listings, listing_once
 from .agreement import TrainerAgreement
 from .checkpoint_warnings import warn_of_another_holdout, warn_of_other_classes
 from .growing import files_that_a_rank_lacks, warn_of_new_files

@@ -11,8 +11,6 @@ import pytest
 from pyarrow import feather
 
 from lightning_shards import Csv, JsonLines
-from lightning_shards.catalog import detect
-from lightning_shards.cli import arguments
 from lightning_shards.sources.contract import indexing
 
 ROOT = Path(__file__).parents[2]
@@ -37,10 +35,6 @@ runpy.run_module("lightning_shards.cli", run_name="__main__")
     done = subprocess.run([sys.executable, "-c", script], cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 2, done.stderr
     assert "There is no folder" in done.stderr
-
-
-def test_every_format_has_a_name():
-    assert set(arguments.FORMATS.values()) == {"Files", *(source.__name__ for source in detect.FORMATS)}
 
 
 def test_a_job_finds_the_index_that_was_built_ahead(cli, numbers, tmp_path, monkeypatch):

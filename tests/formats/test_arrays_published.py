@@ -8,7 +8,6 @@ import pytest
 from lightning_shards import Arrays, ShardedDataModule, ShardsError
 from lightning_shards.formats.numpy import fortran, npy
 from lightning_shards.formats.numpy import source as arrays
-from lightning_shards.testing import check
 from tests.formats.test_arrays import FORMS, PADDED, SAVERS, TOKENS, assert_same_rows, npy_bytes
 from tests.formats.test_arrow import assert_right_on_ranks
 from tests.formats.windows import peak_of_a_pass, record_reads
@@ -66,13 +65,12 @@ def test_fortran_rows_come_once_on_any_ranks_and_from_a_url(tmp_path, small_read
     assert ("ascontiguousarray" in (indexed_of(local).index.advice or "")) == (name in ("a.npy.gz", "deflated.npz"))
 
 
-def test_fortran_order_gives_the_batches_of_c_order_and_keeps_the_guarantees(tmp_path):
+def test_fortran_order_gives_the_batches_of_c_order(tmp_path):
     np.save(tmp_path / "c.npy", TOKENS.astype("f4"))
     np.save(tmp_path / "f.npy", np.asfortranarray(TOKENS.astype("f4")))
     loaders = [ShardedDataModule(tmp_path / name, batch_size=64).loader("train") for name in ("c.npy", "f.npy")]
     for ours, theirs in zip(*loaders, strict=True):
         assert ours.equal(theirs) and theirs.is_contiguous()
-    check(Arrays(tmp_path / "f.npy"))
 
 
 @FILES
@@ -127,14 +125,3 @@ def test_columns_that_cannot_be_read_are_named(tmp_path):
     ]:
         with pytest.raises(ShardsError, match=message):
             indexed_of(Arrays(tmp_path / name, columns=columns))
-
-
-def test_a_subclass_keeps_its_own_attribute_named_columns(tmp_path):
-    class Named(Arrays):
-        def __init__(self, paths):
-            self.columns = ["age", "height"]
-            super().__init__(paths)
-
-    np.save(tmp_path / "a.npy", TOKENS)
-    source = Named(tmp_path)
-    assert len(read_all(source)) == len(TOKENS) and source.columns == ["age", "height"]

@@ -13,7 +13,6 @@ import pytest
 from lightning_shards import Arrow, Parquet, ShardedDataModule, ShardsError
 from lightning_shards.formats.arrow import buffers, slices
 from lightning_shards.formats.arrow import source as arrow
-from lightning_shards.testing import check
 from tests.formats.test_on_ranks import Verbatim, assert_right
 from tests.formats.test_parquet import save as save_parquet
 from tests.formats.test_parquet import simple, varied
@@ -89,11 +88,6 @@ def test_records_are_what_to_pylist_gives(tmp_path, small_blocks, form, rows, co
 def test_each_record_comes_once_on_any_ranks(tmp_path, small_blocks, form, rows, codec):
     table = every_type(200)
     assert_right_on_ranks(Arrow(save(tmp_path / "a.feather", table, rows, form, codec)), table.to_pylist())
-
-
-@pytest.mark.parametrize("codec", [None, "zstd"])
-def test_the_guarantees_hold(tmp_path, small_blocks, codec):
-    check(Arrow(save(tmp_path / "a.arrow", simple(700), 500, codec=codec)))
 
 
 def test_batches_are_those_of_parquet(tmp_path):

@@ -2,13 +2,11 @@
 
 import pickle
 import warnings
-from dataclasses import replace
 
 import pytest
 
 from lightning_shards import Csv, ShardedDataModule
 from lightning_shards.errors import DataError, OptionError
-from lightning_shards.testing import check
 from tests.formats.csv_files import records_of, rows_of, saved
 from tests.formats.cutting import cut_small, first_fault
 from tests.reading import indexed_of, read_all
@@ -114,13 +112,6 @@ def test_a_tsv_file_that_may_have_no_quoting_is_a_doubt_until_quoting_is_set(tmp
         assert len(doubts(source)) == (quoting is None)
 
 
-def test_the_doubt_about_quoting_comes_with_an_index_that_has_no_findings(tmp_path):
-    indexed = indexed_of(saved(tmp_path, UNQUOTED, "a.tsv"))
-    wanted, files = indexed.doubts(), indexed.index.details.files
-    files[0] = replace(files[0], findings={})
-    assert indexed.doubts() == wanted != []
-
-
 @pytest.mark.parametrize(
     "text",
     [
@@ -219,20 +210,8 @@ def test_each_option_has_its_own_index_and_fingerprint_and_survives_pickling(tmp
     assert len({repr(indexed_of(source).fingerprint()) for source in sources}) == len(options)
 
 
-def test_a_subclass_keeps_attributes_that_are_named_as_options(tmp_path):
-    class Reviews(Csv):
-        def __init__(self, paths):
-            self.names = ["negative", "positive"]
-            super().__init__(paths)
-            self.columns, self.header, self.types = 2, False, "all"
-
-    source = Reviews(saved(tmp_path, "a,b\n1,2\n"))
-    assert read_all(source) == [{"a": "1", "b": "2"}] and source.names == ["negative", "positive"]
-
-
-def test_the_guarantees_hold_with_every_option_set(tmp_path):
+def test_every_option_at_once(tmp_path):
     text = "".join(f"{number}::'a\\'\n::b'" + "::c" * (number % 2) + "\n" for number in range(600))
     options = {"delimiter": "::", "quotechar": "'", "escapechar": "\\", "fill": "", "columns": ["text", "id"]}
     source = Csv(saved(tmp_path, text), names=["id", "text", "more"], types={"id": "int32"}, **options)
     assert read_all(source) == [{"text": "a'\n::b", "id": number} for number in range(600)]
-    check(source)

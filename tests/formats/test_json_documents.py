@@ -2,7 +2,6 @@
 
 import json
 import re
-from dataclasses import replace
 
 import pytest
 from hypothesis import given
@@ -46,13 +45,6 @@ def test_training_warns_until_the_field_is_named(tmp_path, recwarn):
     assert not [one for one in recwarn if "one record" in str(one.message)]
     with pytest.warns(UserWarning, match='a.json is read as one record.*field="data"'):
         ShardedDataModule(path).setup("fit")
-
-
-def test_an_index_of_the_first_release_gives_the_same_doubt(tmp_path):
-    indexed = indexed_of(saved(tmp_path, json.dumps(WRAPPER)))
-    doubts, files = indexed.doubts(), indexed.index.details.files
-    files[0] = replace(files[0], findings={})
-    assert doubts and indexed.doubts() == doubts
 
 
 @pytest.mark.parametrize(

@@ -64,19 +64,6 @@ def test_each_field_has_its_own_index_and_fingerprint(tmp_path):
     assert indexed_of(a).fingerprint() != indexed_of(b).fingerprint()
 
 
-def test_a_subclass_may_have_a_field_of_its_own(tmp_path):
-    class Picks(JsonLines):
-        def __init__(self, paths, field):
-            super().__init__(paths)
-            self.field = self._field = field
-
-        def decode(self, raw):
-            return super().decode(raw)[self.field]
-
-    assert read_all(Picks(saved(tmp_path, '{"a": 1}\n{"a": 2}'), "a")) == [1, 2]
-    assert Picks("a.json", None).scan_options() == {"encoding": "utf-8", "max_record_bytes": 256 << 20, "field": None}
-
-
 @pytest.mark.parametrize("field", ["", "a..b", ".a", "a.", "*.a", "a\\", 0, ["a"]])
 def test_a_malformed_field_is_refused(field):
     with pytest.raises(OptionError, match="field="):

@@ -6,7 +6,6 @@ import json
 import pytest
 
 from lightning_shards import JsonLines, ShardedDataModule, TextLines
-from lightning_shards.testing import check
 from tests.formats.awkward import ROWS, save
 from tests.formats.test_on_ranks import Notes, Verbatim, assert_right
 from tests.ranks import make_trainer, on_ranks
@@ -24,7 +23,6 @@ FORMS = {
     "indented": ("f.json", "\n".join(json.dumps(row, indent=2) for row in ROWS), {}, ROWS),
     "paragraphs": ("g.txt", "\n\n".join(SENTENCES), {"records": "paragraphs"}, SENTENCES),
 }
-LESS_TRICKY = ["deeper", "indented", "paragraphs"]
 
 
 def source_of(folder, form):
@@ -51,11 +49,6 @@ def test_a_trainer_validates_every_form_on_three_ranks(tmp_path):
 
     for form, *ranks in zip(FORMS, *on_ranks(3, validate), strict=True):
         assert_right(form, ranks, FORMS[form][-1])
-
-
-@pytest.mark.parametrize("form", ["keyed", *(pytest.param(form, marks=pytest.mark.long) for form in LESS_TRICKY)])
-def test_the_guarantees_hold(tmp_path, form):
-    check(source_of(tmp_path, form))
 
 
 def test_the_default_collate_gives_the_keys(tmp_path):

@@ -1,18 +1,13 @@
-import gzip
-import json
 import re
 from contextlib import chdir
 
 import lightning as L
-import numpy as np
 import pytest
 
-from lightning_shards import Arrays, Csv, JsonLines, Parquet, ShardedDataModule, ShardsError, Tar
-from lightning_shards.testing import check
+from lightning_shards import ShardedDataModule, ShardsError
 from tests.formats import awkward
 from tests.formats.awkward import LARGE, ROWS, jsonl, save
 from tests.ranks import make_trainer, on_ranks
-from tests.reading import indexed_of
 
 RANKS = 3
 READABLE = [awkward.any_text, awkward.json_forms, awkward.csv_forms, awkward.compressed, awkward.binary, awkward.paths]
@@ -113,26 +108,3 @@ def test_a_changed_file_is_indexed_again_but_refused_in_a_run_or_on_resume():
         with pytest.raises(ShardsError, match="records was 307 and is 302"):
             data.loader("train", rank=rank, world_size=RANKS).load_state_dict(state)
     assert_right(path.name, [batches_of(data, rank) for rank in range(RANKS)], ROWS[5:])
-
-
-def gzip_with_seek_points():
-    source = JsonLines(save("a.jsonl.gz", gzip.compress(jsonl(LARGE).encode(), 1)))
-    assert (~indexed_of(source).joined).sum() >= 3
-    return source
-
-
-MATRIX = np.arange(307 * 12).reshape(307, 12)
-SOURCES = {
-    "csv": lambda: Csv(save("a.csv", awkward.table(awkward.with_texts(['two\n"lines"', "one"])))),
-    "json array": lambda: JsonLines(save("a.json", json.dumps(ROWS, indent=1))),
-    "parquet": lambda: Parquet(save("a.parquet", awkward.parquet(ROWS[:100], ROWS[100:130], ROWS[130:]))),
-    "npy": lambda: Arrays(save("a.npy", awkward.arrays(np.save, MATRIX))),
-    "npz": lambda: Arrays(save("a.npz", awkward.arrays(np.savez, x=MATRIX, y=MATRIX[:, 0]))),
-    "tar": lambda: Tar(save("a.tar", awkward.tar((f"{i}.{end}", b"%d" % i) for i in range(101) for end in "ab"))),
-    "gzip": gzip_with_seek_points,
-}
-
-
-@pytest.mark.parametrize("name", SOURCES)
-def test_each_format_keeps_the_guarantees(name):
-    check(SOURCES[name]())

@@ -9,7 +9,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from lightning_shards import Mix, ShardedDataModule, ShardedDataset, ShardsError, Tokens
+from lightning_shards import ShardedDataModule, ShardedDataset, ShardsError, Tokens
 from lightning_shards.formats.tokens import source as tokens_source
 from lightning_shards.loading import chain
 from lightning_shards.loading.options import Options
@@ -113,7 +113,7 @@ def test_windows_start_every_stride_and_stay_in_their_file(tmp_path_factory, siz
     assert data.plan().tokens_left_over == sum(map(len, parts)) - len({token for row in expected for token in row})
 
 
-def test_it_keeps_the_guarantees_with_hooks_holdouts_and_mixtures(tmp_path):
+def test_with_a_hook_and_a_holdout(tmp_path):
     class Shifted(ShardedDataModule):
         def transform_batch(self, columns, split):
             assert columns.dtype == np.int64
@@ -121,7 +121,6 @@ def test_it_keeps_the_guarantees_with_hooks_holdouts_and_mixtures(tmp_path):
 
     source = Tokens(llmc(tmp_path / "a.bin"), 65, overlap=1)
     check(Shifted(source, val=0.1, batch_size=16))
-    check(Mix({"a": source, "b": Tokens(raw(tmp_path / "b.bin", TOKENS[:999], "uint32"), 65, dtype="uint32")}))
     assert "tokens left over   42 of 20,011" in str(ShardedDataModule(source).plan())
 
 

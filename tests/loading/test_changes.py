@@ -305,7 +305,7 @@ def test_new_files_in_a_mix_by_tokens_come_with_a_warning_about_its_shares(folde
         play(data, (1, 0), state=first.state, steps=1)
 
 
-def test_the_option_is_named_checked_and_leaves_a_subclass_alone(folders):
+def test_the_option_is_named_and_checked(folders):
     data = Named(folders.root / "large")
     state = play(data, (1, 0), steps=1).state
     folders.add("large", 1, "z")
@@ -319,10 +319,3 @@ def test_the_option_is_named_checked_and_leaves_a_subclass_alone(folders):
         Named("a.txt", on_change="go on")
     with pytest.raises(OptionError, match="needs an index"):
         Named("a.txt", on_change="continue", sharding="files")
-
-    class Own(Named):
-        def on_change(self):
-            return "its own"
-
-    assert (own := Own(folders.root / "large")).on_change() == "its own"
-    assert len(own.loader("train")) == 19

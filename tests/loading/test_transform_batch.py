@@ -364,8 +364,8 @@ def test_a_sharded_dataset_takes_it_too(path):
     assert torch.cat(list(dataset)).sort().values.equal(torch.arange(100, dtype=torch.int16))
 
 
-@pytest.mark.parametrize("other", [lambda self, batch: 1 / 0, torch.nn.Identity(), True])
-def test_something_else_of_its_name_is_left_alone(path, other):
-    data = type("Older", (ShardedDataModule,), {"transform_batch": other})(path)
-    with pytest.warns(UserWarning, match=r"Older\.transform_batch is not a function of \(columns, split\)"):
-        assert sum(len(batch["id"]) for batch in data.loader("train")) == 100
+@pytest.mark.parametrize("other", [lambda self, columns: columns, True])
+def test_something_else_of_its_name_is_an_error(path, other):
+    data = type("Other", (ShardedDataModule,), {"transform_batch": other})(path)
+    with pytest.raises(ShardsError, match=r"Other\.transform_batch is called as transform_batch\(columns, split\)"):
+        data.loader("train")

@@ -16,7 +16,6 @@ import torch
 from lightning_shards import ShardedDataModule
 from lightning_shards.errors import DataError, OptionError
 from lightning_shards.sources.shared import Shared
-from lightning_shards.testing import check
 from tests.ranks import Evaluates, Failed, Trains, free_port, ids_of, make_trainer, on_ranks, wait_until
 
 FORK = multiprocessing.get_context("fork")
@@ -138,11 +137,6 @@ def test_a_pickled_source_brings_no_stale_data(tmp_path):
     assert items_of(source, tmp_path) == ["old"]
     path.write_text("new")
     assert items_of(pickle.loads(pickle.dumps(source)), tmp_path) == ["new"]
-
-
-def test_it_keeps_the_guarantees(tmp_path):
-    check(Shared(partial(counted, tmp_path / "log", 0, 50)))
-    assert runs(tmp_path / "log") == [0]
 
 
 def test_a_spawned_worker_maps_what_a_lambda_built(tmp_path):

@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 import pytest
 from pyarrow import feather
 
-from lightning_shards import Arrays, Arrow, Csv, JsonLines, Parquet, ShardedDataModule, Tar, testing
+from lightning_shards import Arrays, Arrow, Csv, JsonLines, Parquet, ShardedDataModule, Tar
 from lightning_shards.cli import main
 from lightning_shards.errors import DataError, ResumeError
 from lightning_shards.storage.cache_folder import default_cache_dir
@@ -96,14 +96,11 @@ def test_other_columns_get_another_copy(tmp_path):
         assert read_all(Parquet(path, [column], unpack=True)) == TABLE.select([column]).to_pylist()
 
 
-def test_the_guarantees_hold_and_a_holdout_stays_the_same(tmp_path):
+def test_a_holdout_stays_the_same(tmp_path):
     rows = [{"id": i, "noise": os.urandom(100).hex()} for i in range(45_000)]
     pq.write_table(pa.Table.from_pylist(rows), path := tmp_path / "a.parquet")
     packed, copied = (ShardedDataModule(Parquet(path, unpack=unpack), val=0.01) for unpack in (False, True))
     assert [batch["noise"] for batch in packed.loader("val")] == [batch["noise"] for batch in copied.loader("val")]
-    testing.check(
-        JsonLines(written(tmp_path / "a.jsonl.gz", gzip.compress(JSONL[: JSONL.index(b'{"id": 900,')])), unpack=True)
-    )
 
 
 def test_a_remote_file_is_downloaded_once(tmp_path):

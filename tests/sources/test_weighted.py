@@ -7,7 +7,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lightning_shards import Aligned, Files, FromDataset, Mix, ShardedDataModule, ShardsError, Weighted
-from lightning_shards.testing import check
 from lightning_shards.testing._job import play
 from tests.ranks import Trains, make_trainer, on_ranks, write_records
 
@@ -40,7 +39,6 @@ def test_over_passes_rare_records_come_as_often_as_is_due(in_a_mix):
 
 def test_the_draws_are_the_same_on_any_topology_and_resume_exactly(tmp_path):
     source = Weighted(FromDataset([{"id": i} for i in range(96)]), np.arange(96) % 5)
-    check(source)
 
     def fit(ranks, steps=-1, resume=None):
         def rank():

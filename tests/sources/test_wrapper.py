@@ -106,10 +106,8 @@ def test_it_goes_on_with_new_files_as_what_it_wraps_does(add):
 
 
 def test_it_keeps_the_quick_ways_of_reading(add):
-    source = add(0)
-    plain, wrapped = (
-        ShardedDataModule(one, batch_size=4).loader("train") for one in (source, tagged := Tagged(source))
-    )
+    tagged = Tagged(source := add(0))
+    plain, wrapped = (ShardedDataModule(one, batch_size=4).loader("train") for one in (source, tagged))
     assert len(list(wrapped)) == len(plain) > len(tagged.calls), "several steps are converted in one call"
     plain, wrapped = indexed_of(source), indexed_of(tagged)
     assert wrapped.index.releases_gil == plain.index.releases_gil

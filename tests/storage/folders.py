@@ -4,7 +4,7 @@ import io
 import zipfile
 from urllib.parse import unquote
 
-from lightning_shards.storage.discovery import find_files
+from lightning_shards.finding.discovery import find_files
 from tests.reading import indexed_of
 
 

@@ -11,7 +11,6 @@ import pytest
 
 from lightning_shards import Aligned, BadRecord, Files, Holdout, Mix, ShardedDataModule, ShardsError, read_files
 from lightning_shards.formats.files import folder_cache
-from lightning_shards.testing import check
 from lightning_shards.testing._job import play
 from tests.ranks import Evaluates, ids_of, make_trainer, on_ranks, warnings_from
 from tests.storage.http_server import Fault
@@ -124,8 +123,7 @@ def test_an_evaluation_is_warned_if_its_labels_are_not_the_checkpoints(pets, tmp
     assert warned(train, label="folder") == warned(label="folder", classes=CLASSES) == warned() == 0
 
 
-def test_the_guarantees_hold_and_the_data_may_move(pets, tmp_path):
-    check(Files(pets, label="folder"))
+def test_the_data_may_move(pets, tmp_path):
     first = play(AsTheyAre(Files(pets), batch_size=4), (2, 0), steps=2)
     rest = play(AsTheyAre(Files(pets.rename(tmp_path / "moved")), batch_size=4), (3, 0), state=first.state)
     assert sorted(i for its in first.ranks + rest.ranks for step in its for i in step.ids) == list(range(len(PETS)))

@@ -10,16 +10,16 @@ from isal import isal_zlib
 
 from ...checks import check_count
 from ...errors import DataError, OptionError
+from ...finding.advice import advice_on_chunks
+from ...finding.discovery import file_beside
 from ...plan.ranges import Ranges, offsets_of
 from ...sources.contract.doubts import Doubt
 from ...sources.contract.file_layout import Block, FileLayout
 from ...sources.contract.files import FileSource
 from ...sources.contract.narrow_rows import NarrowRows
 from ...sources.contract.source import Index, Paths
-from ...storage.advice import advice_on_chunks
 from ...storage.compression.codecs import detect_codec
 from ...storage.datafile import DataFile
-from ...storage.discovery import file_beside
 from ...storage.names import format_suffix, without_compression
 from ...storage.stored import StoredFile
 from ..numpy import npy

@@ -6,6 +6,7 @@ from typing import Any
 
 from ...catalog.detect import as_source
 from ...errors import DataError, OptionError
+from ...finding.listings import listing_once
 from ...plan.position import PassPosition
 from ...plan.schedule import Topology
 from ...plan.source import Plan
@@ -15,7 +16,6 @@ from ...sources.contract.indexed import IndexedSource
 from ...sources.contract.source import Data
 from ...sources.holdout import Side
 from ...sources.mix import mixture_of
-from ...storage.listings import listing_once
 from ...storage.stored import StoredFile
 from ..hooks import Split
 from ..options import Options

@@ -12,6 +12,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from urllib.parse import unquote
 
 from ...errors import printable
+from ...finding.selection import folder_of
+from ...finding.split_names import LOOSE_WORDS, split_of
 from ...storage.names import (
     compressed_twins,
     format_suffix,
@@ -22,8 +24,6 @@ from ...storage.names import (
     without_compression,
 )
 from ...storage.remote.urls import is_web, split_query
-from ...storage.selection import folder_of
-from ...storage.split_names import LOOSE_WORDS, split_of
 from ...storage.stored import Origin, StoredFile
 
 if TYPE_CHECKING:

@@ -9,8 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lightning_shards import JsonLines, ShardsError
-from lightning_shards.storage import local_listing
-from lightning_shards.storage.discovery import find_files
+from lightning_shards.finding import disk
+from lightning_shards.finding.discovery import find_files
 from lightning_shards.storage.names import format_suffix, in_natural_order, natural_key
 from tests.reading import indexed_of, read_all
 from tests.storage.stores import on
@@ -118,6 +118,22 @@ def test_a_link_that_loops_does_not_repeat_records(store, tmp_path):
         assert found(store, "data") == found(store, "data/**/*.jsonl") == found(store, "data/*") == ["a.jsonl"]
 
 
+@on("disk")
+def test_a_folder_with_several_links_is_read_by_the_first_way_down(store, tmp_path):
+    store.put("data/a/deep/0.jsonl", b"1\n")
+    for name in ["a-link", "b"]:
+        (tmp_path / "store/data" / name).symlink_to(tmp_path / "store/data/a/deep")
+    assert found(store, "data") == ["a/deep/0.jsonl"]
+
+
+@everywhere
+def test_the_folders_that_a_glob_matches_are_read_one_after_another(store):
+    for name in ["a/0.jsonl", "a-b/0.jsonl"]:
+        store.put(f"data/{name}", b"1\n")
+    assert found(store, "data/*") == ["a/0.jsonl", "a-b/0.jsonl"]
+    assert found(store, "data") == found(store, "data/*/*") == ["a-b/0.jsonl", "a/0.jsonl"]
+
+
 @pytest.mark.parametrize("name", ["", "a.jsonl"])
 def test_a_pipe_is_refused(tmp_path, name):
     os.mkfifo(tmp_path / "a.jsonl")
@@ -142,7 +158,7 @@ def test_a_url_in_a_path_object_is_explained():
 def test_a_path_on_a_missing_windows_drive_is_an_error(path, drive, monkeypatch):
     looks = iter(range(100))  # A loop without end runs out of them.
     absent = {"isdir": lambda path: next(looks) < 0, "lexists": lambda path: False}
-    monkeypatch.setattr(local_listing, "os", SimpleNamespace(path=SimpleNamespace(**vars(ntpath) | absent), sep="\\"))
+    monkeypatch.setattr(disk, "os", SimpleNamespace(path=SimpleNamespace(**vars(ntpath) | absent), sep="\\"))
     with pytest.raises(ShardsError) as caught:
         find_files([path], ())
     assert f"{ntpath.normpath(path)} cannot be read: there is no drive or share {drive}. Connect" in str(caught.value)
