@@ -4,11 +4,11 @@ from itertools import chain
 
 import numpy as np
 
+from lightning_shards.cache.folder import default_cache_dir
 from lightning_shards.loading.blocks import BlockReader
 from lightning_shards.sources.conversion import decode_rows, rows_of
 from lightning_shards.sources.detect import as_source
 from lightning_shards.sources.indexed import IndexedSource
-from lightning_shards.storage.index_cache import default_cache_dir
 
 
 def indexed_of(data):

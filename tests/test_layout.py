@@ -27,6 +27,7 @@ LAYERS = [
     "sources.contract",
     "arguments",
     "storage",
+    "cache",
     "plan",
     "generators",
     "torch_internals",
@@ -63,6 +64,7 @@ def test_imports_point_down(layer):
     assert paths and used <= set(LAYERS[LAYERS.index(layer) :])
     outside = {name[0] for name in names} - {"lightning_shards"} - sys.stdlib_module_names
     assert "lightning" not in outside or LAYERS.index(layer) <= LAYERS.index("trainer")
+    assert layer != "cache" or used <= {"cache", "checks", "errors"}
     assert layer != "plan" or outside == {"numpy"}
 
 

@@ -1,32 +1,15 @@
-"""`cache`: shows or clears. A `cache_dir` may hold anything, so files are picked by the names that we give them."""
+"""`cache`: shows or clears the files that are ours, of any version."""
 
-import re
-import stat
-import time
 from argparse import Namespace
 from collections.abc import Iterator
-from contextlib import suppress
 from pathlib import Path
 
+from ..cache import node_store
+from ..cache.folder import KINDS, UNPACKED_COPIES, files_of
 from ..errors import OptionError
-from ..storage import cache_folder, node_store, unpacked
-from ..storage.packs import PACK_NAME
 from ..storage.sizes import format_bytes
 from .data import cache_of
 from .output import Report, counted, table
-
-# For each kind: where its files lie, and their names.
-_KINDS = {
-    "indexes": ("index-v[0-9]*/**/*", rf"[0-9a-f]{{32}}\.index|{PACK_NAME.pattern}"),
-    "seek_tables": ("index-v[0-9]*/*", r"[0-9a-f]{32}\.seek"),
-    "drafts": ("index-v[0-9]*/drafts/*", r"tmp\w{8}\.tmp"),
-    "listings": ("listings-v[0-9]*/*", r"[0-9a-f]{32}\.listing"),
-    "holdout_fields": ("fields-v[0-9]*/*", r"[0-9a-f]{32}\.npy"),
-    "unpacked_copies": ("unpacked-v[0-9]*/*", unpacked.COPY_NAME),
-    "unpacked_drafts": ("unpacked-v[0-9]*/*", unpacked.DRAFT_NAME),
-    "remote_pages": ("remote-v[0-9]*/[0-9a-f][0-9a-f]/*", r"[0-9a-f]{30}"),
-    "shared_stores": ("shared-[0-9]*/*@*/*", r"[0-9a-f]+\.(items|draft)"),
-}
 
 
 def run(args: Namespace) -> Report:
@@ -39,7 +22,7 @@ def run(args: Namespace) -> Report:
     errors = list(_clear(folder))
     after = _usage(folder)
     removed = {
-        unit: sum(max(before[kind][unit] - after[kind][unit], 0) for kind in _KINDS) for unit in ("files", "bytes")
+        unit: sum(max(before[kind][unit] - after[kind][unit], 0) for kind in before) for unit in ("files", "bytes")
     }
     lines = [f"Removed {counted(removed['files'], 'file')} ({format_bytes(removed['bytes'])}) from {folder}."]
     if errors:
@@ -50,30 +33,26 @@ def run(args: Namespace) -> Report:
     return Report(facts, "\n".join(lines), failed=bool(errors))
 
 
-def _files(folder: Path, kind: str) -> Iterator[tuple[Path, int, float]]:
-    """With the size and the age of each."""
-    where, name = _KINDS[kind]
-    for path in folder.glob(where):
-        with suppress(OSError):
-            if re.fullmatch(name, path.name) and stat.S_ISREG((status := path.lstat()).st_mode):
-                yield path, status.st_size, time.time() - status.st_mtime
-
-
 def _usage(folder: Path) -> dict[str, dict[str, int]]:
-    sizes = {kind: [size for _, size, _ in _files(folder, kind)] for kind in _KINDS}
-    return {kind: {"files": len(sizes[kind]), "bytes": sum(sizes[kind])} for kind in _KINDS}
+    sizes: dict[str, list[int]] = {kind.name: [] for kind in KINDS} | {"drafts": [], "unpacked_drafts": []}
+    for kind in KINDS:
+        drafts = "unpacked_drafts" if kind is UNPACKED_COPIES else "drafts"
+        for file in files_of(kind, folder):
+            sizes[drafts if file.is_draft else kind.name].append(file.size)
+    sizes["shared_stores"] = [file.size for file in node_store.stored_items(folder)]
+    return {name: {"files": len(found), "bytes": sum(found)} for name, found in sizes.items()}
 
 
 def _clear(folder: Path) -> Iterator[str]:
     """Yields what went wrong. Locks and folders stay, since a running job counts on them."""
-    for kind in _KINDS:
-        for path, _, age in _files(folder, kind) if kind != "shared_stores" else ():
+    for kind in KINDS:
+        for file in files_of(kind, folder):
             try:
-                if not kind.endswith("drafts") or age > cache_folder.ABANDONED_AFTER:
-                    path.unlink(missing_ok=True)
+                if not file.may_be_in_work:
+                    Path(file.path).unlink(missing_ok=True)
             except OSError as error:
-                yield f"{path}: {error.strerror}"
-    if any(_files(folder, "shared_stores")):
+                yield f"{file.path}: {error.strerror}"
+    if any(node_store.stored_items(folder)):
         # The sweep that starts each job, which spares what any process holds.
         node_store.prepare_folder(folder)
 

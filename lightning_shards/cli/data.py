@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..cache.folder import cache_path
 from ..errors import OptionError, cause_of
 from ..formats.files.source import Files
 from ..loading.stages.decode import Decode, to_records
@@ -18,7 +19,6 @@ from ..sources.conversion import rows_of
 from ..sources.detect import FORMATS as SOURCES
 from ..sources.detect import as_source
 from ..sources.indexed import IndexedSource
-from ..storage.index_cache import default_cache_dir
 from ..storage.names import format_suffix
 from .arguments import FORMATS, RECORDS, SOURCE_OPTIONS, flag_of
 
@@ -30,7 +30,7 @@ class Bad(NamedTuple):
 
 
 def cache_of(args: Namespace) -> Path:
-    return default_cache_dir() if args.cache_dir is None else Path(args.cache_dir).expanduser().absolute()
+    return cache_path(args.cache_dir)
 
 
 def source_of(args: Namespace) -> Source:

@@ -4,8 +4,8 @@ import os
 import warnings
 from argparse import Namespace
 
+from ..cache.folder import default_cache_dir
 from ..sources.indexed import IndexedSource
-from ..storage.index_cache import default_cache_dir
 from ..storage.listings import listing_once
 from ..storage.sizes import format_bytes
 from .data import cache_of, source_of

@@ -9,9 +9,9 @@ from typing import Any, Self
 import torch
 
 from ..batching.policy import Batching, policy_of
+from ..cache.folder import cache_path
 from ..checks import check_choice, check_count
 from ..errors import OptionError
-from ..storage.index_cache import default_cache_dir
 from ..storage.sizes import parse_bytes
 
 
@@ -99,4 +99,4 @@ class Options:
 
     @property
     def cache_path(self) -> Path:
-        return default_cache_dir() if self.cache_dir is None else Path(self.cache_dir).expanduser().absolute()
+        return cache_path(self.cache_dir)

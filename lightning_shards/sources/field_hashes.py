@@ -1,11 +1,8 @@
 """Reads data once, for a hash of some fields of each record. Those of files are cached."""
 
 import hashlib
-import io
-import os
 import zlib
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from datetime import datetime, time
 from itertools import islice
 from numbers import Number
@@ -15,11 +12,12 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
+from ..cache.folder import HOLDOUT_FIELDS
+from ..cache.store import EntryKey, Store
 from ..errors import DataError, ShardsError, cause_of
 from ..formats.files.listing import FileListing
 from ..generators import borrowed_generators
 from ..plan.hashing import Keys
-from ..storage.index_cache import write_atomically
 from .contract.files import FileSource
 from .contract.index_key import index_name
 from .contract.indexing import FileLayout
@@ -29,7 +27,6 @@ from .conversion import decode_rows, rows_of
 from .detect import FORMATS
 from .indexed import IndexedSource
 
-FOLDER = "fields-v1"
 _HASH_VERSION = 2
 _AT_ONCE = 256
 _CHECKED_BLOCKS = 4
@@ -50,8 +47,8 @@ def field_hashes(data: IndexedSource, fields: Sequence[Field | None], cache_dir:
         known, key = _IN_MEMORY.setdefault(data.source, {}), (*wanted, data.records)
         table = known[key] = known[key] if key in known else _read(data, wanted)
     else:
-        name = hashlib.blake2b(ascii([identity, wanted, _HASH_VERSION]).encode(), digest_size=16).hexdigest()
-        table = _cached(data, wanted, cache_dir / FOLDER / f"{name}.npy")
+        entry = EntryKey(ascii([identity, wanted, _HASH_VERSION]))
+        table = _cached(data, wanted, Store(cache_dir, HOLDOUT_FIELDS), entry)
     return [None if field is None else table[wanted.index(field)] for field in fields]
 
 
@@ -70,15 +67,15 @@ def _identity(data: IndexedSource) -> Any:
     return (data.label, parts) if parts and None not in parts else None
 
 
-def _cached(data: IndexedSource, fields: list[Field], path: Path) -> Keys:
-    with suppress(OSError, ValueError, EOFError):
-        table: Keys = np.load(path, allow_pickle=False)
-        if table.shape == (len(fields), data.records) and _still_holds(table, data, fields):
+def _cached(data: IndexedSource, fields: list[Field], store: Store, key: EntryKey) -> Keys:
+    content = store.get(key)
+    if content and len(content) == 8 * len(fields) * data.records:
+        table: Keys = np.frombuffer(content, "<u8").reshape(len(fields), data.records)
+        if _still_holds(table, data, fields):
             return table
     table = _read(data, fields)
-    np.save(stream := io.BytesIO(), table)
-    with suppress(OSError):  # A read-only cache costs the reading again.
-        write_atomically(os.fspath(path), stream.getvalue())
+    sources = (file.name for leaf in data.leaves() for file in leaf.index.details.files)
+    store.put(key, table.astype("<u8", copy=False).tobytes(), sources)
     return table
 
 

@@ -8,9 +8,11 @@ from multiprocessing.context import get_spawning_popen
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from ..cache.item_file import ItemReader, ItemWriter, UnstorableError
+from ..cache.jobs import current_job
+from ..cache.node_store import NodeStore
 from ..errors import DataError, OptionError
-from ..storage.item_file import ItemReader, ItemWriter, UnstorableError
-from ..storage.node_store import NodeStore
+from ..torch_internals import default_store
 from .contract.source import Index, Source, decoder
 from .factory_names import describe, next_name
 
@@ -63,7 +65,7 @@ class Shared(Source):
         if self._store is None or self._store.items.pid != os.getpid() or not self._store.items.path.exists():
             self._store = self._inherited() or self._find_or_build(cache_dir)
             self._path, self._reader, self._is_copy = self._store.items.path, None, False
-        self._store.announce(self._name)
+        self._store.announce(self._name, current_job(default_store))
         count = self._items().count
         checksum = self._store.items.path.stem[:32]
         return Index(counts=[count] if count else [], fingerprint={"content": checksum}, random_access=True)
@@ -119,7 +121,7 @@ class Shared(Source):
                 "Use FromDataset(factory()), which holds a copy in each process, or run under WSL."
             )
         try:
-            return NodeStore.find_or_build(cache_dir, self._name, self._write)
+            return NodeStore.find_or_build(cache_dir, self._name, current_job(default_store), self._write)
         except OSError as error:
             raise DataError(
                 f"{self!r} cannot store its items in {cache_dir}: {error}. Set cache_dir to a folder that can be "

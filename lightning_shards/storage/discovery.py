@@ -8,9 +8,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
+from ..cache.folder import default_cache_dir
 from ..errors import DataError
 from .braces import expand_braces, has_braces
-from .index_cache import IndexCache, default_cache_dir
+from .index_cache import IndexCache
 from .listings import Listings, current_listings
 from .local_listing import absolute, find_local
 from .names import BINARY_SUFFIXES, format_suffix, is_zip, without_compression

@@ -1,26 +1,22 @@
-"""The copies that `unpack=True` keeps in the cache. A reader sees a whole copy or none."""
+"""The copies that `unpack=True` keeps in the cache. Each part of a copy is checked when it is read."""
 
-import glob
-import hashlib
+import errno
+import io
 import os
-import uuid
 from collections.abc import Callable, Generator
-from contextlib import ExitStack, closing, suppress
+from contextlib import closing, suppress
 from dataclasses import dataclass, field
-from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO, cast
 
-import filelock
-
+from ..cache.checksums import EntryReader
+from ..cache.store import EntryKey, Store
 from ..errors import DataError
 from .sizes import format_bytes
 from .stored import StoredFile
 
-FOLDER = "unpacked-v1"
-COPY_NAME = r"[0-9a-f]{32}-[0-9a-f]{16}\.copy"
-DRAFT_NAME = COPY_NAME + r"\.[0-9a-f]{32}\.draft"
-
 Content = Generator[bytes, None, None]
+
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 @dataclass(frozen=True)
@@ -29,70 +25,111 @@ class UnpackedFile(StoredFile):
 
     path: str
     packed: StoredFile = field(repr=False, compare=False)
+    store: Store = field(repr=False, compare=False)
+    key: EntryKey = field(repr=False, compare=False)
 
     def open(self, offset: int = 0, size: int | None = None) -> BinaryIO:
         try:
-            file = open(self.path, "rb")  # noqa: SIM115 - the caller closes it
-        except OSError as error:
+            entry = self.store.open(self.key)
+        except OSError:
             self.check()
             raise DataError(
-                f"The unpacked copy of {self.name} cannot be opened ({self.path}: {error.strerror}). If the cache was "
-                "cleared, start again or resume, which makes a new copy."
-            ) from error
-        file.seek(offset)
-        return file
+                f"The unpacked copy of {self.name} is gone or cut ({self.path}). If the cache was cleared or damaged, "
+                "start again or resume, which makes a new copy."
+            ) from None
+        return cast(BinaryIO, io.BufferedReader(_CopyStream(self.name, entry, offset)))
 
     def check(self) -> None:
         self.packed.check()
 
 
-def unpacked(file: StoredFile, way: str, cache_dir: Path, content_of: Callable[[], Content | None]) -> StoredFile:
+def unpacked(file: StoredFile, way: str, store: Store, content_of: Callable[[], Content | None]) -> StoredFile:
     """The file's copy, or the file itself if `content_of` gives None. `way` is all else that the copy depends on."""
-    stem = os.path.join(cache_dir.absolute(), FOLDER, _hash([file.name, way], 16))
-    path = f"{stem}-{_hash([file.size, file.version], 8)}.copy"
-    if not os.path.exists(path):
-        if (content := content_of()) is None:
-            return file
-        with closing(content):
-            _make_once(file, stem, path, content)
-    return UnpackedFile(file.name, os.path.getsize(path), f"{file.version} unpacked", path, file, origin=file.origin)
+    key = EntryKey(f"{file.name}\0{way}", f"{file.size} {file.version}")
+    if copy := _existing(file, store, key):
+        return copy
+    if (content := content_of()) is None:
+        return file
+    # Without locks, each process makes a copy of its own.
+    with closing(content), store.lock(key, f"unpacking {file.name}") as is_alone:
+        if is_alone:
+            store.remove_drafts(key)
+        return _existing(file, store, key) or _make(file, store, key, content)
 
 
-def _make_once(file: StoredFile, stem: str, path: str, content: Content) -> None:
-    with ExitStack() as stack:
-        # The system frees the lock of a job that is killed. Without locks, each process makes a copy of its own.
-        with suppress(OSError, NotImplementedError):
-            os.makedirs(os.path.dirname(path), exist_ok=True)
-            stack.enter_context(filelock.FileLock(f"{stem}.lock"))
-            # The copies of earlier versions, and the drafts of jobs that were killed.
-            for other in set(glob.glob(f"{glob.escape(stem)}-*")) - {path}:
-                os.unlink(other)
-        if not os.path.exists(path):
-            _write(file, path, content)
+def _existing(file: StoredFile, store: Store, key: EntryKey) -> UnpackedFile | None:
+    with suppress(OSError):
+        return _copy_in(store, key, file)
+    return None
 
 
-def _write(file: StoredFile, path: str, content: Content) -> None:
-    draft, written = f"{path}.{uuid.uuid4().hex}.draft", 0
+def _copy_in(store: Store, key: EntryKey, file: StoredFile) -> UnpackedFile:
+    with closing(store.open(key)) as entry:
+        version = f"{file.version} unpacked"
+        return UnpackedFile(file.name, entry.size, version, entry.path, file, store, key, origin=file.origin)
+
+
+def _make(file: StoredFile, store: Store, key: EntryKey, content: Content) -> UnpackedFile:
+    written = 0
     try:
-        with open(draft, "xb") as output:
+        # The copy of an earlier version goes first, so that the disk need not hold both.
+        store.remove(key)
+        with closing(store.draft(key)) as draft:
             for data in content:
-                written += output.write(data)
-            # After a power cut, a copy that is too short would lose records in silence.
-            output.flush()
-            os.fsync(output.fileno())
-        file.check()
-        with suppress(OSError):
-            os.chmod(draft, os.stat(os.path.dirname(path)).st_mode & 0o666)
-        os.replace(draft, path)
+                draft.write(data)
+                written += len(data)
+            file.check()
+            draft.publish([file.name])
+        return _copy_in(store, key, file)
     except OSError as error:
+        if error.errno in _NO_ROOM:
+            cure = f", after {format_bytes(written)}. Make room, set cache_dir to a folder that has it"
+        else:
+            cure = ". Set cache_dir to a folder that can be written"
         raise DataError(
-            f"{file.name} cannot be unpacked into {os.path.dirname(path)}: {error.strerror or error}, after "
-            f"{format_bytes(written)}. Make room, set cache_dir to a folder that has it, or do without unpack=True."
+            f"{file.name} cannot be unpacked into {store.folder}: {error.strerror or error}{cure}, or do without "
+            "unpack=True."
         ) from error
-    finally:
+
+
+class _CopyStream(io.RawIOBase):
+    """It has no descriptor to give, since a read from that would go unchecked."""
+
+    def __init__(self, name: str, entry: EntryReader, offset: int) -> None:
+        self._name, self._entry, self._at = name, entry, offset
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        at = offset + (0, self._at, self._entry.size)[whence]
+        if at < 0:
+            raise OSError(f"cannot seek to byte {at}")
+        self._at = at
+        return at
+
+    def readinto(self, buffer: Any) -> int:
+        try:
+            data = self._entry.read(self._at, len(buffer))
+        except OSError as error:
+            raise self._damaged() from error
+        buffer[: len(data)] = data
+        self._at += len(data)
+        return len(data)
+
+    def close(self) -> None:
+        self._entry.close()
+        super().close()
+
+    def _damaged(self) -> DataError:
+        cure = "Delete it, and start"
         with suppress(OSError):
-            os.unlink(draft)
-
-
-def _hash(facts: list[object], size: int) -> str:
-    return hashlib.blake2b(ascii(facts).encode(), digest_size=size).hexdigest()
+            os.unlink(self._entry.path)
+            cure = "It has been removed. Start"
+        return DataError(
+            f"The unpacked copy of {self._name} is damaged near byte {self._at:,} ({self._entry.path}). {cure} again "
+            "or resume, which makes a new copy."
+        )

@@ -13,8 +13,8 @@ from pathlib import Path
 from typing import Any, TypeVar, overload
 from urllib.parse import quote, unquote
 
+from ..cache.folder import cache_path
 from ..errors import BadRecord, DataError
-from .cache_folder import default_cache_dir
 from .discovery import find_files
 from .local_listing import absolute
 from .names import EVERY_FILE
@@ -124,7 +124,7 @@ def read_files(  # type: ignore[misc]
     for name in names:
         if not isinstance(name, str | os.PathLike):
             raise BadRecord(f"read_files takes paths, and got {name!r:.100}")
-    folder = default_cache_dir() if cache_dir is None else Path(cache_dir).expanduser().absolute()
+    folder = cache_path(cache_dir)
     kept = None if remote_cache is None else RemoteCache.under(folder, parse_bytes(remote_cache, "remote_cache"))
     start, quit = None if root is None else os.fspath(root), threading.Event()
     most, options = parse_bytes(max_record_bytes, "max_record_bytes"), dict(storage_options or {})

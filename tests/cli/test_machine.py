@@ -3,14 +3,18 @@
 import os
 import resource
 import shutil
+from contextlib import closing
 from importlib import metadata
+from pathlib import Path
 
 import pytest
 
+from lightning_shards.cache.folder import SEEK_TABLES
+from lightning_shards.cache.jobs import Job
+from lightning_shards.cache.node_store import NodeStore
+from lightning_shards.cache.store import EntryKey, Store
 from lightning_shards.cli import doctor
 from lightning_shards.storage.discovery import find_files
-from lightning_shards.storage.index_cache import IndexCache
-from lightning_shards.storage.node_store import NodeStore
 from lightning_shards.storage.remote.cache import RemoteCache
 
 
@@ -22,28 +26,42 @@ def test_clear_takes_only_our_files_that_no_job_is_using(cli, numbers, tmp_path)
     cache = tmp_path / "cache"
     (numbers / "large.jsonl").write_text(f'"{"x" * (1 << 20)}"\n')
     assert cli("index", numbers, "--cache-dir", cache, "--json").json["records"] == 1004
-    (pack,) = cache.rglob("*.pack")
+    entry = next(cache.glob("index-*/??/*"))
     file = find_files([str(numbers)], [])[0]
     RemoteCache.under(cache, 1 << 20).put(file, {0: b"x" * file.size})
-    entries = IndexCache(cache, "test")
-    with entries.draft(file, "seek") as draft:
-        draft.publish()
-    live = NodeStore.find_or_build(cache, "source", lambda stream: stream.write(b"items") and "ab12")
+    (store := Store(cache, SEEK_TABLES)).put(EntryKey("a"), b"", [])
+    live = NodeStore.find_or_build(cache, "source", Job([], None), lambda stream: stream.write(b"items") and "ab12")
     shutil.copy(live.items.path, live.items.path.with_stem("dead"))
-    (abandoned := cache / "index-v1/drafts/tmpabcdefgh.tmp").touch()
+    (abandoned := cache / f"index-v2/drafts/{'0' * 32}.abcdefgh.tmp").touch()
     os.utime(abandoned, (0, 0))
-    foreign = [cache / "notes.txt", cache / "index-v1/mine.index", cache / f"{'0' * 32}.index", pack.with_stem("a")]
+    foreign = [cache / "notes.txt", cache / "index-v2/mine.index", cache / f"{'0' * 32}.index", entry.with_stem("a")]
     for path in foreign:
         path.write_text("mine")
-    with entries.draft(file, "index") as running:
+    with closing(store.draft(EntryKey("b"))) as running:
         before = {"indexes": 2, "seek_tables": 1, "drafts": 2, "remote_pages": 1, "shared_stores": 2}
         assert held(cli("cache", "--cache-dir", cache, "--json")) == before
         result = cli("cache", "clear", "--cache-dir", cache, "--json")
-        assert running.publish()
+        assert running.publish([])
     assert (result.status, result.json["removed"]["files"]) == (0, 6)
     assert held(result) == {"drafts": 1, "shared_stores": 1}
     assert live.items.path.read_bytes() == b"items"
     assert all(path.exists() for path in foreign)
+
+
+def test_clear_takes_what_earlier_versions_left(cli, tmp_path):
+    cache, name = tmp_path / "cache", "0123456789abcdef" * 2
+    for version in "release_1", "packs_1":
+        shutil.copytree(Path(__file__).parents[1] / "stored" / version / "cache", cache, dirs_exist_ok=True)
+    copy = f"unpacked-v1/{name}-{name[:16]}.copy"
+    ours = [f"listings-v1/{name}.listing", f"fields-v1/{name}.npy", f"remote-v1/01/{name[2:]}", copy]
+    ours += [f"{copy}.{name}.draft", "index-v1/drafts/tmpabcdefgh.tmp"]
+    others = {f"models-v1/{name}.npy", f"index-vectors/{name}.index", f"index-v1/{name}.index.lock"}
+    for path in (cache / one for one in [*ours, *others]):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.touch()
+        os.utime(path, (0, 0))
+    assert held(cli("cache", "clear", "--cache-dir", cache, "--json")) == {}
+    assert {str(path.relative_to(cache)) for path in cache.rglob("*") if path.is_file()} == others
 
 
 def test_clear_reports_what_it_cannot_remove(cli, numbers, monkeypatch):

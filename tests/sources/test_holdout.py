@@ -23,9 +23,8 @@ from lightning_shards import (
     TokenBudget,
     testing,
 )
+from lightning_shards.cache.folder import default_cache_dir
 from lightning_shards.errors import DataError, OptionError, ResumeError
-from lightning_shards.sources.contract import indexing
-from lightning_shards.storage.index_cache import FileIndex, default_cache_dir
 from lightning_shards.storage.stored import StoredFile
 from tests.ranks import write_records
 
@@ -180,7 +179,7 @@ def test_fields_are_read_once_and_again_when_the_file_changes(tmp_path, monkeypa
         assert data.plan("train").records == 1000 - first
     write(path, [row | {"user": row["label"]} for row in ROWS])
     assert data.plan("val").records % 50 == 0
-    assert len(list(default_cache_dir().glob("fields-v1/*.npy"))) == 2
+    assert len(list(default_cache_dir().glob("fields-*/??/*"))) == 2
 
 
 def test_a_missing_field_is_named_and_a_bad_line_is_left_to_on_error(tmp_path):
@@ -272,15 +271,6 @@ def test_the_order_of_aligned_parts_moves_no_record(tmp_path):
         (tmp_path / f"{name}.txt").write_text("".join(f"{name} {row}\n" for row in range(50)))
     en, de = tmp_path / "en.txt", tmp_path / "de.txt"
     assert held_ids(Aligned({"en": en, "de": de})) == held_ids(Aligned({"de": de, "en": en}))
-
-
-def test_an_index_of_the_first_release_gives_the_same_draw(tmp_path, monkeypatch):
-    for number in range(10):
-        write_records(tmp_path / f"{number}.jsonl", 15, 15 * number)
-    with monkeypatch.context() as patch:
-        patch.setattr(indexing, "FileIndex", lambda *fields: FileIndex(*fields[:7]))
-        before = held_ids(JsonLines(tmp_path), cache_dir=tmp_path / ".old")
-    assert before == held_ids(JsonLines(tmp_path), cache_dir=tmp_path / ".new")
 
 
 def test_a_number_and_its_text_are_one_group(tmp_path):

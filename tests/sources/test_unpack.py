@@ -6,6 +6,7 @@ import resource
 import signal
 import tarfile
 import zipfile
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -14,11 +15,13 @@ import pytest
 from pyarrow import feather
 
 from lightning_shards import Arrays, Arrow, Csv, JsonLines, Parquet, ShardedDataModule, Tar, testing
+from lightning_shards.cache.checksums import size_on_disk
+from lightning_shards.cache.folder import UNPACKED_COPIES, default_cache_dir, files_of
 from lightning_shards.cli import main
 from lightning_shards.errors import DataError, ResumeError
 from lightning_shards.storage.compression.zstd_frames import zstd
-from lightning_shards.storage.index_cache import default_cache_dir
 from lightning_shards.storage.unpacked import UnpackedFile
+from tests.cache.test_index_cache import make_read_only
 from tests.reading import indexed_of, read_all
 from tests.storage.http_server import HttpServer
 
@@ -36,7 +39,7 @@ TABLE = pa.table(
 
 
 def copies():
-    return sorted(path for path in default_cache_dir().glob("unpacked-v1/*") if path.suffix != ".lock")
+    return sorted(Path(file.path) for file in files_of(UNPACKED_COPIES, default_cache_dir()))
 
 
 def written(path, data):
@@ -78,7 +81,7 @@ def test_a_copy_gives_the_same_records_from_blocks_that_can_all_be_entered(tmp_p
     (copy,) = copies()
     made = copy.stat().st_ino
     plan = ShardedDataModule(source).plan()
-    assert plan.unpacked_bytes == copy.stat().st_size
+    assert size_on_disk(plan.unpacked_bytes) == copy.stat().st_size
     assert "unpacked copies" in str(plan)
     assert copy.stat().st_ino == made
 
@@ -123,12 +126,51 @@ def test_a_changed_file_replaces_its_copy_and_errors_name_the_users_file(tmp_pat
         list(before.read(0, 1))
     with pytest.raises(DataError, match=r"a.jsonl.gz, line 2"):
         list(ShardedDataModule(JsonLines(path, unpack=True)).loader("train"))
-    assert [copy.read_bytes() for copy in copies()] == [b'{"id": 1}\n{oops\n']
+    assert [copy.read_bytes()[:16] for copy in copies()] == [b'{"id": 1}\n{oops\n']
 
 
 def test_a_truncated_file_leaves_no_copy(tmp_path):
     with pytest.raises(DataError, match="truncated or corrupt"):
         indexed_of(JsonLines(written(tmp_path / "a.jsonl.gz", gzip.compress(JSONL)[:-9]), unpack=True))
+    assert not copies()
+
+
+def two_formats(folder):
+    pq.write_table(pa.Table.from_pylist(ROWS), folder / "a.parquet")
+    written(folder / "a.jsonl.gz", gzip.compress(JSONL))
+    return JsonLines(folder / "a.jsonl.gz", unpack=True), Parquet(folder / "a.parquet", unpack=True)
+
+
+@pytest.mark.parametrize("number", [0, 1])
+def test_a_cut_copy_is_made_again(tmp_path, number):
+    source = two_formats(tmp_path)[number]
+    running = indexed_of(source)
+    (copy,) = copies()
+    os.truncate(copy, JSONL.index(b'{"id": 900,'))
+    with pytest.raises(DataError, match="gone or cut"):
+        list(running.read(0, len(running.counts)))
+    assert read_all(source) == ROWS
+
+
+@pytest.mark.parametrize("number", [0, 1])
+def test_a_changed_byte_in_a_copy_is_refused_when_it_is_read_and_the_next_run_makes_it_again(tmp_path, number):
+    source = two_formats(tmp_path)[number]
+    indexed_of(source)
+    (copy,) = copies()
+    copy.write_bytes(copy.read_bytes().replace(b"record 2000", b"record 2001", 1))
+    assert indexed_of(source).records == 3000, "a start does not read the copy"
+    with pytest.raises(DataError, match=r"unpacked copy of .*a\.\w+.* is damaged.*makes a new copy"):
+        list(ShardedDataModule(source, on_error="skip", shuffle=False).loader("train"))
+    assert read_all(source) == ROWS
+
+
+def test_a_read_only_cache_serves_its_copies_and_is_named_if_one_is_missing(tmp_path, monkeypatch):
+    present, missing = two_formats(tmp_path)
+    ShardedDataModule(present, cache_dir=tmp_path / "cache").plan()
+    make_read_only(tmp_path / "cache", monkeypatch)
+    assert len(list(ShardedDataModule(present, batch_size=1000, cache_dir=tmp_path / "cache").loader("train"))) == 3
+    with pytest.raises(DataError, match=r"a.parquet cannot be unpacked.*Read-only.*a folder that can be written"):
+        ShardedDataModule(missing, cache_dir=tmp_path / "cache").plan()
     assert not copies()
 
 
@@ -160,9 +202,9 @@ def test_a_kill_leaves_no_copy_and_the_next_run_clears_up(tmp_path):
 
     path = written(tmp_path / "a.jsonl.gz", gzip.compress(JSONL))
     assert in_processes(lambda: indexed_of(Killed(path, unpack=True))) == [-signal.SIGKILL]
-    assert [copy.suffix for copy in copies()] == [".draft"]
+    assert [copy.suffix for copy in copies()] == [".tmp"]
     assert read_all(JsonLines(path, unpack=True)) == ROWS
-    assert [copy.suffix for copy in copies()] == [".copy"]
+    assert [copy.suffix for copy in copies()] == [""]
 
 
 def test_a_full_disk_is_named_and_leaves_nothing(tmp_path):
@@ -170,7 +212,7 @@ def test_a_full_disk_is_named_and_leaves_nothing(tmp_path):
 
     def on_a_small_disk():
         resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
-        with pytest.raises(DataError, match=r"a.jsonl.gz cannot be unpacked into .*unpacked-v1.*Make room"):
+        with pytest.raises(DataError, match=r"a.jsonl.gz cannot be unpacked into .*unpacked-v2.*Make room"):
             indexed_of(source)
 
     assert in_processes(on_a_small_disk) == [0]

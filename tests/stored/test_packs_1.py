@@ -1,4 +1,4 @@
-"""Packed indexes of version 1 still open."""
+"""A run beside packed indexes of version 1 gives the same results."""
 
 import shutil
 import sys
@@ -12,9 +12,9 @@ from tests.stored.packs_1.make import FIXED_FOLDER, HERE, write_data
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the stored indexes are of paths under /proc")
-def test_stored_packs_are_used_and_not_built_again(tmp_path, monkeypatch):
+def test_stored_packs_change_no_result_and_are_left_alone(tmp_path, monkeypatch):
     def files():
-        return {path: path.read_bytes() for path in cache.rglob("*") if path.is_file()}
+        return {path: path.read_bytes() for path in (cache / "index-v1").rglob("*") if path.is_file()}
 
     records = write_data(tmp_path / "data", changed=True)
     cache = shutil.copytree(HERE / "cache", tmp_path / "cache")

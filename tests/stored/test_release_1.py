@@ -37,9 +37,9 @@ def test_a_trainers_checkpoint_resumes(world_size):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the stored indexes are of paths under /proc")
-def test_stored_indexes_and_seek_tables_are_used_and_not_built_again(tmp_path, monkeypatch):
+def test_stored_indexes_and_seek_tables_change_no_result_and_are_left_alone(tmp_path, monkeypatch):
     def entries():
-        return {path: (path.stat().st_ino, path.stat().st_mtime_ns) for path in cache.glob("index-v*/*.*")}
+        return {path: (path.stat().st_ino, path.stat().st_mtime_ns) for path in cache.glob("index-v1/*.*")}
 
     runs.copy_data(tmp_path)
     cache = shutil.copytree(HERE / "cache", tmp_path / "cache")

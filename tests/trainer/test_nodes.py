@@ -92,7 +92,7 @@ def test_the_factory_runs_once_on_each_node(folder, case):
 
 def test_each_node_keeps_its_own_index_and_no_items(folder):
     for node in range(NODES):
-        assert list(folder.glob(f"cache-{node}/index-*/**/*.pack"))
+        assert list(folder.glob(f"cache-{node}/index-*/??/*"))
         assert not list(folder.glob(f"cache-{node}/shared-*/*/*"))
 
 

@@ -7,7 +7,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...storage.stored import StoredFile
-from ...storage.unpacked import UnpackedFile
 
 Bytes = NDArray[np.uint8]
 
@@ -63,7 +62,7 @@ class FileRanges:
 
     def map(self, start: int, end: int) -> bool:
         """Holds a span as a memory map, if the file is on a disk that allows it and the address space has room."""
-        if type(self._stored) not in (StoredFile, UnpackedFile):
+        if type(self._stored) is not StoredFile:
             return False
         start -= start % mmap.ALLOCATIONGRANULARITY
         try:

@@ -1,6 +1,5 @@
 """The files of a local folder or glob. They are listed again only if one of the folders has changed."""
 
-import hashlib
 import os
 import time
 from contextlib import suppress
@@ -9,15 +8,15 @@ from pathlib import Path
 
 import msgspec
 
+from ...cache.folder import LISTINGS
+from ...cache.store import EntryKey, Store
 from ...errors import DataError
 from ...storage.gc_pause import gc_paused
-from ...storage.index_cache import write_atomically
 from ...storage.listings import current_listings
 from ...storage.local_listing import find_every_file
 from ...storage.names import EVERY_FILE, format_suffix, in_natural_order, is_clutter, is_zip
 from .choice import Chosen, Wanted, choose
 
-_FOLDER = "listings-v1"
 _MOST_LINKS = 10_000
 # A folder that changes again within so many nanoseconds may keep its time. Some file systems count in 2 seconds.
 _TICK, _COARSE_TICK = 20_000_000, 2_000_000_000
@@ -34,23 +33,22 @@ def list_folder(path: str, wanted: Wanted, cache_dir: Path) -> Chosen | None:
     listings = current_listings()
     known = listings.on_disk if listings else {}
     if (path, wanted) not in known:
-        name = hashlib.blake2b(ascii([path, wanted]).encode(), digest_size=16).hexdigest()
-        place = cache_dir / _FOLDER / f"{name}.listing"
-        known[path, wanted] = _cached(place) or _list(path, wanted, place)
+        store, key = Store(cache_dir, LISTINGS), EntryKey(ascii([path, wanted]))
+        known[path, wanted] = _cached(store, key) or _list(path, wanted, store, key)
     chosen: Chosen | None = known[path, wanted]
     return chosen
 
 
-def _cached(place: Path) -> Chosen | None:
-    with suppress(OSError, msgspec.DecodeError):
-        entry = msgspec.msgpack.decode(place.read_bytes(), type=_Entry)
+def _cached(store: Store, key: EntryKey) -> Chosen | None:
+    with suppress(msgspec.DecodeError):
+        entry = msgspec.msgpack.decode(store.get(key) or b"", type=_Entry)
         if all(_time_of(folder) == then for folder, then in entry.times.items()):
             return entry.chosen
     return None
 
 
 @gc_paused()
-def _list(path: str, wanted: Wanted, place: Path) -> Chosen | None:
+def _list(path: str, wanted: Wanted, store: Store, key: EntryKey) -> Chosen | None:
     began = time.time_ns()
     root, found, folders = find_every_file(path)
     names = [name[len(root) :].replace(os.sep, "/") for name in in_natural_order(found)]
@@ -65,9 +63,9 @@ def _list(path: str, wanted: Wanted, place: Path) -> Chosen | None:
             raise DataError(f"{name} is a link that leads nowhere. Mount or restore what it stood for, or delete it.")
     times = {folder: _time_of(folder) for folder in map(os.fsencode, folders)}
     if all(then + (_TICK if then % 10**9 else _COARSE_TICK) < began for then in times.values()):
-        # A read-only cache costs the listing again, and so does a folder whose name is not UTF-8.
-        with suppress(OSError, UnicodeError):
-            write_atomically(place, msgspec.msgpack.encode(_Entry(times, chosen)))
+        # A folder whose name is not UTF-8 is listed again each time.
+        with suppress(UnicodeError):
+            store.put(key, msgspec.msgpack.encode(_Entry(times, chosen)), map(os.fsdecode, times))
     return chosen
 
 

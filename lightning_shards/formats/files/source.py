@@ -10,13 +10,13 @@ from pathlib import Path
 from typing import Any, Literal
 from urllib.parse import unquote
 
+from ...cache.folder import default_cache_dir
 from ...checks import check_choice, check_names
 from ...errors import DataError, OptionError, printable
 from ...plan.hashing import Ints
 from ...sources.contract.files import Paths, PathSource
 from ...sources.contract.source import Index, decoder
 from ...storage.braces import has_braces
-from ...storage.cache_folder import default_cache_dir
 from ...storage.discovery import find_files
 from ...storage.listings import current_listings, listing_once
 from ...storage.local_listing import absolute

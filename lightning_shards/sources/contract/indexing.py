@@ -75,9 +75,7 @@ class FileLayout:
 
     def contents(self) -> list[int]:
         """A hash of some bytes of each file."""
-        lacking = [file.stored for file, sample in zip(self.files, self.samples, strict=True) if not sample]
-        read = iter(map_files(lambda file: _digest(sample_of(file)), lacking) if lacking else [])
-        return [int(sample or next(read), 16) for sample in self.samples]
+        return [int(sample, 16) for sample in self.samples]
 
     def file_of(self, block: int) -> int:
         return bisect_right(self.first_blocks, block) - 1
@@ -159,7 +157,6 @@ def _scan(stored: StoredFile, scan: Scan, codec_of: CodecOf, cache: IndexCache, 
     table = np.array(blocks if points is None else _at_seek_points(blocks, points), "<i8")
     content = sample + msgspec.json.encode([stored.size, file.notes], order="sorted")
     return FileIndex(
-        stored.name,
         stored.size,
         stored.version,
         file.codec,

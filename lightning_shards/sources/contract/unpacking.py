@@ -6,6 +6,8 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
+from ...cache.folder import UNPACKED_COPIES
+from ...cache.store import Store
 from ...errors import DataError
 from ...storage.datafile import DataFile
 from ...storage.file_threads import map_files
@@ -44,8 +46,9 @@ def unpack_files(
                 bar.update(len(data))
                 yield data
 
+    copies = Store(cache_dir, UNPACKED_COPIES)
     with progress_bar("Unpacking", None, quiet) as bar:
-        return map_files(lambda file: unpacked(file, way_of(file), cache_dir, lambda: content(file)), files)
+        return map_files(lambda file: unpacked(file, way_of(file), copies, lambda: content(file)), files)
 
 
 def decompressed(file: DataFile) -> Content:

@@ -9,7 +9,7 @@ from ..index_cache import IndexCache
 from ..stored import StoredFile
 from .codecs import CODECS
 from .input import CompressedInput, DecoderStart
-from .seek_table import DamagedTableError, SeekTable, TableEncoder
+from .seek_table import SeekTable, TableEncoder
 
 # These two decide where blocks begin, and so the order that checkpoints refer to.
 _SPACING = 512 << 10
@@ -49,7 +49,7 @@ class CompressedFile:
         route = self._route(offset, size) if self._has_table else _Route()
         # No point lies before _SPACING, so a read from there loses nothing by making the table as it goes.
         if route is None and offset >= _SPACING and not self._cannot_save:
-            with self._cache.lock(self._stored, "seek"):
+            with self._cache.lock(self._cache.seek_tables, self._stored):
                 route = self._route(offset, size)
                 if route is None:
                     self._check_all()
@@ -70,9 +70,8 @@ class CompressedFile:
     def seek_points(self) -> list[int]:
         """Raises unless the whole file is sound."""
         if self._points is None and self._has_table:
-            for table in self._tables():
-                with suppress(OSError, DamagedTableError):
-                    return table.offsets()
+            with suppress(OSError), self._table() as table:
+                return table.offsets()
         if self._points is None:
             self._check_all()
         assert self._points is not None
@@ -92,15 +91,14 @@ class CompressedFile:
 
     def _survey(self, compressed: CompressedInput) -> _Chunks:
         """All the decompressed bytes. If they are read to the end, the table is saved."""
-        codec, encoder = CODECS[self._codec_name], TableEncoder(self._stored)
+        codec, encoder = CODECS[self._codec_name], TableEncoder()
         points, place, preview, at = [0], DecoderStart(0), bytearray(), 0
-        with self._cache.draft(self._stored, "seek") as draft:
+        with closing(self._cache.seek_tables.draft(self._cache.key(self._stored))) as draft:
 
             def add_last_point() -> None:
                 draft.write(encoder.add(points[-1], DecoderStart(place.bit, bytes(preview)) if preview else place))
                 preview.clear()
 
-            draft.write(encoder.header)
             for item in codec.survey(compressed, place):
                 if isinstance(item, bytes):
                     if len(points) > 1:
@@ -113,21 +111,20 @@ class CompressedFile:
                     place = item
             add_last_point()
             encoder.add(at, DecoderStart(8 * self._stored.size))
-            for piece in encoder.ending():
-                draft.write(piece)
+            draft.write(encoder.ending())
             self._stored.check()
-            self._cannot_save = not draft.publish()
+            self._cannot_save = not draft.publish([self._stored.name])
         self._points = points
 
-    def _tables(self) -> Iterator[SeekTable]:
-        for path in self._cache.paths(self._stored, "seek"):
-            with suppress(OSError, DamagedTableError), open(path, "rb", buffering=0) as file:
-                yield SeekTable(file, self._stored)
+    @contextmanager
+    def _table(self) -> Iterator[SeekTable]:
+        """Raises `OSError` if there is none, or if a part that is read is damaged."""
+        with closing(self._cache.seek_tables.open(self._cache.key(self._stored))) as entry:
+            yield SeekTable(entry)
 
     def _route(self, offset: int, size: int | None) -> _Route | None:
-        for table in self._tables():
-            with suppress(OSError, DamagedTableError):
-                return _route_in(table, offset, size, has_previews=CODECS[self._codec_name].preview > 0)
+        with suppress(OSError), self._table() as table:
+            return _route_in(table, offset, size, has_previews=CODECS[self._codec_name].preview > 0)
         return None
 
 

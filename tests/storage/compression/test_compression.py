@@ -17,13 +17,14 @@ import pytest
 from isal import igzip
 
 from lightning_shards import ShardsError, TextLines
+from lightning_shards.cache.folder import default_cache_dir
 from lightning_shards.sources.contract.files import Block, FileSource
 from lightning_shards.storage.compression import bz2_blocks, seeking, system_zlib
 from lightning_shards.storage.compression import input as feed
 from lightning_shards.storage.compression.codecs import CODECS, detect_codec
 from lightning_shards.storage.compression.zstd_frames import zstd
 from lightning_shards.storage.datafile import DataFile
-from lightning_shards.storage.index_cache import IndexCache, default_cache_dir
+from lightning_shards.storage.index_cache import IndexCache
 from lightning_shards.storage.stored import StoredFile
 from tests.reading import indexed_of, read_all
 
@@ -148,7 +149,7 @@ def read(file, offset, size):
 
 
 def tables():
-    return list(default_cache_dir().rglob("*.seek"))
+    return list(default_cache_dir().glob("seek-*/??/*"))
 
 
 @pytest.mark.parametrize("form", SPLIT | WHOLE)
@@ -366,7 +367,7 @@ def test_with_nowhere_to_save_a_table_the_blocks_and_bytes_are_the_same(tmp_path
     expected = indexed_of(tmp_path / "a.txt.gz").fingerprint()
     (tmp_path / "no folder").touch()
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "no folder"))
-    with pytest.warns(UserWarning, match="No index can be saved"):
+    with pytest.warns(UserWarning, match="No (indexes|seek tables) can be saved"):
         assert indexed_of(tmp_path / "a.txt.gz").fingerprint() == expected
         assert read_all(tmp_path / "a.txt.gz") == LINES
 

@@ -8,8 +8,8 @@ from dataclasses import replace
 import pytest
 
 from lightning_shards import JsonLines
+from lightning_shards.cache.folder import default_cache_dir
 from lightning_shards.loading.blocks import BlockReader
-from lightning_shards.storage.index_cache import default_cache_dir
 from lightning_shards.storage.remote import file as remote
 from lightning_shards.storage.remote.cache import PAGE, RemoteCache
 from lightning_shards.storage.stored import StoredFile
@@ -27,7 +27,7 @@ def page(number):
 
 
 def used(cache):
-    return sum(path.stat().st_size for path in cache.folder.glob("??/*"))
+    return sum(page.size for page in cache.store.entries())
 
 
 def in_children(*jobs):
@@ -84,7 +84,7 @@ def test_with_a_cache_a_server_that_ignores_ranges_sends_a_file_once(store, monk
 
 
 def test_the_least_recently_used_page_goes_first(tmp_path):
-    cache = RemoteCache(tmp_path, int(3.5 * PAGE))
+    cache = RemoteCache.under(tmp_path, int(3.5 * PAGE))
     cache.put(FILE, {number: page(number) for number in range(3)})
     assert cache.get(FILE, 0) == page(0)
     cache.put(FILE, {3: page(3)})
@@ -93,17 +93,17 @@ def test_the_least_recently_used_page_goes_first(tmp_path):
 
 @pytest.mark.parametrize("spoil", [lambda data: b"", lambda data: data[:-1], lambda data: data[:-1] + b"?"])
 def test_a_damaged_page_is_a_miss(tmp_path, spoil):
-    cache = RemoteCache(tmp_path, 10 * PAGE)
+    cache = RemoteCache.under(tmp_path, 10 * PAGE)
     cache.put(FILE, {1: page(1)})
-    for path in [*tmp_path.glob("??/*"), tmp_path / "total"]:
+    for path in [*tmp_path.glob("*/??/*"), *tmp_path.glob("*/total")]:
         path.write_bytes(spoil(path.read_bytes()))
     assert cache.get(FILE, 1) is None
     cache.put(FILE, {1: page(1)})
     assert cache.get(FILE, 1) == page(1)
 
 
-def test_a_killed_writer_leaves_no_lock_and_no_lasting_waste(tmp_path):
-    cache = RemoteCache(tmp_path, int(2.5 * PAGE))
+def test_a_killed_writer_leaves_no_lock_and_no_page(tmp_path):
+    cache = RemoteCache.under(tmp_path, int(2.5 * PAGE))
 
     def die_before_renaming():
         os.replace = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
@@ -118,7 +118,7 @@ def test_a_killed_writer_leaves_no_lock_and_no_lasting_waste(tmp_path):
 
 def test_processes_that_evict_each_others_pages_read_the_right_bytes(store, tmp_path):
     data = random.Random(0).randbytes(8 * PAGE + 5)
-    file = replace(store.file("a", data), cache=RemoteCache(tmp_path / "cache", 3 * PAGE))
+    file = replace(store.file("a", data), cache=RemoteCache.under(tmp_path / "cache", 3 * PAGE))
 
     def job(seed):
         for offset in random.Random(seed).sample(range(len(data)), 25):
@@ -129,8 +129,9 @@ def test_processes_that_evict_each_others_pages_read_the_right_bytes(store, tmp_
     assert 0 < used(file.cache) <= 3 * PAGE
 
 
-def test_a_cache_that_cannot_be_written_warns_and_reading_goes_on(store, tmp_path):
+def test_a_cache_that_cannot_be_written_warns_and_reading_goes_on(store, tmp_path, monkeypatch):
     (tmp_path / "taken").touch()
-    file = replace(store.file("a", b"data"), cache=RemoteCache(tmp_path / "taken", PAGE))
-    with pytest.warns(UserWarning, match="cannot be kept"), file.open() as stream:
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "taken"))
+    file = replace(store.file("a", b"data"), cache=RemoteCache.under(tmp_path / "taken", PAGE))
+    with pytest.warns(UserWarning, match="No remote pages can be saved"), file.open() as stream:
         assert stream.read() == b"data"

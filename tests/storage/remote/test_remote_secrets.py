@@ -5,8 +5,8 @@ import traceback
 import pytest
 
 from lightning_shards import JsonLines, ShardsError
+from lightning_shards.cache.folder import default_cache_dir
 from lightning_shards.storage import redact
-from lightning_shards.storage.index_cache import default_cache_dir
 from tests.reading import indexed_of, read_all
 from tests.storage.http_server import Fault
 from tests.storage.stores import jsonl, on

@@ -6,16 +6,18 @@ is nobody's. `<checksum>.items` is the data, and `<key>.name` says which checksu
 
 import hashlib
 import os
+import re
 import socket
 import time
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import closing, suppress
 from multiprocessing.util import Finalize
 from pathlib import Path
 from typing import BinaryIO
 
-from .jobs import current_job
+from .folder import CachedFile
+from .jobs import Job
 
 # Some network folders keep locks to the node that took them, so another node's files need an age as well.
 _ABANDONED_AFTER = 7 * 24 * 3600
@@ -50,10 +52,9 @@ class NodeStore:
         self._names: dict[Path, Hold] = {}
 
     @classmethod
-    def find_or_build(cls, cache_dir: Path, source: str, write: Callable[[BinaryIO], str]) -> "NodeStore":
+    def find_or_build(cls, cache_dir: Path, source: str, job: Job, write: Callable[[BinaryIO], str]) -> "NodeStore":
         """Takes what another rank of this job has built, or calls `write`, which returns a checksum."""
         folder = prepare_folder(cache_dir)
-        job = current_job()
         names = [_name_path(folder, name, source) for name in (*job.names, job.parent) if name]
         turn = names[0] if names else folder / uuid.uuid4().hex
         with closing(Hold(turn.with_suffix(".lock"), create=True, exclusive=True)):
@@ -63,12 +64,12 @@ class NodeStore:
                     break
             else:
                 store = cls._build(folder, write)
-            store.announce(source)
+            store.announce(source, job)
         return store
 
-    def announce(self, source: str) -> None:
+    def announce(self, source: str, job: Job) -> None:
         """Lets the job's other ranks find this. A job gains a name when its process group starts."""
-        for name in current_job().names:
+        for name in job.names:
             path = _name_path(self.items.path.parent, name, source)
             if path not in self._names:
                 self._names[path] = hold = Hold(path, create=True)
@@ -111,6 +112,15 @@ def prepare_folder(cache_dir: Path) -> Path:
             if its_host == host or its_boot == boot or time.time() - path.stat().st_mtime > _ABANDONED_AFTER:
                 _remove_if_unheld(path)
     return folder
+
+
+def stored_items(cache_dir: Path) -> Iterator[CachedFile]:
+    """The data and the drafts of all users and nodes."""
+    for path in cache_dir.glob("shared-[0-9]*/*@*/*"):
+        if re.fullmatch(r"[0-9a-f]+\.(items|draft)", path.name):
+            with suppress(OSError):
+                status = path.lstat()
+                yield CachedFile(str(path), status.st_size, status.st_mtime_ns)
 
 
 def _release(descriptor: int, path: Path) -> None:

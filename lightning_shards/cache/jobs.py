@@ -6,11 +6,10 @@ Ports, run ids and scheduler variables are reused and inherited, so none of them
 import os
 import sys
 import uuid
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
-
-from ..torch_internals import default_store
+from typing import Any, NamedTuple
 
 _IMPORTED_BY = os.getpid()
 
@@ -22,7 +21,8 @@ class Job(NamedTuple):
     """The name of the rank that launched this one. Its stores may be read, but none added."""
 
 
-def current_job() -> Job:
+def current_job(group_store: Callable[[], Any]) -> Job:
+    """`group_store` gives the key-value store of the default process group."""
     launcher = parent = None
     # A forked process has its parent's variables, which say nothing about how it was started.
     if os.getpid() == _IMPORTED_BY and "LOCAL_RANK" in os.environ:
@@ -30,16 +30,16 @@ def current_job() -> Job:
             launcher = _torchrun()
         elif os.environ["LOCAL_RANK"] != "0":
             parent = _script(os.getppid())
-    return Job([name for name in (_process_group(), launcher, _script(os.getpid())) if name], parent)
+    return Job([name for name in (_process_group(group_store), launcher, _script(os.getpid())) if name], parent)
 
 
-def _process_group() -> str | None:
+def _process_group(group_store: Callable[[], Any]) -> str | None:
     """A random name that the first rank to ask leaves in the group's key-value store. It is no collective."""
     distributed = sys.modules.get("torch.distributed")
     if distributed is not None and distributed.is_available() and distributed.is_initialized():
         # The store goes with rank 0, which may have finished.
         with suppress(RuntimeError):
-            return default_store().compare_set("lightning_shards/job", "", uuid.uuid4().hex).decode()
+            return group_store().compare_set("lightning_shards/job", "", uuid.uuid4().hex).decode()
     return None
 
 

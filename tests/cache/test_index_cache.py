@@ -3,16 +3,15 @@ import gzip
 import multiprocessing
 import os
 import random
-import tempfile
 import time
 from pathlib import Path
 
 import pytest
 
 from lightning_shards import ShardsError, TextLines
+from lightning_shards.cache.folder import INDEXES, KINDS, default_cache_dir, files_of
 from lightning_shards.sources.indexed import IndexedSource
 from lightning_shards.storage import index_cache
-from lightning_shards.storage.index_cache import default_cache_dir
 
 
 class Logged(TextLines):
@@ -38,13 +37,13 @@ def cache(tmp_path):
     return tmp_path / "cache"
 
 
-@pytest.fixture(autouse=True, params=["packed", "own"])
+@pytest.fixture(autouse=True, params=["shared", "own"])
 def entries(request, monkeypatch):
-    """Runs each test with the entries of small files and of large ones. Gives the suffixes that two files leave."""
+    """Runs each test with the entries of small files and of large ones. Gives how many two files leave."""
     monkeypatch.setattr(index_cache, "_SAVE_EVERY", float("inf"))
     if request.param == "own":
         monkeypatch.setattr(index_cache, "_OWN_ENTRY_FROM", 0)
-    return [".pack"] if request.param == "packed" else [".index", ".index"]
+    return 1 if request.param == "shared" else 2
 
 
 def scans(data):
@@ -60,23 +59,25 @@ def count_read(indexed):
 
 
 def contents(folder):
-    return {path: (path.read_bytes(), path.stat().st_mtime_ns) for path in folder.rglob("*") if path.is_file()}
+    paths = [Path(file.path) for kind in KINDS for file in files_of(kind, folder)]
+    return {path: (path.read_bytes(), path.stat().st_mtime_ns) for path in paths}
 
 
 def make_read_only(folder, monkeypatch):
     """Mode bits do not bind root, so this acts as a read-only mount does."""
-    create = tempfile.mkstemp
+    access, create = os.access, os.open
 
-    def refuse(*, dir, suffix):
-        if Path(dir).is_relative_to(folder):
+    def refusing(path, flags, *more, **options):
+        if flags & os.O_CREAT and Path(path).is_relative_to(folder):
             raise OSError(errno.EROFS, "Read-only file system")
-        return create(dir=dir, suffix=suffix)
+        return create(path, flags, *more, **options)
 
-    monkeypatch.setattr(tempfile, "mkstemp", refuse)
+    monkeypatch.setattr(os, "open", refusing)
+    monkeypatch.setattr(os, "access", lambda path, mode: access(path, mode) and not Path(path).is_relative_to(folder))
 
 
 def test_a_second_index_scans_nothing_and_nothing_is_written_beside_the_data(data, cache, entries):
-    before = contents(data)
+    before = sorted(data.iterdir())
     first = IndexedSource(Logged(data), cache)
     assert scans(data) == ["a.txt", "b.txt.gz"]
     saved = contents(cache)
@@ -84,8 +85,8 @@ def test_a_second_index_scans_nothing_and_nothing_is_written_beside_the_data(dat
     assert scans(data) == []
     assert second.fingerprint() == first.fingerprint()
     assert count_read(second) == 12_002
-    assert sorted(path.suffix for path in saved) == [*entries, ".seek"]
-    assert (contents(data), contents(cache), contents(default_cache_dir())) == (before, saved, {})
+    assert len(saved) == entries + 1
+    assert (sorted(data.iterdir()), contents(cache), contents(default_cache_dir())) == (before, saved, {})
 
 
 def test_only_a_new_or_changed_file_is_scanned(data, cache):
@@ -113,11 +114,10 @@ def test_a_change_during_a_run_is_an_error(data, cache, name):
         list(indexed.read(len(indexed.counts) - 1, len(indexed.counts)))
 
 
-@pytest.mark.parametrize("entries", ["own"], indirect=True)
 def test_a_damaged_entry_is_rebuilt(data, cache):
     expected = IndexedSource(Logged(data / "a.txt"), cache).fingerprint()
     scans(data)
-    (entry,) = cache.rglob("*.index")
+    (entry,) = (Path(file.path) for file in files_of(INDEXES, cache))
     sound = entry.read_bytes()
     flips = [sound[:at] + bytes([sound[at] ^ 1]) + sound[at + 1 :] for at in range(0, len(sound), 11)]
     for damaged in [b"", sound[:10], sound[:-1], sound + b"\0", bytes(len(sound)), *flips]:
@@ -127,7 +127,7 @@ def test_a_damaged_entry_is_rebuilt(data, cache):
 
 
 @pytest.mark.parametrize(
-    ("entries", "locked"), [("packed", False), ("own", False), ("own", True)], indirect=["entries"]
+    ("entries", "locked"), [("shared", False), ("own", False), ("own", True)], indirect=["entries"]
 )
 def test_two_processes_index_at_once(data, cache, locked, monkeypatch):
     if locked:
@@ -160,13 +160,13 @@ def test_a_read_only_cache_is_reused_and_overflows_into_the_users(data, cache, e
     for expected in (["c.txt.gz"], []):
         assert (count_read(IndexedSource(Logged(data), cache)), scans(data)) == (24_002, expected)
     assert contents(cache) == saved
-    assert sorted(path.suffix for path in contents(default_cache_dir())) == [entries[0], ".seek"]
+    assert len(contents(default_cache_dir())) == 2
 
 
 def test_a_new_cache_is_filled_even_if_the_users_has_the_entries(data, cache, entries):
     IndexedSource(Logged(data), default_cache_dir())
     IndexedSource(Logged(data), cache)
-    assert len(contents(cache)) == len(entries) + 1
+    assert len(contents(cache)) == entries + 1
 
 
 def test_a_failed_save_warns_and_leaves_no_draft(data, cache, monkeypatch):
@@ -174,25 +174,17 @@ def test_a_failed_save_warns_and_leaves_no_draft(data, cache, monkeypatch):
         raise OSError(errno.ENOSPC, "No space left on device")
 
     monkeypatch.setattr(os, "replace", no_room)
-    with pytest.warns(UserWarning, match="No index can be saved.*cache_dir"):
+    with pytest.warns(UserWarning, match="No (indexes|seek tables) can be saved.*No space.*cache_dir"):
         assert count_read(IndexedSource(Logged(data), cache)) == 12_002
     assert contents(cache) == {}
 
 
 def test_the_drafts_of_killed_jobs_are_cleared_and_those_of_live_jobs_kept(data, cache):
     IndexedSource(Logged(data / "a.txt"), cache)
-    (drafts,) = cache.glob("*/drafts")
-    (drafts / "killed.tmp").touch()
-    (drafts / "live.tmp").touch()
-    os.utime(drafts / "killed.tmp", (time.time() - 7200,) * 2)
+    (drafts,) = cache.glob("index-*/drafts")
+    killed, live = drafts / f"{'0' * 32}.killed.tmp", drafts / f"{'0' * 32}.live.tmp"
+    killed.touch()
+    live.touch()
+    os.utime(killed, (time.time() - 7200,) * 2)
     IndexedSource(Logged(data), cache)
-    assert os.listdir(drafts) == ["live.tmp"]
-
-
-def test_entries_are_as_readable_as_their_folder(data, cache):
-    previous = os.umask(0o027)
-    try:
-        IndexedSource(Logged(data), cache)
-    finally:
-        os.umask(previous)
-    assert {path.stat().st_mode & 0o777 for path in contents(cache)} == {0o640}
+    assert list(drafts.iterdir()) == [live]

@@ -1,4 +1,4 @@
-"""The packed indexes of small files. What holds for all entries is in test_index_cache.py."""
+"""The tables that hold the indexes of small files. What holds for all entries is in test_index_cache.py."""
 
 import multiprocessing
 import os
@@ -6,15 +6,17 @@ import signal
 import threading
 import time
 
+import filelock
 import pytest
 
 from lightning_shards import ShardsError
+from lightning_shards.cache import checksums, tables
+from lightning_shards.cache.store import Draft
 from lightning_shards.sources.file_list import FileList
 from lightning_shards.sources.indexed import IndexedSource
-from lightning_shards.storage import cache_folder, file_threads, index_cache, pack_file, packs
-from lightning_shards.storage.index_cache import default_cache_dir
+from lightning_shards.storage import file_threads, index_cache
 from lightning_shards.storage.stored import StoredFile
-from tests.storage.test_index_cache import Logged, contents, make_read_only, scans
+from tests.cache.test_index_cache import Logged, contents, scans
 
 FILES = 40
 NAMES = sorted(f"{number}.txt" for number in range(FILES))
@@ -23,7 +25,7 @@ LINES = [f"{number} {line}\n".encode() for number in range(FILES) for line in ra
 
 @pytest.fixture
 def data(tmp_path, monkeypatch):
-    monkeypatch.setattr(pack_file, "_PAGE_BYTES", 1500)
+    monkeypatch.setattr(tables, "_PER_BUCKET", 4)
     monkeypatch.setattr(index_cache, "_SAVE_EVERY", float("inf"))
     (folder := tmp_path / "data").mkdir()
     for number in range(FILES):
@@ -81,91 +83,77 @@ def test_changed_added_and_removed_files_are_seen(data, cache):
         assert (lines(data, cache), scans(data)) == (expected, scanned)
 
 
-def test_outdated_entries_do_not_pile_up(data, cache):
-    for version in range(6):
+def test_each_folder_has_one_table_however_its_files_were_indexed(data, cache):
+    for version in range(2):
         for path in data.iterdir():
             os.utime(path, ns=(version, version))
-        assert [(lines(data, cache), scans(data)) for _ in range(2)] == [(LINES, NAMES), (LINES, [])]
-    assert sum(len(list(pack_file.read_pack(str(path)))) for path in cache.rglob("*.pack")) == FILES
+        index_each(data, cache, range(FILES))
+        assert (scans(data), lines(data, cache), scans(data), len(contents(cache))) == (NAMES, LINES, [], 1)
+    (data / "more").mkdir()
+    (data / "more/a.txt").write_text("new\n")
+    assert (len(lines(data, cache)), len(contents(cache))) == (len(LINES) + 1, 2)
 
 
-def test_files_indexed_one_by_one_end_up_in_few_packs(data, cache):
-    index_each(data, cache, range(FILES))
-    assert len(list(cache.rglob("*.pack"))) <= FILES.bit_length()
+def test_files_indexed_one_by_one_cost_linear_writing_and_all_are_saved_at_exit(data, cache, monkeypatch):
+    monkeypatch.setattr(tables, "_SMALL", 0)
+    monkeypatch.setattr(tables, "_SECONDS_PER_VALUE", float("inf"))
+    written, encode = [], tables._encode
+    monkeypatch.setattr(tables, "_encode", lambda values: written.append(len(values)) or encode(values))
+
+    def job():
+        index_each(data, cache, [*range(FILES), *range(FILES)])
+        assert written[-1] < FILES and sum(written) < 5 * FILES
+
+    assert exit_codes(job) == [0]
     assert (scans(data), lines(data, cache), scans(data)) == (NAMES, LINES, [])
 
 
-def test_damage_costs_a_scan_and_never_gives_other_records(data, cache):
+def test_a_look_up_reads_one_bucket(data, cache, monkeypatch):
+    lines(data, cache)
+    read, bucket = [], tables._bucket
+    monkeypatch.setattr(tables, "_bucket", lambda table, number: read.append(number) or bucket(table, number))
+    index_each(data, cache, [7])
+    assert len(read) == 1
+
+
+def test_a_damaged_page_costs_only_its_own_indexes(data, cache, monkeypatch):
+    monkeypatch.setattr(checksums, "_PAGE", 256)
     lines(data, cache), scans(data)
-    (pack,) = cache.rglob("*.pack")
-    sound = pack.read_bytes()
-    places = [0, *range(30, len(sound), len(sound) // 12), len(sound) - 8, len(sound) - 1]
-    flips = [sound[:at] + bytes([sound[at] ^ 0x81]) + sound[at + 1 :] for at in places]
-    later_version = sound.replace(b"pack 1\n", b"pack 2\n")
-    scanned = []
-    for number, damaged in enumerate([b"", sound[:30], sound[:-1], bytes(len(sound)), later_version, *flips]):
-        for path in cache.rglob("*.pack"):
-            path.unlink()
-        pack.write_bytes(damaged)
-        os.utime(pack, (number, number))
-        assert lines(data, cache) == LINES
-        scanned.append(len(scans(data)))
-        assert (lines(data, cache), scans(data)) == (LINES, [])
-    assert 0 < min(scanned) < FILES / 2, "a damaged page costs only its own entries"
+    ((table, (sound, _)),) = contents(cache).items()
+    table.write_bytes(sound[:1000] + bytes([sound[1000] ^ 1]) + sound[1001:])
+    assert lines(data, cache) == LINES and 0 < len(scans(data)) < FILES
+    assert (lines(data, cache), scans(data)) == (LINES, [])
 
 
 @pytest.mark.parametrize("locks", [True, False])
-def test_jobs_that_write_and_merge_at_once_lose_no_entry(data, cache, locks, monkeypatch):
+def test_jobs_that_write_at_once_get_no_wrong_index_and_with_locks_lose_none(data, cache, locks, monkeypatch):
     def no_locks(*_, **__):
         raise NotImplementedError
 
     if not locks:
-        monkeypatch.setattr(packs.filelock, "FileLock", no_locks)
+        monkeypatch.setattr(filelock, "FileLock", no_locks)
     barrier = multiprocessing.get_context("fork").Barrier(4)
 
     def job(rank):
         return lambda: (barrier.wait(60), index_each(data, cache, range(rank, FILES, 4)))
 
     assert exit_codes(*map(job, range(4))) == [0] * 4
-    assert (scans(data), lines(data, cache), scans(data)) == (NAMES, LINES, [])
+    assert (scans(data), lines(data, cache)) == (NAMES, LINES)
+    assert not (locks and scans(data))
     assert not list(cache.rglob("*.tmp"))
 
 
-def test_a_reader_finds_entries_that_were_merged_after_it_listed_the_packs(data, cache, monkeypatch):
-    index_each(data, cache, [0])
-    find = packs.find_in_pack
-
-    def merge_first(path, names):
-        monkeypatch.setattr(packs, "find_in_pack", find)
-        index_each(data, cache, [1])
-        assert not os.path.exists(path)
-        return find(path, names)
-
-    monkeypatch.setattr(packs, "find_in_pack", merge_first)
-    index_each(data, cache, [0])
-    assert scans(data) == ["0.txt", "1.txt"]
-
-
-@pytest.mark.parametrize(
-    ("owner", "step", "calls"),
-    [(cache_folder.Draft, "write", 1), (cache_folder.Draft, "write", 4), (os, "replace", 1), (os, "unlink", 2)],
-    ids=["in a save", "in a merge", "before a merged pack is in place", "between the removals"],
-)
-def test_a_job_killed_while_it_writes_leaves_a_sound_cache(data, cache, owner, step, calls, monkeypatch):
-    # With one page, a pack takes three writes.
-    monkeypatch.setattr(pack_file, "_PAGE_BYTES", 1 << 20)
+@pytest.mark.parametrize(("owner", "step"), [(Draft, "publish"), (os, "replace")])
+def test_a_job_killed_while_it_writes_leaves_the_earlier_table(data, cache, owner, step):
     index_each(data, cache, range(16))
 
     def job():
-        real, left = getattr(owner, step), iter(range(calls, -1, -1))
-        setattr(owner, step, lambda *given: real(*given) if next(left) else os.kill(os.getpid(), signal.SIGKILL))
+        setattr(owner, step, lambda *_: os.kill(os.getpid(), signal.SIGKILL))
         lines(data, cache)
 
     assert exit_codes(job) == [-signal.SIGKILL]
     scans(data)
-    assert (lines(data, cache), len(scans(data))) == (LINES, FILES - 16 if (step, calls) == ("write", 1) else 0)
-    (data / "99.txt").write_text("new\n")
-    assert [(lines(data, cache)[:-1], scans(data)) for _ in range(2)] == [(LINES, ["99.txt"]), (LINES, [])]
+    assert [(lines(data, cache), len(scans(data))) for _ in range(2)] == [(LINES, FILES - 16), (LINES, 0)]
 
 
 @pytest.mark.parametrize("killed", [True, False])
@@ -185,30 +173,6 @@ def test_a_job_that_ends_early_keeps_its_work(data, cache, killed, monkeypatch):
         assert exit_codes(lambda: lines(data, cache)) == [-signal.SIGKILL if killed else 1]
     scans(data)
     assert (lines(data, cache), scans(data)) == (LINES, ["39.txt"])
-
-
-@pytest.mark.parametrize("read_only", [False, True])
-def test_old_entries_serve_and_are_packed_once(data, cache, read_only, monkeypatch):
-    with monkeypatch.context() as patch:
-        patch.setattr(index_cache, "_OWN_ENTRY_FROM", 0)
-        lines(data, cache), scans(data)
-    old = contents(cache)
-    if read_only:
-        make_read_only(cache, monkeypatch)
-    assert (lines(data, cache), scans(data)) == (LINES, [])
-    saved = contents(cache) | contents(default_cache_dir())
-    assert [path.suffix for path in saved.keys() - old.keys()] == [".pack"] and old.items() <= saved.items()
-    assert (lines(data, cache), scans(data)) == (LINES, [])
-    assert contents(cache) | contents(default_cache_dir()) == saved
-
-
-def test_a_pack_that_is_another_users_is_not_merged_over_and_over(data, cache, monkeypatch):
-    index_each(data, cache, [0])
-    (theirs,) = cache.rglob("*.pack")
-    theirs.parent.chmod(0o1777)
-    monkeypatch.setattr(os, "geteuid", lambda: theirs.stat().st_uid + 1)
-    index_each(data, cache, [1])
-    assert theirs.exists() and len(list(cache.rglob("*.pack"))) == 2
 
 
 @pytest.mark.parametrize("slow", [False, True])
