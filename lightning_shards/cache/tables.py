@@ -27,6 +27,8 @@ from .checksums import EntryReader
 from .store import EntryKey, Store
 
 _PER_BUCKET = 32
+# In seconds: how often the backlogs are looked at while values come in.
+_SAVE_EVERY = 2.0
 # A table is saved if it has at most so many values, and so many more for each new one.
 _SMALL, _PER_NEW_VALUE = 256, 4
 # Or else once so many seconds for each of its values have passed, which is many times what a save takes.
@@ -72,6 +74,7 @@ class _Backlogs:
     def __init__(self) -> None:
         self.lock = threading.Lock()
         self.of: dict[tuple[str, EntryKey], _Backlog] = {}
+        self.looked_at = time.monotonic()
         # Unlike atexit, this also runs in the workers that multiprocessing starts.
         Finalize(None, self._save_the_rest, exitpriority=0)
 
@@ -101,16 +104,23 @@ def look_up(store: Store, key: EntryKey, names: Iterable[str]) -> Iterator[tuple
             yield from ((name, bucket[name]) for name in wanted if name in bucket)
 
 
-def add(store: Store, key: EntryKey, values: dict[str, bytes]) -> None:
-    """Each name is the path or URL of the value's source."""
+def add(store: Store, key: EntryKey, name: str, value: bytes) -> None:
+    """The name is the path or URL of the value's source. Call `save_due` after the last one."""
     backlogs = _backlogs()
     with backlogs.lock:
-        backlog = backlogs.of.setdefault((store.folder, key), _Backlog(store, key))
-        backlog.values |= values
-        if backlog.is_due():
-            backlog.save()
-        if backlog.stored <= _SMALL:
-            del backlogs.of[store.folder, key]
+        backlogs.of.setdefault((store.folder, key), _Backlog(store, key)).values[name] = value
+    if time.monotonic() - backlogs.looked_at >= _SAVE_EVERY:
+        save_due()
+
+
+def save_due() -> None:
+    backlogs = _backlogs()
+    with backlogs.lock:
+        for backlog in backlogs.of.values():
+            if backlog.values and backlog.is_due():
+                backlog.save()
+        backlogs.of = {place: backlog for place, backlog in backlogs.of.items() if backlog.stored > _SMALL}
+        backlogs.looked_at = time.monotonic()
 
 
 def _backlogs() -> _Backlogs:

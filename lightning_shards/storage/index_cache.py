@@ -1,8 +1,6 @@
 """Keeps each file's index between runs. A large file has an entry of its own, and a folder's small files share one."""
 
 import os
-import threading
-import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -20,8 +18,6 @@ from .stored import StoredFile
 _OWN_ENTRY_FROM = 1 << 20
 # Below this size, indexing twice is cheaper than a lock.
 _LOCK_FROM = 16 << 20
-# In seconds: how often the indexes of small files are handed to their tables.
-_SAVE_EVERY = 2.0
 
 
 class FileIndex(msgspec.Struct, gc=False, array_like=True):
@@ -39,7 +35,7 @@ class FileIndex(msgspec.Struct, gc=False, array_like=True):
 
 
 ScanFile = Callable[[StoredFile], FileIndex]
-_decode = msgspec.msgpack.Decoder(FileIndex).decode
+_encode, _decode = msgspec.msgpack.encode, msgspec.msgpack.Decoder(FileIndex).decode
 
 
 class IndexCache:
@@ -67,19 +63,18 @@ class IndexCache:
     @contextmanager
     def building(self, scan: ScanFile) -> Iterator[ScanFile]:
         """Gives a function that scans a file and saves its index. Several threads may call it."""
-        unsaved = _UnsavedIndexes(lambda folder, bodies: tables.add(self._indexes, self._table_key(folder), bodies))
 
         def build(file: StoredFile) -> FileIndex:
             if not self._is_small(file):
                 return self._build_own(file, scan)
             index = scan(file)
-            unsaved.add(file, index)
+            tables.add(self._indexes, self._table_key(os.path.dirname(file.name)), file.name, _encode(index))
             return index
 
         try:
             yield build
         finally:
-            unsaved.save()
+            tables.save_due()
 
     def key(self, file: StoredFile) -> EntryKey:
         return EntryKey(f"{self._format_key}\0file {file.name}", f"{file.size} {file.version}")
@@ -103,32 +98,8 @@ class IndexCache:
             index = self._own(file)
             if index is None:
                 index = scan(file)
-                self._indexes.put(self.key(file), msgspec.msgpack.encode(index), [file.name])
+                self._indexes.put(self.key(file), _encode(index), [file.name])
             return index
-
-
-class _UnsavedIndexes:
-    """Collects the indexes of small files by folder, and saves them every so often."""
-
-    def __init__(self, save: Callable[[str, dict[str, bytes]], None]) -> None:
-        self._save = save
-        self._bodies: dict[str, dict[str, bytes]] = {}
-        self._lock = threading.Lock()
-        self._saved_at = time.monotonic()
-
-    def add(self, file: StoredFile, index: FileIndex) -> None:
-        body = msgspec.msgpack.encode(index)
-        with self._lock:
-            self._bodies.setdefault(os.path.dirname(file.name), {})[file.name] = body
-        if time.monotonic() - self._saved_at >= _SAVE_EVERY:
-            self.save()
-
-    def save(self) -> None:
-        with self._lock:
-            by_folder, self._bodies, self._saved_at = self._bodies, {}, time.monotonic()
-        for folder, bodies in by_folder.items():
-            self._save(folder, bodies)
-        self._saved_at = time.monotonic()
 
 
 def _if_current(index: FileIndex | None, file: StoredFile) -> FileIndex | None:

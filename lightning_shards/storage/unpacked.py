@@ -46,24 +46,20 @@ class UnpackedFile(StoredFile):
 def unpacked(file: StoredFile, way: str, store: Store, content_of: Callable[[], Content | None]) -> StoredFile:
     """The file's copy, or the file itself if `content_of` gives None. `way` is all else that the copy depends on."""
     key = EntryKey(f"{file.name}\0{way}", f"{file.size} {file.version}")
-    if copy := _existing(file, store, key):
-        return copy
+    with suppress(OSError):
+        return _copy_of(file, store, key)
     if (content := content_of()) is None:
         return file
     # Without locks, each process makes a copy of its own.
     with closing(content), store.lock(key, f"unpacking {file.name}") as is_alone:
         if is_alone:
             store.remove_drafts(key)
-        return _existing(file, store, key) or _make(file, store, key, content)
+        with suppress(OSError):
+            return _copy_of(file, store, key)
+        return _make(file, store, key, content)
 
 
-def _existing(file: StoredFile, store: Store, key: EntryKey) -> UnpackedFile | None:
-    with suppress(OSError):
-        return _copy_in(store, key, file)
-    return None
-
-
-def _copy_in(store: Store, key: EntryKey, file: StoredFile) -> UnpackedFile:
+def _copy_of(file: StoredFile, store: Store, key: EntryKey) -> UnpackedFile:
     with closing(store.open(key)) as entry:
         version = f"{file.version} unpacked"
         return UnpackedFile(file.name, entry.size, version, entry.path, file, store, key, origin=file.origin)
@@ -80,7 +76,7 @@ def _make(file: StoredFile, store: Store, key: EntryKey, content: Content) -> Un
                 written += len(data)
             file.check()
             draft.publish([file.name])
-        return _copy_in(store, key, file)
+        return _copy_of(file, store, key)
     except OSError as error:
         if error.errno in _NO_ROOM:
             cure = f", after {format_bytes(written)}. Make room, set cache_dir to a folder that has it"

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from lightning_shards import ShardsError, TextLines
+from lightning_shards.cache import tables
 from lightning_shards.cache.folder import INDEXES, KINDS, default_cache_dir, files_of
 from lightning_shards.sources.indexed import IndexedSource
 from lightning_shards.storage import index_cache
@@ -40,7 +41,7 @@ def cache(tmp_path):
 @pytest.fixture(autouse=True, params=["shared", "own"])
 def entries(request, monkeypatch):
     """Runs each test with the entries of small files and of large ones. Gives how many two files leave."""
-    monkeypatch.setattr(index_cache, "_SAVE_EVERY", float("inf"))
+    monkeypatch.setattr(tables, "_SAVE_EVERY", float("inf"))
     if request.param == "own":
         monkeypatch.setattr(index_cache, "_OWN_ENTRY_FROM", 0)
     return 1 if request.param == "shared" else 2

@@ -14,7 +14,7 @@ from lightning_shards.cache import checksums, tables
 from lightning_shards.cache.store import Draft
 from lightning_shards.sources.file_list import FileList
 from lightning_shards.sources.indexed import IndexedSource
-from lightning_shards.storage import file_threads, index_cache
+from lightning_shards.storage import file_threads
 from lightning_shards.storage.stored import StoredFile
 from tests.cache.test_index_cache import Logged, contents, scans
 
@@ -26,7 +26,7 @@ LINES = [f"{number} {line}\n".encode() for number in range(FILES) for line in ra
 @pytest.fixture
 def data(tmp_path, monkeypatch):
     monkeypatch.setattr(tables, "_PER_BUCKET", 4)
-    monkeypatch.setattr(index_cache, "_SAVE_EVERY", float("inf"))
+    monkeypatch.setattr(tables, "_SAVE_EVERY", float("inf"))
     (folder := tmp_path / "data").mkdir()
     for number in range(FILES):
         (folder / f"{number}.txt").write_text("".join(f"{number} {line}\n" for line in range(1 + number % 3)))
@@ -169,7 +169,7 @@ def test_a_job_that_ends_early_keeps_its_work(data, cache, killed, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(Logged, "scan", stop_at_the_last)
         patch.setattr(file_threads, "_SLOW_SECONDS", float("inf"))
-        patch.setattr(index_cache, "_SAVE_EVERY", 0 if killed else float("inf"))
+        patch.setattr(tables, "_SAVE_EVERY", 0 if killed else float("inf"))
         assert exit_codes(lambda: lines(data, cache)) == [-signal.SIGKILL if killed else 1]
     scans(data)
     assert (lines(data, cache), scans(data)) == (LINES, ["39.txt"])
