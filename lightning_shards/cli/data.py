@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..cache.folder import cache_path
 from ..catalog.detect import as_source
 from ..catalog.registry import FORMATS, options_of
 from ..errors import OptionError, cause_of
@@ -17,7 +18,6 @@ from ..sources.contract.chunk import Chunk
 from ..sources.contract.conversion import rows_of
 from ..sources.contract.indexed import IndexedSource
 from ..sources.contract.source import Source
-from ..storage.cache_folder import default_cache_dir
 from ..storage.names import format_suffix
 from .arguments import RECORDS, SOURCE_OPTIONS, flag_of
 
@@ -29,7 +29,7 @@ class Bad(NamedTuple):
 
 
 def cache_of(args: Namespace) -> Path:
-    return default_cache_dir() if args.cache_dir is None else Path(args.cache_dir).expanduser().absolute()
+    return cache_path(args.cache_dir)
 
 
 def source_of(args: Namespace) -> Source:

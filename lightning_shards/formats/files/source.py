@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, Literal
 from urllib.parse import unquote
 
+from ...cache.folder import default_cache_dir
 from ...checks import check_choice, check_names
 from ...errors import DataError, OptionError, printable
 from ...finding.braces import has_braces
@@ -22,7 +23,6 @@ from ...finding.zips import split_at_zip
 from ...plan.hashing import Ints
 from ...sources.contract.files import PathSource
 from ...sources.contract.source import Index, Paths, decoder
-from ...storage.cache_folder import default_cache_dir
 from ...storage.names import EVERY_FILE
 from ...storage.remote.cache import RemoteCache
 from ...storage.remote.urls import is_remote, is_web, split_query

@@ -97,7 +97,6 @@ def _scan(stored: StoredFile, scan: Scan, codec_of: CodecOf, cache: IndexCache, 
     table = np.array(blocks if points is None else _at_seek_points(blocks, points), "<i8")
     content = sample + msgspec.json.encode([stored.size, file.notes], order="sorted")
     return FileIndex(
-        stored.name,
         stored.size,
         stored.version,
         file.codec,
