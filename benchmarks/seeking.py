@@ -15,8 +15,8 @@ from pathlib import Path
 from isal import igzip
 
 from lightning_shards import JsonLines
-from lightning_shards.loading.blocks import BlockReader
-from lightning_shards.sources.contract.indexed import IndexedSource
+from lightning_shards.contract.indexed import IndexedSource
+from lightning_shards.reading.blocks import BlockReader
 from lightning_shards.storage.compression.zstd_frames import zstd
 
 MB = 1 << 20

@@ -23,52 +23,50 @@ from typing import TYPE_CHECKING, Any
 # Names are imported on first use, because torch and Lightning take seconds to load.
 _HOMES = {
     "Aligned": "sources.aligned",
-    "BadRecord": "errors",
-    "BatchInfo": "loading.loader",
-    "Block": "sources.contract.file_layout",
+    "BadRecord": "base.errors",
+    "BatchInfo": "stream.loader",
+    "Block": "contract.file_layout",
     "DataFile": "storage.datafile",
     "DataMonitor": "callbacks.monitor",
-    "FileSource": "sources.contract.files",
+    "FileSource": "contract.files",
     "FromDataset": "sources.from_dataset",
     "FromIterable": "sources.from_iterable",
     "Holdout": "sources.holdout",
-    "Index": "sources.contract.source",
-    "Loader": "loading.loader",
+    "Index": "contract.source",
+    "Loader": "stream.loader",
     "Mix": "sources.mix",
     "Packing": "batching.packing",
     "PredictionWriter": "callbacks.predictions",
     "Shared": "sources.shared",
-    "ShardedDataModule": "datamodule",
-    "ShardedDataset": "dataset",
-    "ShardsError": "errors",
-    "Source": "sources.contract.source",
-    "Split": "loading.hooks",
+    "ShardedDataModule": "api.datamodule",
+    "ShardedDataset": "api.dataset",
+    "ShardsError": "base.errors",
+    "Source": "contract.source",
+    "Split": "reading.hooks",
     "TokenBudget": "batching.token_budget",
     "Weighted": "sources.weighted",
     "Wrapper": "sources.wrapper",
-    "decoder": "sources.contract.source",
+    "decoder": "contract.source",
     "read_files": "finding.whole_files",
 }
 
 if TYPE_CHECKING:
+    from .api.datamodule import ShardedDataModule as ShardedDataModule
+    from .api.dataset import ShardedDataset as ShardedDataset
+    from .base.errors import BadRecord as BadRecord
+    from .base.errors import ShardsError as ShardsError
     from .batching.packing import Packing as Packing
     from .batching.token_budget import TokenBudget as TokenBudget
     from .callbacks.monitor import DataMonitor as DataMonitor
     from .callbacks.predictions import PredictionWriter as PredictionWriter
     from .catalog.formats import *  # noqa: F403
-    from .datamodule import ShardedDataModule as ShardedDataModule
-    from .dataset import ShardedDataset as ShardedDataset
-    from .errors import BadRecord as BadRecord
-    from .errors import ShardsError as ShardsError
-    from .loading.hooks import Split as Split
-    from .loading.loader import BatchInfo as BatchInfo
-    from .loading.loader import Loader as Loader
+    from .contract.file_layout import Block as Block
+    from .contract.files import FileSource as FileSource
+    from .contract.source import Index as Index
+    from .contract.source import Source as Source
+    from .contract.source import decoder as decoder
+    from .reading.hooks import Split as Split
     from .sources.aligned import Aligned as Aligned
-    from .sources.contract.file_layout import Block as Block
-    from .sources.contract.files import FileSource as FileSource
-    from .sources.contract.source import Index as Index
-    from .sources.contract.source import Source as Source
-    from .sources.contract.source import decoder as decoder
     from .sources.from_dataset import FromDataset as FromDataset
     from .sources.from_iterable import FromIterable as FromIterable
     from .sources.holdout import Holdout as Holdout
@@ -77,6 +75,8 @@ if TYPE_CHECKING:
     from .sources.weighted import Weighted as Weighted
     from .sources.wrapper import Wrapper as Wrapper
     from .storage.datafile import DataFile as DataFile
+    from .stream.loader import BatchInfo as BatchInfo
+    from .stream.loader import Loader as Loader
 else:
 
     def _formats() -> dict[str, type]:

@@ -16,7 +16,7 @@ from packaging.version import Version
 from pytorch_lightning.core.hooks import DataHooks
 from pytorch_lightning.core.mixins import HyperparametersMixin
 
-from . import datamodule
+from .api import datamodule
 from .callbacks import monitor, predictions
 
 __all__ = ["DataMonitor", "PredictionWriter", "ShardedDataModule"]

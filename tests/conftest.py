@@ -4,6 +4,8 @@ from contextlib import suppress
 import pytest
 from hypothesis import HealthCheck, settings
 
+from tests.storage.stores import clock, s3_front, s3_server, store  # noqa: F401 - fixtures
+
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )

@@ -6,9 +6,9 @@ import numpy as np
 
 from lightning_shards.cache.folder import default_cache_dir
 from lightning_shards.catalog.detect import as_source
-from lightning_shards.loading.blocks import BlockReader
-from lightning_shards.sources.contract.conversion import decode_rows, rows_of
-from lightning_shards.sources.contract.indexed import IndexedSource
+from lightning_shards.contract.conversion import decode_rows, rows_of
+from lightning_shards.contract.indexed import IndexedSource
+from lightning_shards.reading.blocks import BlockReader
 
 
 def indexed_of(data):

@@ -34,7 +34,7 @@ VARIANTS = {
 }
 # Imported once, before any clock starts, for all the forked measurements.
 IMPORTS = (
-    "lightning_shards.datamodule datasets litdata polars spdl.pipeline webdataset zephon.pipeline zephon.work "
+    "lightning_shards.api.datamodule datasets litdata polars spdl.pipeline webdataset zephon.pipeline zephon.work "
     "pyarrow.dataset PIL.JpegImagePlugin"
 )
 

@@ -6,13 +6,13 @@ from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
-from ..errors import BadRecord
-from ..generators import borrowed_generators, seed_generators, set_place
+from ..base.errors import BadRecord
+from ..base.generators import borrowed_generators, seed_generators, set_place
+from ..contract.chunk import Chunk
+from ..contract.rows import Rows
 from ..plan.buffers import Group
 from ..plan.hashing import Ints, key_of
 from ..plan.position import PassPosition
-from ..sources.contract.chunk import Chunk
-from ..sources.contract.rows import Rows
 from .collate import CollateError
 from .policy import Policy
 from .skips import SkipCounts

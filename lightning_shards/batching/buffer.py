@@ -6,11 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from ..plan.buffers import BufferState, Group
+from ..contract.chunk import Chunk, concat_chunks
+from ..plan.buffers import BufferState, Group, Item, Piece
 from ..plan.hashing import key_of
-from ..plan.pieces import Item, Piece
 from ..plan.position import PassPosition
-from ..sources.contract.chunk import Chunk, concat_chunks
 from .batcher import Batch, StepChunks
 from .policy import Policy
 

@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from torch.utils.data import default_collate
 
-from ..errors import ShardsError
-from ..sources.contract.columns import Columns
-from ..sources.contract.rows import Rows
-from .shared_tensors import empty_shared, is_worth_sharing
+from ..base.errors import ShardsError
+from ..contract.columns import Columns
+from ..contract.rows import Rows
+from .messages import empty_shared, is_worth_sharing
 
 _DTYPES = {int: np.dtype(np.int64), float: np.dtype(np.float64), bool: np.dtype(np.bool_)}
 

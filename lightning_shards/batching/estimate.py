@@ -6,9 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..plan.buffers import Group
+from ..plan.buffers import Group, Item
 from ..plan.hashing import Ints, shuffled
-from ..plan.pieces import Item
 from .buffer import items_in
 from .policy import Policy
 

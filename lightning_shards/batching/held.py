@@ -6,10 +6,10 @@ from itertools import groupby
 
 import numpy as np
 
-from ..errors import START_AFRESH, ResumeError
+from ..base.errors import START_AFRESH, ResumeError
+from ..contract.chunk import Chunk
 from ..plan.buffers import BufferState
 from ..plan.position import PassPosition, rows_by_step
-from ..sources.contract.chunk import Chunk
 from .batcher import Workers
 
 

@@ -9,22 +9,41 @@ tensors of a message get a file each, and the receiver copies them out once it h
 
 import copyreg
 import io
+import math
 import pickle
+from collections.abc import Sequence
 from dataclasses import dataclass
 from time import perf_counter
 from typing import Any
 from weakref import WeakSet
 
 import torch
+from torch.utils.data import get_worker_info
 
-from .shared_tensors import SHARE_FROM, empty_shared
+from ..base.torch_internals import new_shared_storage
 
+# About where a pipe and a shared-memory file cost the same.
+SHARE_FROM = 1 << 20
 _FILES_PER_MESSAGE = 8
 _MOST_FILES_HELD = 64
 _ALIGNMENT = 64
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 _HELD: WeakSet[torch.UntypedStorage] = WeakSet()
+
+
+def empty_shared(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor | None:
+    """None if shared memory is full."""
+    try:
+        storage = new_shared_storage(math.prod(shape) * dtype.itemsize)
+    except (RuntimeError, OSError):
+        return None
+    return torch.empty(0, dtype=dtype, device="cpu").set_(storage).view(*shape)
+
+
+def is_worth_sharing(size: int) -> bool:
+    """Whether a batch of so many bytes is best made in shared memory, which saves a copy."""
+    return size >= SHARE_FROM and get_worker_info() is not None
 
 
 @dataclass

@@ -4,9 +4,9 @@ from collections import deque
 from collections.abc import Iterable
 from typing import Any
 
+from ..contract.chunk import Chunk
 from ..plan.buffers import Group, pick
 from ..ranks.group import RankGroup
-from ..sources.contract.chunk import Chunk
 from .buffer import SampleBuffer, items_in
 from .messages import Message, pack
 

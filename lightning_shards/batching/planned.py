@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 import torch
 
-from ..errors import printable
+from ..base.errors import printable
+from ..contract.chunk import Chunk, concat_chunks
+from ..contract.narrow_rows import NarrowRows
 from ..plan.position import PassPosition
-from ..sources.contract.chunk import Chunk, concat_chunks
-from ..sources.contract.narrow_rows import NarrowRows
 from .batcher import Batch, Batcher, Collator, StepChunks, Turns, Workers
 from .skips import SkipCounts
 

@@ -5,11 +5,10 @@ from collections.abc import Mapping, Sequence
 from functools import singledispatch
 from typing import Any
 
-from ..arguments import KeepsArguments
-from ..errors import OptionError
-from ..plan.buffers import Group
-from ..plan.pieces import Item
-from ..sources.contract.rows import Rows
+from ..base.errors import OptionError
+from ..contract.arguments import KeepsArguments
+from ..contract.rows import Rows
+from ..plan.buffers import Group, Item
 from .collate import collate, collate_rows
 
 Lengths = Mapping[Item, int]

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from ..errors import OptionError
+from ..base.errors import OptionError
 from ..plan.ranges import offsets_of
 from .collate import CollateError, check_keys, collate
 

@@ -3,7 +3,7 @@
 import warnings
 from dataclasses import dataclass, field
 
-from ..errors import DataError
+from ..base.errors import DataError
 
 _SHOWN = 5
 # Fewer bad records than this are never too many, and a share of fewer records than that says little.

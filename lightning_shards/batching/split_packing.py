@@ -6,11 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from ..plan.buffers import Group
+from ..contract.chunk import Chunk
+from ..contract.rows import Records
+from ..plan.buffers import Group, Item, Piece, index_of_item, rejoined
 from ..plan.hashing import shuffled
-from ..plan.pieces import Item, Piece, index_of_item, rejoined
-from ..sources.contract.chunk import Chunk
-from ..sources.contract.rows import Records
 from .batcher import Batch
 from .buffer import SampleBuffer, items_in
 from .policy import Lengths, Policy, in_batches

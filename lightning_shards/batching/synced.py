@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from functools import partial
 from time import perf_counter
 
-from ..errors import DataError
+from ..base.errors import DataError
 from ..plan.buffers import BufferState
 from ..plan.hashing import key_of
 from ..plan.position import PassPosition

@@ -9,9 +9,8 @@ from typing import Any, Literal
 
 import numpy as np
 
-from ..checks import check_choice, check_count
-from ..plan.buffers import Group
-from ..plan.pieces import Item
+from ..base.checks import check_choice, check_count
+from ..plan.buffers import Group, Item
 from .policy import Batching, Lengths, Policy, longest_first, policy_of
 from .sequences import collate_padded
 

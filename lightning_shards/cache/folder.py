@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import platformdirs
 
-from ..errors import OptionError
+from ..base.errors import OptionError
 
 # A draft that has not been written to for this many seconds belongs to a job that was killed.
 _ABANDONED_AFTER = 3600

@@ -14,12 +14,12 @@ import psutil
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from ..checks import check_count
-from ..errors import OptionError
-from ..loading.loader import Loader
-from ..loading.prefetcher import PREFETCH_FACTOR
-from ..loading.stats import Stats
-from ..trainer.loops import loaders_in_use, logged_step
+from ..base.checks import check_count
+from ..base.errors import OptionError
+from ..reading.stats import Stats
+from ..stream.loader import Loader
+from ..trainer.internals.loops import loaders_in_use, logged_step
+from ..workers.prefetcher import PREFETCH_FACTOR
 from .verdict import RankReport, Setup, slowest_rank, verdict
 from .watchdog import Watchdog
 

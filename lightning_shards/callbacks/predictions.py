@@ -10,14 +10,14 @@ from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
+from ..api.datamodule import ShardedDataModule
+from ..api.wiring import Wiring
+from ..base.errors import OptionError, ShardsError
 from ..batching.packing import Packing
-from ..datamodule import ShardedDataModule
-from ..errors import OptionError, ShardsError
-from ..loading.loader import Loader
 from ..ranks.group import RankError, RankGroup
-from ..trainer.loops import loaders_in_use
+from ..stream.loader import Loader
+from ..trainer.internals.loops import loaders_in_use
 from ..trainer.run import Run
-from ..wiring import Wiring
 from .predictions_formats import FORMATS, Format
 from .predictions_rows import RECORD_ID, SET, columns_of
 from .predictions_spill import Row, Spill, chunks_of, rows_of

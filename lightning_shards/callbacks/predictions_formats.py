@@ -7,8 +7,8 @@ from typing import Any, BinaryIO, Protocol
 
 import msgspec
 
-from ..errors import OptionError, ShardsError
-from ..storage.sizes import gathered
+from ..base.errors import OptionError, ShardsError
+from ..base.sizes import gathered
 from .predictions_rows import RECORD_ID, Column, records_of
 
 _VERSION = 1

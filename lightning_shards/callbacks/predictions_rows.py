@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from ..errors import OptionError
+from ..base.errors import OptionError
 
 RECORD_ID, SET, _PREDICTION = "record_id", "set", "prediction"
 

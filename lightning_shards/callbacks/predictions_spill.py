@@ -8,8 +8,8 @@ from pathlib import Path
 
 import msgspec
 
-from ..errors import ShardsError
-from ..storage.sizes import gathered
+from ..base.errors import ShardsError
+from ..base.sizes import gathered
 
 # The number of the predict set, the record's id, and the encoded row.
 Row = tuple[int, int, bytes]

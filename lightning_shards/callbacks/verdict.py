@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from statistics import median
 from typing import NamedTuple
 
-from ..storage.sizes import format_bytes
+from ..base.sizes import format_bytes
 
 # Below this share of a rank's time, a cause is not worth acting on.
 _NOTABLE = 0.1

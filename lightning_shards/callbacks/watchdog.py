@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable
 from time import perf_counter
 
-from ..loading.loader import Loader
+from ..stream.loader import Loader
 
 _LOG = logging.getLogger("lightning_shards")
 

@@ -6,7 +6,9 @@ from itertools import groupby
 from operator import attrgetter
 from pathlib import Path
 
-from ..errors import DataError, OptionError
+from ..base.errors import DataError, OptionError
+from ..contract.files import FileSource, paths_of
+from ..contract.source import Data, Source
 from ..finding.advice import advice_on
 from ..finding.discovery import find_files, refuse_empty_shards
 from ..finding.disk import absolute, first_suffix_in
@@ -19,8 +21,6 @@ from ..formats.files.source import Files
 from ..formats.numpy.source import Arrays, refuse_bare_npz
 from ..formats.tar.source import Tar
 from ..formats.text.source import TextLines
-from ..sources.contract.files import FileSource, paths_of
-from ..sources.contract.source import Data, Source
 from ..storage.names import MEDIA_KINDS, format_suffix
 from ..storage.remote.urls import is_remote
 from ..storage.stored import StoredFile

@@ -2,7 +2,7 @@
 
 import inspect
 
-from ..sources.contract.files import FileSource, PathSource
+from ..contract.files import FileSource, PathSource
 from . import formats
 
 FORMATS: dict[str, type[PathSource]] = {

@@ -5,12 +5,12 @@ import os
 from collections.abc import Iterable, Sequence
 from functools import partial
 
-from ..errors import DataError
+from ..base.errors import DataError
+from ..contract.files import FileSource, PathSource
+from ..contract.source import Data, given_leaves
 from ..finding.selection import OnlyMediaError
 from ..finding.split_folders import find_splits
 from ..formats.files.source import Files, share_classes
-from ..sources.contract.files import FileSource, PathSource
-from ..sources.contract.source import Data, given_leaves
 from ..storage.names import EVERY_FILE
 
 

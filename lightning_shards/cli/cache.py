@@ -4,10 +4,10 @@ from argparse import Namespace
 from collections.abc import Iterator
 from pathlib import Path
 
+from ..base.errors import OptionError
+from ..base.sizes import format_bytes
 from ..cache import node_store
 from ..cache.folder import KINDS, UNPACKED_COPIES, files_of
-from ..errors import OptionError
-from ..storage.sizes import format_bytes
 from .data import cache_of
 from .output import Report, counted, table
 

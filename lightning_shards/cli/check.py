@@ -7,12 +7,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ..errors import DataError, printable
-from ..sources.contract.doubts import warn_of
-from ..sources.contract.file_list import FileList
-from ..sources.contract.files import FileSource
-from ..sources.contract.indexed import IndexedSource
-from ..sources.contract.source import Source
+from ..base.errors import DataError, printable
+from ..contract.doubts import warn_of
+from ..contract.file_list import FileList
+from ..contract.files import FileSource
+from ..contract.indexed import IndexedSource
+from ..contract.source import Source
 from .arguments import flag_hint
 from .data import Bad, cache_of, decode, each_file, files_of, source_of
 from .output import Report, counted, progress, say

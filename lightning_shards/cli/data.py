@@ -8,16 +8,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..base.errors import OptionError, cause_of
 from ..cache.folder import cache_path
 from ..catalog.detect import as_source
 from ..catalog.registry import FORMATS, options_of
-from ..errors import OptionError, cause_of
-from ..loading.stages.decode import Decode, to_records
-from ..loading.stages.runner import Skips, run_stages
-from ..sources.contract.chunk import Chunk
-from ..sources.contract.conversion import rows_of
-from ..sources.contract.indexed import IndexedSource
-from ..sources.contract.source import Source
+from ..contract.chunk import Chunk
+from ..contract.conversion import rows_of
+from ..contract.indexed import IndexedSource
+from ..contract.source import Source
+from ..reading.stages.decode import Decode, to_records
+from ..reading.stages.runner import Skips, run_stages
 from ..storage.names import format_suffix
 from .arguments import RECORDS, SOURCE_OPTIONS, flag_of
 

@@ -8,7 +8,7 @@ from argparse import Namespace
 from collections.abc import Sequence
 from importlib import import_module
 
-from ..errors import OptionError, ShardsError, printable
+from ..base.errors import OptionError, ShardsError, printable
 from .arguments import flag_hint, parser
 from .output import Report, say
 

@@ -13,7 +13,7 @@ from typing import Literal, NamedTuple
 
 from packaging.requirements import Requirement
 
-from ..storage.sizes import format_bytes
+from ..base.sizes import format_bytes
 from .output import Report, table
 
 _PACKAGE = "lightning-shards"

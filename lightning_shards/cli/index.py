@@ -4,10 +4,10 @@ import os
 import warnings
 from argparse import Namespace
 
+from ..base.sizes import format_bytes
 from ..cache.folder import default_cache_dir
+from ..contract.indexed import IndexedSource
 from ..finding.listings import listing_once
-from ..sources.contract.indexed import IndexedSource
-from ..storage.sizes import format_bytes
 from .data import cache_of, source_of
 from .output import Report, counted
 

@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from ..errors import DataError, printable
-from ..sources.contract.file_list import FileList
-from ..sources.contract.files import FileSource
-from ..sources.contract.indexed import IndexedSource
+from ..base.errors import DataError, printable
+from ..contract.file_list import FileList
+from ..contract.files import FileSource
+from ..contract.indexed import IndexedSource
 from .arguments import flag_hint
 from .data import Bad, cache_of, decode, each_file, source_of
 from .output import Report

@@ -5,7 +5,7 @@ from dataclasses import asdict
 from importlib.util import find_spec
 from pathlib import Path
 
-from ..errors import OptionError
+from ..base.errors import OptionError
 from .data import cache_of, source_of
 from .output import Report
 
@@ -17,10 +17,10 @@ def run(args: Namespace) -> Report:
         _check_plot(args)
     source = source_of(args)
     # These load torch, which takes seconds, so a mistyped argument is reported before them.
-    from ..loading.hooks import Hooks, Split
-    from ..loading.options import Options
-    from ..loading.spec import Spec
-    from ..loading.summary import summarize
+    from ..reading.hooks import Hooks, Split
+    from ..reports.summary import summarize
+    from ..spec.options import Options
+    from ..spec.spec import Spec
 
     options = Options(
         batch_size=args.batch_size,

@@ -11,11 +11,11 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, StrMethodFormatter
 
-from ..loading.spec import Spec
+from ..contract.indexed import IndexedSource
 from ..plan.hashing import Ints
 from ..plan.position import PassPosition
 from ..plan.schedule import Topology
-from ..sources.contract.indexed import IndexedSource
+from ..spec.spec import Spec
 from .data import files_of
 from .output import counted, progress
 

@@ -8,7 +8,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from ..errors import OptionError
+from ..base.errors import OptionError
 from .data import cache_of, source_of
 from .output import Report
 
@@ -40,7 +40,7 @@ def run(args: Namespace) -> Report:
         # A subclass may get its files, or its tokenizer, only here.
         module.prepare_data()
         module.setup({"train": "fit", "val": "validate"}.get(args.split, args.split))
-    from ..datamodule import ShardedDataModule
+    from ..api.datamodule import ShardedDataModule
 
     # Not `module.stats`, which a subclass may have replaced.
     stats = ShardedDataModule.stats(module, args.split, records=args.sample, name=args.name, world_size=args.ranks)
@@ -50,7 +50,7 @@ def run(args: Namespace) -> Report:
 
 
 def _without_hooks(field: str | None) -> Any:
-    from ..datamodule import ShardedDataModule
+    from ..api.datamodule import ShardedDataModule
 
     class Lengths(ShardedDataModule):
         """Text counts in characters."""
@@ -69,7 +69,7 @@ def _configured(args: Namespace) -> Any:
     import yaml
     from jsonargparse import ArgumentError, ArgumentParser
 
-    from ..datamodule import ShardedDataModule
+    from ..api.datamodule import ShardedDataModule
 
     section: Any = {}
     if args.config:

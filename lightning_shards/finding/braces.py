@@ -4,7 +4,7 @@ import re
 
 from braceexpand import braceexpand
 
-from ..errors import DataError
+from ..base.errors import DataError
 from ..storage.remote.urls import has_login, is_remote, redact, split_query
 
 _MOST = 1_000_000

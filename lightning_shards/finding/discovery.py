@@ -8,8 +8,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
+from ..base.errors import DataError
 from ..cache.folder import default_cache_dir
-from ..errors import DataError
 from ..storage.index_cache import IndexCache
 from ..storage.names import BINARY_SUFFIXES, format_suffix, is_zip, without_compression
 from ..storage.remote.cache import RemoteCache

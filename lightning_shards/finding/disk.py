@@ -10,8 +10,8 @@ from functools import cache
 from itertools import islice
 from urllib.parse import unquote
 
-from ..errors import DataError
-from ..storage.gc_pause import gc_paused
+from ..base.errors import DataError
+from ..storage.many_files import gc_paused
 from ..storage.names import EVERY_FILE, format_suffix, in_natural_order, is_clutter
 from ..storage.remote.client import Missing
 from ..storage.remote.urls import redact, scheme_of

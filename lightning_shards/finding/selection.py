@@ -5,7 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 
-from ..errors import DataError
+from ..base.errors import DataError
 from ..storage.names import (
     DATA_SUFFIXES,
     EVERY_FILE,

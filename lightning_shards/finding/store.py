@@ -8,7 +8,7 @@ from contextlib import suppress
 from typing import Any
 from urllib.parse import unquote
 
-from ..errors import DataError
+from ..base.errors import DataError
 from ..storage.names import natural_key
 from ..storage.remote.client import Client, Denied, Missing
 from ..storage.remote.file import RemoteFile

@@ -13,15 +13,15 @@ from pathlib import Path
 from typing import Any, TypeVar, overload
 from urllib.parse import quote, unquote
 
+from ..base.errors import BadRecord, DataError
+from ..base.sizes import format_bytes, parse_bytes
 from ..cache.folder import cache_path
-from ..errors import BadRecord, DataError
 from ..storage.names import EVERY_FILE
 from ..storage.remote.cache import RemoteCache
 from ..storage.remote.client import Client, Missing
 from ..storage.remote.file import RemoteFile
 from ..storage.remote.urls import is_remote, is_web, public_name, scheme_of, split_query
 from ..storage.remote.waiting import RequestPool
-from ..storage.sizes import format_bytes, parse_bytes
 from ..storage.stored import StoredFile
 from ..storage.zips.member import CorruptMemberError, ZipMember
 from .discovery import find_files

@@ -6,7 +6,7 @@ import re
 from collections.abc import Sequence
 from urllib.parse import quote, unquote
 
-from ..errors import DataError
+from ..base.errors import DataError
 from ..storage.names import TEXT_SUFFIXES, format_suffix, is_zip, unzipped_name, without_compression
 from ..storage.remote.client import Missing
 from ..storage.remote.urls import is_web, scheme_of, split_query

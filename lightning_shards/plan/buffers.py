@@ -1,13 +1,33 @@
 """What a rank holds where batches depend on the data, as plan indexes."""
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
-from .pieces import Item, index_of_item
-
+# The sample's index, where the piece starts and stops in it, and the length of the whole sample.
+Piece = tuple[int, int, int, int]
+# What a batch is formed from: a whole sample's index, or a piece.
+Item = int | Piece
 # A batch that is formed but not yet trained on: its packs, each with its samples.
 Group = tuple[tuple[Item, ...], ...]
 
 _GOLDEN = 0x9E3779B97F4A7C15
+
+
+def index_of_item(item: Item) -> int:
+    return item[0] if isinstance(item, tuple) else item
+
+
+def rejoined(items: Iterable[Item]) -> list[Item]:
+    """Neighbours that follow each other in one sample become one item."""
+    result: list[Item] = []
+    last: Item = 0
+    for item in items:
+        if isinstance(item, tuple) and isinstance(last, tuple) and last[0] == item[0] and last[2] == item[1]:
+            index, _, stop, length = item
+            result[-1] = last = index if stop - last[1] == length else (index, last[1], stop, length)
+        else:
+            result.append(last := item)
+    return result
 
 
 def pick(length: int, turn: int | None) -> int:

@@ -5,8 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from .buffers import BufferState, pick
-from .pieces import Piece, rejoined
+from .buffers import BufferState, Piece, pick, rejoined
 from .schedule import Topology
 
 

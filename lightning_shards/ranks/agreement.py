@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from ..torch_internals import default_store
+from ..base.torch_internals import default_store
 from .group import RankError, RankGroup, default_group
 
 T = TypeVar("T")

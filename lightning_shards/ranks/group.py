@@ -11,7 +11,7 @@ from weakref import WeakKeyDictionary
 import torch
 import torch.distributed as dist
 
-from ..errors import ShardsError
+from ..base.errors import ShardsError
 from .connection import Connection
 
 T = TypeVar("T")

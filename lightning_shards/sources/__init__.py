@@ -1,1 +1,1 @@
-"""The contract that every source follows, and the sources that are not file formats."""
+"""The sources that are not file formats: those that combine or wrap others, and those of Python objects."""

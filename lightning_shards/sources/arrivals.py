@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..errors import START_AFRESH, ResumeError, printable
+from ..base.errors import START_AFRESH, ResumeError, printable
+from ..contract.indexed import IndexedSource, Subset
+from ..contract.layout import KEY_BYTES, KEY_CONTENT
 from ..plan.ranges import Ranges, offsets_of
-from .contract.indexed import IndexedSource, Subset
-from .contract.layout import KEY_BYTES, KEY_CONTENT
 
 _GONE = -1
 

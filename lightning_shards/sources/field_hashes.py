@@ -10,15 +10,15 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
+from ..base.errors import DataError, ShardsError, cause_of
+from ..base.generators import borrowed_generators
 from ..cache.folder import HOLDOUT_FIELDS
 from ..cache.store import EntryKey, Store
-from ..errors import DataError, ShardsError, cause_of
-from ..generators import borrowed_generators
+from ..contract.conversion import decode_rows, rows_of
+from ..contract.indexed import IndexedSource
+from ..contract.rows import Records, Rows
+from ..contract.source import Source
 from ..plan.hashing import Keys
-from .contract.conversion import decode_rows, rows_of
-from .contract.indexed import IndexedSource
-from .contract.rows import Records, Rows
-from .contract.source import Source
 
 _HASH_VERSION = 2
 _AT_ONCE = 256

@@ -6,9 +6,9 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from ..errors import OptionError
+from ..base.errors import OptionError
+from ..contract.source import Index, Source, decoder
 from ..storage import redact
-from .contract.source import Index, Source, decoder
 
 
 class FromDataset(Source):

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from ..errors import DataError, OptionError
-from ..generators import THIS_THREAD, borrowed_generators, restore_generators, save_generators, seed_generators
-from ..torch_internals import without_worker_info
-from .contract.source import Index, Source
+from ..base.errors import DataError, OptionError
+from ..base.generators import THIS_THREAD, borrowed_generators, restore_generators, save_generators, seed_generators
+from ..base.torch_internals import without_worker_info
+from ..contract.source import Index, Source
 
 _BLOCK = 256
 

@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from ..arguments import KeepsArguments
+from ..base.checks import check_count
+from ..base.errors import DataError, OptionError
 from ..catalog.detect import as_source
-from ..checks import check_count
-from ..errors import DataError, OptionError
+from ..contract.arguments import KeepsArguments
+from ..contract.indexed import IndexedSource, Subset
+from ..contract.source import Data
 from ..plan.holdout import SMALL_FILE, Draw, FileShapes, Held, by_position, by_value
-from .contract.indexed import IndexedSource, Subset
-from .contract.source import Data
 from .field_hashes import field_hashes
 from .mix import Mix, index_of_mix
 

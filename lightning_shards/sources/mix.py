@@ -6,13 +6,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+from ..base.checks import check_choice
+from ..base.errors import DataError, OptionError
 from ..catalog.detect import as_source
-from ..checks import check_choice
-from ..errors import DataError, OptionError
+from ..contract.indexed import IndexedSource
+from ..contract.layout import Layout
+from ..contract.source import Data, Index, Source
 from ..plan.mixture import apportion
-from .contract.indexed import IndexedSource
-from .contract.layout import Layout
-from .contract.source import Data, Index, Source
 
 # Of a fingerprint.
 COUNTS_FACT, WEIGHTS_BY_FACT = "records per pass by weight", "weights by"

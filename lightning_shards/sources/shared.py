@@ -8,12 +8,12 @@ from multiprocessing.context import get_spawning_popen
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from ..base.errors import DataError, OptionError
+from ..base.torch_internals import default_store
 from ..cache.item_file import ItemReader, ItemWriter, UnstorableError
 from ..cache.jobs import current_job
 from ..cache.node_store import NodeStore
-from ..errors import DataError, OptionError
-from ..torch_internals import default_store
-from .contract.source import Index, Source, decoder
+from ..contract.source import Index, Source, decoder
 from .factory_names import describe, next_name
 
 

@@ -9,11 +9,11 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from ..checks import check_choice
-from ..errors import DataError, OptionError
+from ..base.checks import check_choice
+from ..base.errors import DataError, OptionError
+from ..contract.indexed import IndexedSource
+from ..contract.source import Data, Index, Source
 from ..plan.weights import Weights
-from .contract.indexed import IndexedSource
-from .contract.source import Data, Index, Source
 from .from_dataset import FromDataset, dataset_of
 from .wrapper import Wrapper
 

@@ -1,4 +1,4 @@
-"""Stored files: opening and decompressing their bytes, and the index cache."""
+"""A file's bytes: on a disk, in a store or in a zip, and decompressed."""
 
 from .remote.urls import redact
 

@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from typing import Any, BinaryIO
 
-from ..errors import DataError
+from ..base.errors import DataError
 from .compression.codecs import DECODER_ERRORS
 from .compression.seeking import CompressedFile
 from .index_cache import IndexCache

@@ -4,7 +4,7 @@ import os
 from dataclasses import dataclass, field
 from typing import BinaryIO, ClassVar, NamedTuple
 
-from ..errors import DataError
+from ..base.errors import DataError
 
 
 class Origin(NamedTuple):

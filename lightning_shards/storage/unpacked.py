@@ -8,10 +8,10 @@ from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from typing import Any, BinaryIO, cast
 
+from ..base.errors import DataError
+from ..base.sizes import format_bytes
 from ..cache.checksums import EntryReader
 from ..cache.store import EntryKey, Store
-from ..errors import DataError
-from .sizes import format_bytes
 from .stored import StoredFile
 
 Content = Generator[bytes, None, None]

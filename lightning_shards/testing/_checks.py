@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..datamodule import ShardedDataModule
-from ..errors import ShardsError
-from ..sources.contract.source import Source
+from ..api.datamodule import ShardedDataModule
+from ..api.splits import set_named
+from ..base.errors import ShardsError
+from ..contract.source import Source
 from ..sources.holdout import Side
-from ..splits import set_named
 from ._job import Played, Step, play
 
 _Topology = tuple[int, int]

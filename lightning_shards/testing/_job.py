@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from ..datamodule import ShardedDataModule
-from ..loading.loader import Loader
+from ..api.datamodule import ShardedDataModule
 from ..ranks.group import RankError, RankGroup
+from ..stream.loader import Loader
 
 
 class Step(NamedTuple):

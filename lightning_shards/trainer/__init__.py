@@ -1,1 +1,1 @@
-"""Ranks, the step limit and resume: the only code that knows how Lightning's loops work."""
+"""What a DataModule holds while a Trainer runs."""

@@ -7,11 +7,11 @@ import torch
 import torch.distributed as dist
 from lightning.pytorch import Trainer
 
-from ..errors import OptionError
+from ..base.errors import OptionError
 from ..ranks.agreement import Agreement
 from ..ranks.group import GlooGroup, RankGroup, SingleRank
-from .loops import strategy_timeout
-from .quirks import has_process_group
+from .internals.loops import strategy_timeout
+from .internals.quirks import has_process_group
 
 T = TypeVar("T")
 

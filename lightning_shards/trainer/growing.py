@@ -7,10 +7,10 @@ from contextlib import suppress
 from itertools import compress
 from pathlib import Path
 
-from ..errors import ShardsError, printable
+from ..base.errors import ShardsError, printable
+from ..contract.files import PathSource, file_names_of
+from ..contract.indexed import IndexedSource
 from ..plan.hashing import key_of
-from ..sources.contract.files import PathSource, file_names_of
-from ..sources.contract.indexed import IndexedSource
 from ..storage.remote.urls import is_remote
 from .agreement import TrainerAgreement
 

@@ -10,27 +10,26 @@ from weakref import WeakSet
 
 from lightning.pytorch import Trainer
 
+from ..base.errors import DataError, OptionError
 from ..batching.packing import Packing
-from ..errors import DataError, OptionError
+from ..contract.indexed import IndexedSource
+from ..contract.source import Data
 from ..finding.listings import Listings, current_listings, listing_once
-from ..loading.estimates import with_estimates
-from ..loading.hooks import Split
-from ..loading.loader import BatchInfo, Loader
-from ..loading.options import Options
-from ..loading.planned.opening import Opened, open_data, open_on_rank_zero
-from ..loading.spec import Spec
-from ..loading.stream import BatchStream
 from ..ranks.group import RankGroup
-from ..sources.contract.indexed import IndexedSource
-from ..sources.contract.source import Data
+from ..reading.hooks import Split
 from ..sources.holdout import Side
+from ..spec.estimates import with_estimates
+from ..spec.options import Options
+from ..spec.planned.opening import Opened, open_data, open_on_rank_zero
+from ..spec.spec import Spec
+from ..stream.loader import BatchInfo, Loader
+from ..stream.stream import BatchStream
 from .agreement import TrainerAgreement
-from .checkpoint_warnings import warn_of_another_holdout, warn_of_other_classes
 from .growing import files_that_a_rank_lacks, warn_of_new_files
 from .hf_models import warn_of_joined_documents
-from .limit import StepLimit
-from .loops import loaders_in_use
-from .quirks import has_process_group
+from .internals.loops import loaders_in_use
+from .internals.quirks import has_process_group
+from .resume.checkpoint_warnings import warn_of_another_holdout, warn_of_other_classes
 
 L = TypeVar("L", bound=Loader)
 
@@ -154,3 +153,30 @@ class Run:
         in_use = loaders_in_use(self.trainer)[stream.spec.hooks.split]
         may_be_in_use = any(not isinstance(loader, Loader) or loader.stream is stream for loader in in_use)
         return self.ranks.group() if may_be_in_use or self._dispatches else None
+
+
+class StepLimit:
+    """Borrows the Trainer's limit for one run, if the user has left it alone."""
+
+    def __init__(self, trainer: Trainer) -> None:
+        self._trainer = trainer
+        # More than one, because the Tuner saves our value, has us set others, and puts the first one back.
+        self._ours: set[int] = set()
+
+    def set(self, steps: int | None) -> None:
+        """None means unknown: a guess that is too high would make Lightning skip validation."""
+        limit = self._trainer.limit_train_batches
+        if steps is None:
+            self.give_back()
+        elif self._is_ours() or (isinstance(limit, float) and limit == 1.0):
+            self._ours.add(steps)
+            self._trainer.limit_train_batches = steps
+
+    def give_back(self) -> None:
+        if self._is_ours():
+            self._trainer.limit_train_batches = 1.0
+        self._ours.clear()
+
+    def _is_ours(self) -> bool:
+        limit = self._trainer.limit_train_batches
+        return isinstance(limit, int) and limit in self._ours

@@ -11,7 +11,7 @@ import pytest
 from lightning_shards import ShardsError, TextLines
 from lightning_shards.cache import tables
 from lightning_shards.cache.folder import INDEXES, KINDS, default_cache_dir, files_of
-from lightning_shards.sources.contract.indexed import IndexedSource
+from lightning_shards.contract.indexed import IndexedSource
 from lightning_shards.storage import index_cache
 
 

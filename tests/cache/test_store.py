@@ -14,12 +14,12 @@ from pathlib import Path
 import pytest
 
 from lightning_shards import Files, Holdout, JsonLines, ShardedDataModule, read_files
+from lightning_shards.base.errors import OptionError
 from lightning_shards.cache import store as store_module
 from lightning_shards.cache.folder import INDEXES, KINDS, cache_path, files_of
 from lightning_shards.cache.modes import read_bits
 from lightning_shards.cache.store import EntryKey, Store
 from lightning_shards.cli import main
-from lightning_shards.errors import OptionError
 
 KEY = EntryKey("name", "1")
 PAGE = 16 << 10

@@ -2,10 +2,10 @@ import sys
 
 import pytest
 
-from lightning_shards.loading.hooks import Hooks, Split
-from lightning_shards.loading.loader import Loader
-from lightning_shards.loading.options import Options
-from lightning_shards.loading.spec import Spec
+from lightning_shards.reading.hooks import Hooks, Split
+from lightning_shards.spec.options import Options
+from lightning_shards.spec.spec import Spec
+from lightning_shards.stream.loader import Loader
 
 
 @pytest.mark.parametrize(

@@ -1,8 +1,7 @@
 import pytest
 
 from lightning_shards import JsonLines, ShardsError
-from lightning_shards.finding.split_folders import find_splits
-from lightning_shards.finding.split_names import split_of
+from lightning_shards.finding.split_folders import find_splits, split_of
 from tests.reading import read_all
 from tests.storage.folders import below, doubts_of, put_all, zipped
 from tests.storage.stores import on

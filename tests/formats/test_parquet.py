@@ -13,7 +13,7 @@ from lightning_shards import ShardedDataModule, ShardsError
 from lightning_shards.formats.parquet import file as parquet_file
 from lightning_shards.formats.parquet import source as parquet
 from lightning_shards.formats.parquet.source import Parquet
-from lightning_shards.loading.blocks import BlockReader
+from lightning_shards.reading.blocks import BlockReader
 from lightning_shards.storage.stored import StoredFile
 from tests.formats.windows import (
     assert_collates_as_its_records,

@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 
 from lightning_shards import ShardedDataModule, ShardedDataset, ShardsError, Tokens
 from lightning_shards.formats.tokens import source as tokens_source
-from lightning_shards.loading import chain
-from lightning_shards.loading.options import Options
-from lightning_shards.loading.window import WindowMemory
+from lightning_shards.reading.window import WindowMemory
+from lightning_shards.spec.options import Options
+from lightning_shards.stream import chain
 from lightning_shards.testing import check
 from tests.ranks import without_warnings
 from tests.reading import indexed_of, read_all

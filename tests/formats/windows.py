@@ -6,8 +6,8 @@ import tracemalloc
 import numpy as np
 
 from lightning_shards import ShardsError
-from lightning_shards.sources.contract.conversion import decode_rows, rows_of
-from lightning_shards.sources.contract.rows import concat
+from lightning_shards.contract.conversion import decode_rows, rows_of
+from lightning_shards.contract.rows import concat
 from lightning_shards.storage.stored import StoredFile
 from tests.reading import indexed_of
 

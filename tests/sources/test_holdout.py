@@ -23,8 +23,8 @@ from lightning_shards import (
     TokenBudget,
     testing,
 )
+from lightning_shards.base.errors import DataError, OptionError, ResumeError
 from lightning_shards.cache.folder import default_cache_dir
-from lightning_shards.errors import DataError, OptionError, ResumeError
 from lightning_shards.storage.stored import StoredFile
 from tests.ranks import write_records
 

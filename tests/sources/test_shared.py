@@ -14,7 +14,7 @@ import pytest
 import torch
 
 from lightning_shards import ShardedDataModule
-from lightning_shards.errors import DataError, OptionError
+from lightning_shards.base.errors import DataError, OptionError
 from lightning_shards.sources.shared import Shared
 from tests.ranks import Evaluates, Failed, Trains, free_port, ids_of, make_trainer, on_ranks, wait_until
 

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from lightning_shards import JsonLines
-from lightning_shards.sources.contract.indexed import IndexedSource
+from lightning_shards.contract.indexed import IndexedSource
 from tests.reading import decoded
 from tests.stored.packs_1.make import FIXED_FOLDER, HERE, write_data
 

@@ -7,7 +7,7 @@ from lightning.pytorch.strategies import ModelParallelStrategy
 from torch.distributed.fsdp import fully_shard
 
 from lightning_shards import ShardedDataModule
-from lightning_shards.trainer import failure_notices
+from lightning_shards.trainer.faults import failure_notices
 from tests.counting import Counting
 from tests.ranks import make_trainer, on_ranks, write_records
 from tests.trainer.test_failure import At, fail

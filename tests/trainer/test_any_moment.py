@@ -9,7 +9,7 @@ import torch
 from lightning.pytorch.callbacks import OnExceptionCheckpoint
 
 from lightning_shards import ShardedDataModule
-from lightning_shards.errors import ResumeError
+from lightning_shards.base.errors import ResumeError
 from tests.counting import Counting
 from tests.ranks import make_trainer, on_ranks, write_records
 

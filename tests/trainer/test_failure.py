@@ -14,7 +14,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from torch.distributed.optim import ZeroRedundancyOptimizer
 
 from lightning_shards import ShardedDataModule
-from lightning_shards.trainer import failure_notices
+from lightning_shards.trainer.faults import failure_notices
 from tests.counting import Counting
 from tests.ranks import Failed, make_trainer, on_ranks, wait_until, write_records
 

@@ -13,8 +13,8 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning_shards import Mix, Packing, ShardedDataModule
 from lightning_shards.finding import discovery
 from lightning_shards.trainer import run
-from tests.loading.test_canonical import cases, write_files
 from tests.ranks import Evaluates, ids_of, make_trainer, on_ranks, wait_until, warnings_from, write_records
+from tests.stream.test_canonical import cases, write_files
 
 NAMES = "plain", "keep", "budget", "split", "mix"
 

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from ...errors import DataError
-from ...storage.sizes import format_bytes
+from ...base.errors import DataError
+from ...base.sizes import format_bytes
 from ...storage.stored import StoredFile
 from .buffers import BatchBuffers
 from .cache import RecentValues

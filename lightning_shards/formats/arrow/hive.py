@@ -7,7 +7,7 @@ from urllib.parse import unquote
 
 import pyarrow as pa
 
-from ...errors import DataError
+from ...base.errors import DataError
 from ...storage.remote.urls import is_web, public_name, scheme_of, split_query
 
 _NULL = "__HIVE_DEFAULT_PARTITION__"

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 
 import msgspec
 
-from ...errors import DataError
+from ...base.errors import DataError
 from ...storage.remote.client import Missing
 from ...storage.remote.file import RemoteFile
 from ...storage.remote.urls import scheme_of, split_query

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from ...errors import DataError
+from ...base.errors import DataError
 
 
 class ColumnSelection(NamedTuple):

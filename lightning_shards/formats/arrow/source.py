@@ -4,12 +4,12 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
-from ...errors import DataError
+from ...base.errors import DataError
+from ...base.sizes import format_bytes
+from ...contract.file_layout import Block, note_columns
+from ...contract.rows import Rows, concat
 from ...finding.discovery import find_files
-from ...sources.contract.file_layout import Block, note_columns
-from ...sources.contract.rows import Rows, concat
 from ...storage.datafile import DataFile
-from ...storage.sizes import format_bytes
 from ...storage.stored import StoredFile
 from ...storage.unpacked import Content
 from .saved_dataset import without_leftovers
@@ -139,7 +139,7 @@ def _as_one(batches: list[Any]) -> Rows:
     """A window is quickest if each of its blocks is one batch."""
     import pyarrow as pa
 
-    from ...sources.contract.arrow_rows import ArrowTable
+    from ...contract.arrow_rows import ArrowTable
 
     if len(batches) > 1 and batches[0].num_columns:
         # Their dictionaries may have too many values between them.

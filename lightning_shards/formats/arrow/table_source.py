@@ -9,12 +9,12 @@ from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
-from ...checks import check_names
-from ...errors import DataError, OptionError, ShardsError
-from ...sources.contract.file_layout import Block
-from ...sources.contract.files import FileSource
-from ...sources.contract.source import Index, Paths
-from ...sources.contract.unpacking import Written
+from ...base.checks import check_names
+from ...base.errors import DataError, OptionError, ShardsError
+from ...contract.file_layout import Block
+from ...contract.files import FileSource
+from ...contract.source import Index, Paths
+from ...contract.unpacking import Written
 from ...storage.datafile import DataFile
 from ...storage.stored import StoredFile
 from ...storage.unpacked import Content, UnpackedFile

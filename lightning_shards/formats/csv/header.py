@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cache
 from typing import NamedTuple
 
-from ...errors import DataError
+from ...base.errors import DataError
 from ...storage.names import format_suffix
 from ..text.encoding import not_decodable
 from .dialect import ALIGNED, Dialect, dialect_of, inside_quotes

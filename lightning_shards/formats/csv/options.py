@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...checks import check_names
-from ...errors import OptionError
+from ...base.checks import check_names
+from ...base.errors import OptionError
 from .dialect import ALIGNED
 
 _TYPES = "float32 float64 int8 int16 int32 int64 uint8 uint16 uint32 uint64".split()  # noqa: SIM905

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from ...errors import DataError
+from ...base.errors import DataError
 from ...storage.datafile import DataFile
 from ..text.encoding import not_decodable
 from ..text.lines import newline_of

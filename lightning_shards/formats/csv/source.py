@@ -7,11 +7,11 @@ from itertools import repeat
 from pathlib import Path
 from typing import Any
 
-from ...errors import DataError, OptionError, ShardsError
-from ...sources.contract.doubts import Doubt
-from ...sources.contract.file_layout import Block, note_columns
-from ...sources.contract.rows import Rows
-from ...sources.contract.source import Index, Paths, decoder
+from ...base.errors import DataError, OptionError, ShardsError
+from ...contract.doubts import Doubt
+from ...contract.file_layout import Block, note_columns
+from ...contract.rows import Rows
+from ...contract.source import Index, Paths, decoder
 from ...storage.datafile import DataFile
 from ..text.lines import ChunkBlocks, LineSource, newline_of
 from .doubts import header_doubts, note_quotes, quoting_doubts

@@ -8,7 +8,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from ...errors import DataError
+from ...base.errors import DataError
 from ...plan.hashing import Ints
 from ..text.lines import line_starts, split_lines
 from .dialect import Span

@@ -8,12 +8,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from ...errors import BadValuesError
+from ...base.errors import BadValuesError
+from ...base.sizes import gathered
+from ...contract.arrow_rows import ArrowTable
+from ...contract.file_layout import Block
+from ...contract.rows import Rows, concat
 from ...plan.hashing import Ints
-from ...sources.contract.arrow_rows import ArrowTable
-from ...sources.contract.file_layout import Block
-from ...sources.contract.rows import Rows, concat
-from ...storage.sizes import gathered
 from .bulk import read_columns
 from .schema import Schema, cells_of
 

@@ -13,12 +13,12 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from ...errors import BadRecord
+from ...base.errors import BadRecord
+from ...contract.indexed import IndexedSource
+from ...contract.layout import KEY_BYTES, Layout
+from ...contract.source import Index
 from ...finding.whole_files import read_whole
 from ...plan.hashing import Ints, Keys
-from ...sources.contract.indexed import IndexedSource
-from ...sources.contract.layout import KEY_BYTES, Layout
-from ...sources.contract.source import Index
 from ...storage.stored import StoredFile
 from .choice import Chosen, packed
 

@@ -11,9 +11,11 @@ from pathlib import Path
 from typing import Any, Literal
 from urllib.parse import unquote
 
+from ...base.checks import check_choice, check_names
+from ...base.errors import DataError, OptionError, printable
 from ...cache.folder import default_cache_dir
-from ...checks import check_choice, check_names
-from ...errors import DataError, OptionError, printable
+from ...contract.files import PathSource
+from ...contract.source import Index, Paths, decoder
 from ...finding.braces import has_braces
 from ...finding.discovery import find_files
 from ...finding.disk import absolute
@@ -21,8 +23,6 @@ from ...finding.listings import current_listings, listing_once
 from ...finding.whole_files import path_in_zip
 from ...finding.zips import split_at_zip
 from ...plan.hashing import Ints
-from ...sources.contract.files import PathSource
-from ...sources.contract.source import Index, Paths, decoder
 from ...storage.names import EVERY_FILE
 from ...storage.remote.cache import RemoteCache
 from ...storage.remote.urls import is_remote, is_web, split_query

@@ -8,7 +8,7 @@ from typing import BinaryIO, NamedTuple
 import numpy as np
 from isal import isal_zlib
 
-from ...errors import DataError
+from ...base.errors import DataError
 from ...plan.hashing import Ints
 from ...storage.datafile import DataFile
 from ..text.encoding import not_decodable

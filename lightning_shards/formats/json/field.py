@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeVar
 
-from ...errors import DataError, OptionError
+from ...base.errors import DataError, OptionError
 from .cursor import Cursor
 
 DOCUMENT = "."

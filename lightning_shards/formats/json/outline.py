@@ -5,7 +5,7 @@ import re
 from contextlib import suppress
 from typing import NamedTuple
 
-from ...errors import DataError
+from ...base.errors import DataError
 from .cursor import Cursor
 from .field import listed, written
 

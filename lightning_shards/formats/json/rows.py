@@ -11,9 +11,9 @@ from typing import Any, Self
 import msgspec
 import numpy as np
 
+from ...contract.columns import Columns, Numbers
+from ...contract.rows import Records, Rows, pick
 from ...plan.hashing import Ints
-from ...sources.contract.columns import Columns, Numbers
-from ...sources.contract.rows import Records, Rows, pick
 
 Decode = Callable[[Any], Any]
 

@@ -9,13 +9,13 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from ...errors import DataError
-from ...sources.contract.doubts import Doubt
-from ...sources.contract.file_layout import Block
-from ...sources.contract.source import Paths, decoder
+from ...base.errors import DataError
+from ...base.sizes import format_bytes
+from ...contract.doubts import Doubt
+from ...contract.file_layout import Block
+from ...contract.source import Paths, decoder
 from ...storage.datafile import DataFile
 from ...storage.names import format_suffix
-from ...storage.sizes import format_bytes
 from ..text.blanks import WHITESPACE
 from ..text.lines import LineSource, newline_of
 from .cursor import Cursor, Spans

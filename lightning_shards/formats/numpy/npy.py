@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ...errors import DataError
+from ...base.errors import DataError
 
 MAGIC = b"\x93NUMPY"
 CHUNK = 1 << 20

@@ -12,10 +12,10 @@ import numpy as np
 from isal import isal_zlib
 from numpy.typing import NDArray
 
-from ...sources.contract.columns import ArrayRows, Columns
-from ...sources.contract.file_layout import Block
-from ...sources.contract.rows import Records
-from ...sources.contract.unpacking import Written
+from ...contract.columns import ArrayRows, Columns
+from ...contract.file_layout import Block
+from ...contract.rows import Records
+from ...contract.unpacking import Written
 from ...storage.datafile import DataFile
 from ...storage.stored import StoredFile
 from ...storage.unpacked import Content

@@ -11,12 +11,12 @@ import numpy as np
 from isal import isal_zlib
 from numpy.typing import NDArray
 
-from ...checks import check_names
-from ...errors import DataError, OptionError
-from ...sources.contract.columns import ArrayRows
-from ...sources.contract.file_layout import Block
-from ...sources.contract.files import FileSource
-from ...sources.contract.source import Index, Paths
+from ...base.checks import check_names
+from ...base.errors import DataError, OptionError
+from ...contract.columns import ArrayRows
+from ...contract.file_layout import Block
+from ...contract.files import FileSource
+from ...contract.source import Index, Paths
 from ...storage.datafile import DataFile
 from ...storage.names import format_suffix
 from ...storage.stored import StoredFile

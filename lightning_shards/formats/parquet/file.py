@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from ...errors import DataError
+from ...base.errors import DataError
 from ...storage.stored import StoredFile
 from ..arrow.cache import RecentValues
 from ..arrow.ranges import fetch, merged

@@ -5,9 +5,9 @@ from contextlib import contextmanager
 from itertools import groupby
 from typing import TYPE_CHECKING, Any
 
-from ...errors import DataError
-from ...sources.contract.file_layout import Block, note_columns
-from ...sources.contract.rows import concat
+from ...base.errors import DataError
+from ...contract.file_layout import Block, note_columns
+from ...contract.rows import concat
 from ...storage.datafile import DataFile
 from ...storage.unpacked import Content
 from ..arrow.source import Arrow
@@ -61,7 +61,7 @@ class Parquet(TableSource):
             yield from self._reader_of_copies().read_blocks(file, blocks)
             return
         for batches in self._batches(file, blocks):
-            from ...sources.contract.arrow_rows import ArrowTable
+            from ...contract.arrow_rows import ArrowTable
 
             yield concat(list(map(ArrowTable, batches)))
 

@@ -11,10 +11,10 @@ from typing import Any, BinaryIO
 import numpy as np
 from isal import isal_zlib
 
-from ...errors import DataError
-from ...sources.contract.file_layout import Block
-from ...sources.contract.files import FileSource
-from ...sources.contract.source import Index, decoder
+from ...base.errors import DataError
+from ...contract.file_layout import Block
+from ...contract.files import FileSource
+from ...contract.source import Index, decoder
 from ...storage.datafile import DataFile, skip
 from .headers import FILE, LINK, OTHER, SPARSE, BadArchiveError, members, padded
 

@@ -10,11 +10,11 @@ from typing import Any, BinaryIO, cast
 
 import numpy as np
 
-from ...errors import DataError, OptionError
+from ...base.errors import DataError, OptionError
+from ...contract.file_layout import Block
+from ...contract.files import FileSource
+from ...contract.source import Paths
 from ...plan.hashing import Ints
-from ...sources.contract.file_layout import Block
-from ...sources.contract.files import FileSource
-from ...sources.contract.source import Paths
 from ...storage.datafile import DataFile, open_bytes, skip
 
 # UTF-32's little-endian mark starts with UTF-16's, so it goes first.

@@ -5,9 +5,9 @@ from typing import Any, Literal
 
 import numpy as np
 
-from ...errors import DataError, OptionError
-from ...sources.contract.file_layout import Block
-from ...sources.contract.source import Paths, decoder
+from ...base.errors import DataError, OptionError
+from ...contract.file_layout import Block
+from ...contract.source import Paths, decoder
 from ...storage.datafile import DataFile
 from .blanks import WHITESPACE, split_at_gaps
 from .lines import LineSource, newline_of

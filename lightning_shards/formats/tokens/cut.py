@@ -7,13 +7,13 @@ from itertools import groupby
 
 import numpy as np
 
+from ...contract.file_layout import FileLayout
+from ...contract.indexed import IndexedSource
+from ...contract.narrow_rows import NarrowRows
+from ...contract.rows import Rows
+from ...contract.source import is_built_in
 from ...plan.hashing import Ints
 from ...plan.ranges import find
-from ...sources.contract.file_layout import FileLayout
-from ...sources.contract.indexed import IndexedSource
-from ...sources.contract.narrow_rows import NarrowRows
-from ...sources.contract.rows import Rows
-from ...sources.contract.source import is_built_in
 from ...storage.stored import StoredFile
 
 

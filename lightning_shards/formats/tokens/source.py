@@ -8,16 +8,16 @@ from typing import Any
 import numpy as np
 from isal import isal_zlib
 
-from ...checks import check_count
-from ...errors import DataError, OptionError
+from ...base.checks import check_count
+from ...base.errors import DataError, OptionError
+from ...contract.doubts import Doubt
+from ...contract.file_layout import Block, FileLayout
+from ...contract.files import FileSource
+from ...contract.narrow_rows import NarrowRows
+from ...contract.source import Index, Paths
 from ...finding.advice import advice_on_chunks
 from ...finding.discovery import file_beside
 from ...plan.ranges import Ranges, offsets_of
-from ...sources.contract.doubts import Doubt
-from ...sources.contract.file_layout import Block, FileLayout
-from ...sources.contract.files import FileSource
-from ...sources.contract.narrow_rows import NarrowRows
-from ...sources.contract.source import Index, Paths
 from ...storage.compression.codecs import detect_codec
 from ...storage.datafile import DataFile
 from ...storage.names import format_suffix, without_compression

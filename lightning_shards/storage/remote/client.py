@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, TypeVar
 
-from ...errors import DataError, OptionError
+from ...base.errors import DataError, OptionError
 from . import waiting
 from .backends import Backend, Page
 from .connections import Route, connections

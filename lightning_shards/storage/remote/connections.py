@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from importlib import import_module
 from typing import Any, NamedTuple
 
-from ...errors import DataError, OptionError
+from ...base.errors import DataError, OptionError
 from .backends import Backend
 from .urls import has_login, public_name, scheme_of
 

@@ -11,8 +11,8 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any, BinaryIO, ClassVar, cast
 
-from ...errors import DataError
-from ..sizes import format_bytes
+from ...base.errors import DataError
+from ...base.sizes import format_bytes
 from ..stored import Origin, StoredFile
 from .cache import PAGE, RemoteCache
 from .client import Client, Missing

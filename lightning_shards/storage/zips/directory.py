@@ -6,7 +6,7 @@ import zipfile
 from contextlib import suppress
 from typing import NamedTuple
 
-from ...errors import DataError
+from ...base.errors import DataError
 from ..compression.codecs import detect_codec
 from ..stored import StoredFile
 

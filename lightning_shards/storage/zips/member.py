@@ -9,7 +9,7 @@ from typing import BinaryIO, cast
 
 from isal import isal_zlib
 
-from ...errors import DataError
+from ...base.errors import DataError
 from ..compression.codecs import DECODER_ERRORS
 from ..compression.seeking import CompressedFile
 from ..index_cache import IndexCache

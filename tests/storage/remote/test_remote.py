@@ -14,7 +14,7 @@ import pytest
 
 from lightning_shards import JsonLines, ShardsError
 from lightning_shards.finding.discovery import find_files
-from lightning_shards.loading.blocks import BlockReader
+from lightning_shards.reading.blocks import BlockReader
 from lightning_shards.storage.remote import backends, connections
 from lightning_shards.storage.remote import file as remote
 from tests.reading import indexed_of, read_all

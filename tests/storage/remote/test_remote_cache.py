@@ -9,7 +9,7 @@ import pytest
 
 from lightning_shards import JsonLines
 from lightning_shards.cache.folder import default_cache_dir
-from lightning_shards.loading.blocks import BlockReader
+from lightning_shards.reading.blocks import BlockReader
 from lightning_shards.storage.remote import file as remote
 from lightning_shards.storage.remote.cache import PAGE, RemoteCache
 from lightning_shards.storage.stored import StoredFile

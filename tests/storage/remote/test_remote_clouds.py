@@ -8,7 +8,7 @@ import pytest
 from lightning_shards import JsonLines, ShardedDataModule, ShardsError
 from lightning_shards.finding.discovery import find_files
 from lightning_shards.finding.listings import Listings
-from lightning_shards.loading.blocks import BlockReader
+from lightning_shards.reading.blocks import BlockReader
 from tests.reading import indexed_of, read_all
 from tests.storage.http_server import Fault
 from tests.storage.stores import jsonl, on

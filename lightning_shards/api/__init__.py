@@ -1,0 +1,1 @@
+"""The DataModule and the dataset: options, hooks and wiring, and no algorithm."""

@@ -1,0 +1,181 @@
+"""The DataModule: its options, and Lightning's hooks."""
+
+from enum import Enum
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
+
+from lightning.pytorch import LightningDataModule
+
+from ..batching import packing, token_budget  # noqa: F401 - LightningCLI and checkpoints know only imported classes
+from ..batching.policy import Batching
+from ..contract.files import PathSource
+from ..sources import aligned, weighted  # noqa: F401
+from ..trainer.internals.quirks import CallsOnSet, Hideable
+from . import splits
+from .hooks import DefaultHooks
+from .hyperparameters import SafeHyperparameters
+from .inspection import Inspection
+from .splits import EvaluationSets, ManySets, OneSet
+from .wiring import Ties, Wiring
+
+
+class ShardedDataModule(DefaultHooks, Inspection, SafeHyperparameters, LightningDataModule):
+    r"""Streams files into any number of ranks and workers: each record once, equal steps, exact resume.
+
+    To turn records into batches, subclass it and override any of `keep`, `transform_batch`, `transform`,
+    `sample_length` and `collate`. If you override one of Lightning's hooks, such as `setup`, call `super()` in it. Give
+    the Trainer the DataModule itself: a loader that you take from it beforehand does not know its rank.
+
+    Args:
+        train: The training data: a path, glob, folder or URL, a list of those, or a source such as `Csv(...)`. For a
+            plain path, the file extension decides the format.
+        val: The validation data, given like `train`. A number such as 0.1, or a `Holdout`, takes that share out of
+            `train`. A dict of named sets gives one loader for each.
+        test: The test data, given like `val`.
+        predict: The data for prediction, given like `train`, or as a dict of named sets.
+        splits_from: A folder whose files or subfolders are named for their splits, such as train.csv and test.csv. It
+            supplies whichever of `train`, `val` and `test` you leave as None.
+        batch_size: The records in a batch, on each rank. The last two batches of a pass may be smaller.
+        eval_batch_size: The batch size for `val`, `test` and `predict`. None means `batch_size`.
+        num_workers: The workers of each rank. Changing it changes the order of a shuffled epoch.
+        worker_type: "process" or "thread". Threads suit hooks that release the GIL, and need no shared memory. In
+            threads, random augmentations are reproducible only if they use `split.rng`.
+        pin_memory: Whether to put batches in pinned memory, as `DataLoader` does.
+        prefetch_factor: How many batches each worker prepares ahead. None means 2. Cheap batches are sent in groups of
+            up to 32, and a group counts as one.
+        persistent_workers: Whether workers stay alive between epochs. If so, worker processes do not see later changes
+            to this object.
+        multiprocessing_context: How worker processes start: "fork", "spawn" or "forkserver", as in `DataLoader`.
+        shuffle: Whether to shuffle the training data, anew for each pass. The other splits are never shuffled.
+        seed: The seed for the shuffle and for random draws in hooks. None means rank 0's `seed_everything` seed, or 0
+            if there is none. On a resume, None means the checkpoint's seed.
+        shuffle_buffer: How many bytes of undecoded records are shuffled together, such as "64MB". Each worker holds a
+            buffer of its own.
+        drop_last: Whether to leave out the training records that do not fill a last batch on every rank.
+        sharding: How the data is divided among ranks and workers. "blocks" gives each its own parts of the files.
+            "stride" gives each every n-th batch of one common order. "files" gives each whole files, which starts
+            sooner but has no length and no record ids. With "dispatch", rank 0 reads and sends out the batches. "auto"
+            chooses "blocks" or "stride" to suit the data, and `plan` says which.
+        steps_per_epoch: Makes a training epoch this many steps. The next epoch continues where the last one stopped.
+            "auto" estimates the steps in one pass, which gives the loader a length with `keep` or `batching`.
+        batching: A `TokenBudget` or a `Packing`, to form batches by sample length, or a dict of those by split. Loaders
+            then have no length.
+        collate_in_workers: With `keep`, `batching` or on_error="skip", `collate` runs in the training process. True
+            moves it to the workers, which helps if it is slow.
+        on_error: What to do with a record that cannot be decoded, or for which a hook raises `BadRecord`. "raise" stops
+            the run. "skip" leaves it out and keeps batches full, so loaders have no length. "shrink" makes its batch
+            one record shorter, and keeps the length. Both warn of what they leave out.
+        max_bad_share: With "skip" or "shrink", the run still stops if more than this share of the records is bad, and
+            more than 10 of them.
+        canonical_ranks: Gives training the batches of a job with this many ranks, whatever the real world size, which
+            must divide it. For the same optimizer steps, set `accumulate_grad_batches` to the quotient.
+        on_change: What to do if the training data has changed. "raise" refuses to resume. "continue" lets a resume or a
+            reload go on with new files, or with other weights or parts in a `Mix`, but not with an edited file.
+        restore_position: False ignores a checkpoint's position in the data and starts the pass again, so records that
+            were already trained on come again.
+        cache_dir: The folder for cached indexes. None means the user's cache folder. Nothing goes beside the data.
+
+    Example:
+        >>> _ = Path("train.jsonl").write_text("".join(f'{{"x": {x}}}\n' for x in range(5)))
+        >>> class Doubled(ShardedDataModule):
+        ...     def transform(self, record, split):
+        ...         return 2 * record["x"]
+        >>> data = Doubled("train.jsonl", batch_size=3, shuffle=False)  # for trainer.fit(model, data)
+        >>> list(data.loader("train"))
+        [tensor([0, 2, 4]), tensor([6, 8])]
+    """
+
+    if not TYPE_CHECKING:
+        trainer = CallsOnSet(lambda self: self.trainer is not None and Wiring(self).trainer and Wiring(self).guard())
+
+    def __init__(
+        self,
+        train: OneSet | None = None,
+        val: EvaluationSets | None = None,
+        test: EvaluationSets | None = None,
+        predict: ManySets | None = None,
+        *,
+        splits_from: PathSource | str | Path | None = None,
+        batch_size: int = 32,
+        eval_batch_size: int | None = None,
+        num_workers: int = 0,
+        worker_type: Literal["process", "thread"] = "process",
+        pin_memory: bool = False,
+        prefetch_factor: int | None = None,
+        persistent_workers: bool = True,
+        multiprocessing_context: str | None = None,
+        shuffle: bool = True,
+        seed: int | None = None,
+        shuffle_buffer: int | str = "64MB",
+        drop_last: bool = False,
+        sharding: Literal["auto", "blocks", "stride", "files", "dispatch"] = "auto",
+        steps_per_epoch: int | Literal["auto"] | None = None,
+        batching: Batching | dict[str, Batching | None] | None = None,
+        collate_in_workers: bool = False,
+        on_error: Literal["raise", "skip", "shrink"] = "raise",
+        max_bad_share: float = 0.1,
+        canonical_ranks: int | None = None,
+        on_change: Literal["raise", "continue"] = "raise",
+        restore_position: bool = True,
+        cache_dir: str | Path | None = None,
+    ) -> None:
+        super().__init__()
+        self.train, self.val, self.test, self.predict = train, val, test, predict
+        self.batch_size, self.eval_batch_size = batch_size, eval_batch_size
+        self.num_workers, self.worker_type = num_workers, worker_type
+        self.pin_memory, self.prefetch_factor = pin_memory, prefetch_factor
+        self.persistent_workers, self.multiprocessing_context = persistent_workers, multiprocessing_context
+        self.shuffle, self.seed, self.shuffle_buffer, self.drop_last = shuffle, seed, shuffle_buffer, drop_last
+        self.sharding, self.steps_per_epoch = sharding, steps_per_epoch
+        self.batching, self.on_error, self.max_bad_share = batching, on_error, max_bad_share
+        self.splits_from, self.restore_position, self.cache_dir = splits_from, restore_position, cache_dir
+        self.canonical_ranks, self.on_change, self.collate_in_workers = canonical_ranks, on_change, collate_in_workers
+        self._shards_ties = Ties()
+        splits.check_splits(self)
+
+    # Lightning's hooks. An override must call super().
+
+    def prepare_data(self) -> None:
+        """Builds the indexes. Here, the other ranks wait for as long as it takes."""
+        Wiring(self).prepare_data()
+
+    def setup(self, stage: str | None = None) -> None:
+        """Takes rank and world size from the Trainer, and sets its step limit. Without one, it only checks."""
+        if isinstance(stage, Enum):  # Lightning's own call. Users pass a str.
+            Wiring(self).end_run()
+        Wiring(self).setup(stage)
+
+    @partial(Hideable, is_hidden=lambda self, trainer: Wiring(self).hides_training(trainer))
+    def train_dataloader(self) -> Any:
+        return Wiring(self).train_loader()
+
+    @partial(Hideable, is_hidden=lambda self, trainer: Wiring(self).hides_validation(trainer))
+    def val_dataloader(self) -> Any:
+        return Wiring(self).evaluation_loaders("val")
+
+    def test_dataloader(self) -> Any:
+        return Wiring(self).evaluation_loaders("test")
+
+    def predict_dataloader(self) -> Any:
+        return Wiring(self).evaluation_loaders("predict")
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._shards_ties.tracker.state_dict() if self._shards_ties.tracker else {}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        Wiring(self).load_state(state_dict)
+
+    def teardown(self, stage: str | None = None) -> None:
+        Wiring(self).end_run()
+
+    def on_exception(self, exception: BaseException) -> None:
+        Wiring(self).fail(exception)
+
+    def __str__(self) -> str:
+        """Lightning's own would build the loaders, and read from them."""
+        return f"{type(self).__name__}({splits.describe_splits(self)})"
+
+    def __getstate__(self) -> dict[str, Any]:
+        """The hooks carry this object into spawned workers. Without this, the Trainer and the model go too."""
+        return {**vars(self), "trainer": None, "_shards_ties": Ties()}

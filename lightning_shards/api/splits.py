@@ -1,0 +1,195 @@
+"""The data and the options that a DataModule has for each split. Both are read anew, since users change them."""
+
+import os
+import re
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from ..base.checks import check_choice, check_count
+from ..base.errors import OptionError
+from ..catalog.detect import check_data
+from ..catalog.splits_from import found_splits, has_classes, share_classes_with, take_classes_from_training
+from ..contract.files import PathSource
+from ..contract.source import Data, Source
+from ..reading.hooks import Split
+from ..sources.holdout import AbstractHoldout, Holdout, Side, check_holdouts, is_holdout
+from ..spec.options import Options
+from ..storage import redact
+
+SPLITS = ("train", "val", "test", "predict")
+_SPLITS_OF_STAGE = {"fit": ("train", "val"), "validate": ("val",), "test": ("test",), "predict": ("predict",)}
+
+Sets = dict[str | None, Data | Side]
+
+# Spelled out in types that LightningCLI's parser understands. As in `Paths`, Path must come last. str comes
+# before float, which would take a folder named "2024".
+OneSet = Source | str | list[str] | list[Path] | Path
+OneEvaluationSet = Source | str | list[str] | list[Path] | float | AbstractHoldout | Path
+ManySets = Source | str | list[str] | list[Path] | dict[str, OneSet] | Path
+EvaluationSets = Source | str | list[str] | list[Path] | float | AbstractHoldout | dict[str, OneEvaluationSet] | Path
+
+
+def check_initialized(module: Any) -> None:
+    if "_shards_ties" not in vars(module):
+        raise OptionError(
+            f"{type(module).__name__}.__init__ has not called super().__init__(train=..., ...), which sets the "
+            "DataModule up. Call it first."
+        )
+
+
+def continues(module: Any) -> bool:
+    return module.on_change == "continue"
+
+
+def check_splits(module: Any) -> None:
+    """Refuses what cannot work, without touching a file."""
+    check_choice("on_change", module.on_change, "raise", "continue")
+    for split in SPLITS:
+        options_for(module, split, overfits=False)
+        _given(module, split)
+    check_holdouts(_holdout(module, "val"), _holdout(module, "test"))
+    take_classes_from_training(_folder_of_splits(module))
+    share_classes_with(module.train, [data for split in SPLITS[1:] for data in _given(module, split).values()])
+
+
+def sets_of(module: Any, split: str) -> Sets:
+    """By name. A split that was not given as a dict has one set, named None, or none."""
+    sets = _given_or_found(module, split)
+    if any(map(has_classes, sets.values())):
+        share_classes_with(training_data(module), sets.values() if split != "train" else ())
+    val, test = _holdout(module, "val"), _holdout(module, "test")
+    if split == "train" and (val or test):
+        return {name: Side(data, split, val, test) for name, data in sets.items()}
+    for name, data in sets.items():
+        if isinstance(data, Holdout):
+            sets[name] = Side(training_data(module), split, val, test)
+    return sets
+
+
+def training_data(module: Any) -> Data | None:
+    """All of it, with what is held out."""
+    return _given_or_found(module, "train").get(None)
+
+
+def sets_of_stage(module: Any, stage: str | None) -> Iterator[tuple[Split, Data | Side]]:
+    """Those of all splits, if the stage is not one of Lightning's."""
+    for split in _SPLITS_OF_STAGE.get(stage or "", SPLITS):
+        for name, data in sets_of(module, split).items():
+            yield Split(split, name), data
+
+
+def required_sets(module: Any, split: str) -> Sets:
+    if sets := sets_of(module, split):
+        return sets
+    searched = "" if module.splits_from is None else f" splits_from={_shown(module.splits_from)} gives none."
+    raise OptionError(f"{type(module).__name__} has no {split} data.{searched} Pass {split}=..., or set self.{split}.")
+
+
+def set_named(module: Any, split: str, name: str | None) -> Data | Side:
+    sets = required_sets(module, split)
+    if name not in sets:
+        cure = "Leave name out." if None in sets else f"Pass one of {list(sets)} as name."
+        raise OptionError(f"The {split} data has no set named {name!r}. {cure}")
+    return sets[name]
+
+
+def options_for(module: Any, split: str, overfits: bool) -> Options:
+    """With `overfits`, as under `overfit_batches`, every epoch has the same batches."""
+    own: dict[str, Any] = {"batching": batching_for(module, split), "continues": split == "train" and continues(module)}
+    if overfits or split != "train":
+        own |= {"shuffle": False, "steps_per_epoch": None}
+    if split != "train":
+        if module.eval_batch_size is not None:
+            check_count("eval_batch_size", module.eval_batch_size, 1)
+        own |= {"batch_size": module.eval_batch_size or module.batch_size, "drop_last": False, "canonical_ranks": None}
+    return Options.of(module, **own)
+
+
+def batching_for(module: Any, split: str) -> Any:
+    if not isinstance(module.batching, Mapping):
+        return module.batching
+    for name in module.batching.keys() - set(SPLITS):
+        raise OptionError(f"batching has the key {name!r}. A dict gives a policy for any of {', '.join(SPLITS)}.")
+    return module.batching.get(split)
+
+
+def describe_splits(module: Any) -> str:
+    given = {name: getattr(module, name) for name in (*SPLITS, "splits_from")}
+    return ", ".join(f"{name}={_shown(data)}" for name, data in given.items() if data is not None)
+
+
+def _shown(data: object) -> str:
+    return f"{redact(repr(data)):.200}"
+
+
+def _given(module: Any, split: str) -> dict[str | None, Any]:
+    check_initialized(module)
+    if split not in SPLITS:
+        raise OptionError(f"There is no split {split!r}. The splits are {', '.join(SPLITS)}.")
+    given = getattr(module, split)
+    if isinstance(given, Mapping) and split == "train":
+        raise OptionError("train takes no dict. Give a list of paths, a Mix(parts=...) or an Aligned(parts=...).")
+    if isinstance(given, Mapping) and is_holdout(given.get("share")) and {"group", "stratify", "seed"} & set(given):
+        raise OptionError(
+            f"{split} is a dict of sets, but has the arguments of a Holdout. Write Holdout(share, ...), or in YAML "
+            "{class_path: lightning_shards.Holdout, init_args: {share: ...}}."
+        )
+    sets = dict(given) if isinstance(given, Mapping) else {} if given is None else {None: given}
+    for name, data in sets.items():
+        if split in ("val", "test") and _is_share_as_text(data):
+            sets[name] = Holdout(float(data))
+        elif not is_holdout(data):
+            check_data(data, split)
+        elif split in ("val", "test"):
+            sets[name] = data if isinstance(data, Holdout) else Holdout(data)
+        else:
+            raise OptionError(
+                f"{split}={data!r} cannot be: only val and test take a share, which they hold out of train."
+            )
+    return sets
+
+
+def _is_share_as_text(data: object) -> bool:
+    """LightningCLI gives `--data.val=0.1` as text. A file or folder of that name stays a path."""
+    return (
+        isinstance(data, str)
+        and re.fullmatch(r"0?\.[0-9]+|[0-9](\.[0-9]+)?e-[0-9]+", data) is not None
+        and not os.path.lexists(data)
+    )
+
+
+def _holdout(module: Any, split: str) -> Holdout | None:
+    holdouts = [data for data in _given(module, split).values() if isinstance(data, Holdout)]
+    if len(holdouts) > 1:
+        raise OptionError(f"{split} has {len(holdouts)} holdouts. Give val and test one each at most.")
+    return holdouts[0] if holdouts else None
+
+
+def _given_or_found(module: Any, split: str) -> dict[str | None, Any]:
+    sets, folder = _given(module, split), _folder_of_splits(module)
+    if getattr(module, split) is not None or folder is None or split == "predict":
+        return sets
+    # A run looks once, so that all its loaders have the same files.
+    run = module._shards_ties.run  # noqa: SLF001 - the DataModule's, whose part this module is
+    known = run.found_splits if run else {}
+    wanted = tuple(name for name in ("train", "val", "test") if getattr(module, name) is None)
+    if (folder, wanted) not in known:
+        known[folder, wanted] = found_splits(folder, wanted)
+    return {None: known[folder, wanted][split]} if split in known[folder, wanted] else {}
+
+
+def _folder_of_splits(module: Any) -> Any:
+    folder = module.splits_from
+    if isinstance(folder, PathSource) and len(folder.paths) > 1:
+        raise OptionError(f"splits_from takes one folder, and {folder!r} has several paths.")
+    if not isinstance(folder, str | os.PathLike | PathSource | None):
+        raise OptionError(
+            f'splits_from takes a folder, or a file format such as Csv("folder", ...), not {type(folder).__name__}.'
+        )
+    if folder is not None and module.sharding == "dispatch":
+        raise OptionError(
+            'Every rank looks into splits_from, and with sharding="dispatch" only rank 0 may. Give the paths as '
+            "train=, val= and test=."
+        )
+    return folder

@@ -1,0 +1,184 @@
+"""What a DataModule does when Lightning calls it. It is kept apart, so that no name clashes with a subclass's."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from ..contract.source import Data
+from ..finding.listings import listing_once
+from ..reading.hooks import Hooks, Split
+from ..reports.doubts import warn_on_rank_zero
+from ..sources.holdout import Side
+from ..spec.options import Options, default_seed
+from ..spec.planned.opening import prepare
+from ..spec.spec import Spec
+from ..stream.loader import Loader
+from ..stream.standalone import UnrankedLoader
+from ..stream.state import FORMAT_KEY
+from ..trainer.faults.guard import Guard
+from ..trainer.internals.loops import is_reloading
+from ..trainer.internals.quirks import check_same_package, has_validation_step, package_of
+from ..trainer.resume.tracker import Tracker
+from ..trainer.resume.train_loader import TrainLoader
+from ..trainer.run import Run
+from . import splits
+from .hooks import DefaultHooks
+from .hyperparameters import store_safely
+
+
+@dataclass
+class Ties:
+    """What joins a DataModule to a Trainer. A copy of the DataModule has none of it."""
+
+    guard: Guard | None = None
+    run: Run | None = None
+    tracker: Tracker | None = None
+
+
+class Wiring:
+    """A view of a DataModule, made for one call. The DataModule holds none, and so is in no cycle."""
+
+    def __init__(self, module: Any) -> None:
+        splits.check_initialized(module)
+        self.module = module
+        self.ties: Ties = module._shards_ties  # noqa: SLF001 - kept there for this class
+        trainer = module.trainer
+        is_running = trainer is not None and trainer.state.status == "running" and trainer.datamodule is module
+        self.trainer: Any = trainer if is_running else None
+        """None unless it is running with this DataModule."""
+
+    def prepare_data(self) -> None:
+        module, trainer = self.module, self.trainer
+        if module.sharding == "files" or (module.sharding == "dispatch" and trainer and not trainer.is_global_zero):
+            return
+        with self.guard().listings.in_use() if trainer else listing_once():
+            for split, data in splits.sets_of_stage(module, trainer.state.fn if trainer else None):
+                prepare(data, self._options(split))
+
+    def setup(self, stage: str | None) -> None:
+        module, run = self.module, self._run()
+        if run is None and module.sharding == "dispatch":
+            return  # The rank is not known yet, and only rank 0 may touch the data.
+        with run.sharing(self.guard().take_listings()) if run else listing_once():
+            if run is not None and self._fits and splits.continues(module):
+                self._open_together(run)
+            specs = [self._spec(split, data, run) for split, data in splits.sets_of_stage(module, stage)]
+            for spec in specs:
+                steps = spec.steps
+                if run is not None and self._fits and spec.hooks.split == "train":
+                    run.limit.set(spec.steps_per_epoch or steps)
+            if run is None or run.trainer.is_global_zero:
+                warn_on_rank_zero(specs, self.training_data)
+        if run is not None:
+            run.check_ranks_agree()
+
+    def train_loader(self) -> Loader:
+        module, run = self.module, self._run()
+        reloads = run is not None and is_reloading(run.trainer)
+        if run is not None and reloads and splits.continues(module):
+            run.found_splits.clear()
+            self._open_together(run)
+            run.check_ranks_agree()
+        spec = self._spec(Split("train"), splits.required_sets(module, "train")[None], run)
+        if run is None:
+            return UnrankedLoader(spec)
+        if reloads and not spec.options.continues:
+            run.look_for_new_files(spec)
+        if (tracker := self.ties.tracker) is None or not self._fits:
+            return run.adopt(Loader(run.with_estimates(spec)))
+        loader = run.adopt(TrainLoader(run.with_estimates(tracker.carry_over(spec)), tracker))
+        run.limit.set(loader.stream.epoch_steps)
+        return loader
+
+    def evaluation_loaders(self, split: str) -> Any:
+        run, sets = self._run(), splits.required_sets(self.module, split)
+        specs = {key: self._spec(Split(split, key), data, run) for key, data in sets.items()}
+        loaders = {
+            key: run.adopt(Loader(run.with_estimates(spec))) if run else UnrankedLoader(spec)
+            for key, spec in specs.items()
+        }
+        return loaders.get(None, loaders)
+
+    def load_state(self, state: dict[str, Any]) -> None:
+        run, tracker = self._run(), self.ties.tracker
+        if run is not None and tracker is not None and self._fits:
+            tracker.load_state_dict(state)
+            if self.module.seed is None:
+                run.seed = tracker.seed_or(run.seed)
+        elif run is not None and FORMAT_KEY in state:
+            run.compare_with_training(state, self._options("val").cache_path)
+
+    def end_run(self) -> None:
+        if self.ties.run is not None:
+            self.ties.run.close()
+            self.ties.run = None
+
+    def fail(self, exception: BaseException) -> None:
+        if (guard := self.ties.guard) is not None:
+            # First, since the other ranks fail as soon as this one closes its connections.
+            guard.failures.notice(exception)
+            guard.halt_reading()
+        self.end_run()
+
+    def guard(self) -> Guard:
+        if self.ties.guard is None or self.ties.guard.trainer is not self.trainer:
+            check_same_package(self.module, package_of(self.trainer))
+            store_safely(self.trainer, DefaultHooks)
+            self.ties.guard = Guard(self.trainer)
+        return self.ties.guard
+
+    def spec_by_hand(self, split: str, name: str | None, rank: int = 0, world_size: int = 1) -> Spec:
+        """One set's data, options and hooks, with a rank that no Trainer has given."""
+        return self._spec(Split(split, name), splits.set_named(self.module, split, name), None, rank, world_size)
+
+    def training_data(self) -> Data | None:
+        return splits.training_data(self.module)
+
+    def hides_training(self, trainer: Any) -> bool:
+        """DeepSpeed asks for that loader in every stage, to learn the batch size."""
+        return trainer.state.fn != "fit" and self._lacks("train")
+
+    def hides_validation(self, trainer: Any) -> bool:
+        """Before `setup`, Lightning warns unless `val_dataloader` and `validation_step` are both there or missing."""
+        is_fit = trainer.state.fn == "fit" and self.module.val is None
+        return is_fit and (not has_validation_step(trainer) or (self.ties.run is not None and self._lacks("val")))
+
+    @property
+    def _fits(self) -> bool:
+        return self.trainer is not None and self.trainer.state.fn == "fit"
+
+    def _lacks(self, split: str) -> bool:
+        """Before `setup`, `splits_from` may not have been downloaded yet."""
+        looks = self.module.splits_from is not None and self.ties.run is not None
+        return getattr(self.module, split) is None and not (looks and splits.sets_of(self.module, split))
+
+    def _run(self) -> Run | None:
+        ties, trainer = self.ties, self.trainer
+        if trainer is None:
+            return None
+        if ties.run is None or ties.run.trainer is not trainer:
+            self.end_run()
+            tracker = ties.tracker if ties.tracker and ties.tracker.trainer is trainer else None
+            inherits = tracker is not None and self.module.seed is None
+            ties.run = Run(trainer, tracker.seed_or(self._seed()) if tracker and inherits else self._seed())
+            # An evaluation on another Trainer must leave the first one's place in the data alone.
+            if self._fits:
+                ties.tracker = tracker or Tracker(trainer)
+                ties.tracker.begin_fit(self.guard(), ties.run.ranks, self.module.restore_position)
+        return ties.run
+
+    def _seed(self) -> int:
+        return default_seed() if self.module.seed is None else int(self.module.seed)
+
+    def _options(self, split: str) -> Options:
+        return splits.options_for(self.module, split, overfits=getattr(self.trainer, "overfit_batches", 0) > 0)
+
+    def _open_together(self, run: Run) -> None:
+        run.open_together(
+            [(split, data, self._options(split)) for split, data in splits.sets_of_stage(self.module, "fit")]
+        )
+
+    def _spec(self, split: Split, data: Data | Side, run: Run | None, rank: int = 0, world_size: int = 1) -> Spec:
+        options, hooks = self._options(split), Hooks.of(self.module, DefaultHooks, split)
+        if run is None:
+            return Spec(data, options, hooks, rank, world_size, self._seed())
+        return Spec(run.opened(split, data, options), options, hooks, run.ranks.rank, run.ranks.size, run.seed)

@@ -1,0 +1,1 @@
+"""Errors, checks of options, sizes, the random generators, and torch's private names."""

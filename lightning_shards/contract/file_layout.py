@@ -1,0 +1,181 @@
+"""The layout of files that hold many records each."""
+
+import hashlib
+import os
+import zlib
+from bisect import bisect_right
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from ..plan.hashing import Ints
+from ..plan.holdout import FileShapes
+from ..plan.ranges import offsets_of
+from ..storage.datafile import DataFile
+from ..storage.stored import StoredFile
+from ..storage.unpacked import UnpackedFile
+from .doubts import Doubt, listing_doubts, one_of_each_kind
+from .indexed import IndexedSource
+from .layout import KEY_BYTES, KEY_CONTENT, Layout
+
+if TYPE_CHECKING:
+    from .files import FileSource
+
+
+class Block(NamedTuple):
+    """A run of consecutive records in one file. `FileSource.scan` yields blocks, and `read_blocks` gets them back.
+
+    In a compressed file, neighbouring blocks may come back merged into one that spans their bytes. So in `read_blocks`,
+    go by each block's fields, and do not assume the size that `scan` chose.
+
+    Args:
+        records: The number of records in the block.
+        offset: Where the block starts, in the bytes that `DataFile.open` gives. If the file is not compressed, it may
+            be any number that your `read_blocks` understands, such as that of a row group.
+        size: The block's size in bytes once read, which is what `shuffle_buffer` counts.
+        line: A number for your own use, such as the block's first line or row, for `locate_in`.
+        joined: True if the block is cheap to read only directly after the one before it. You need not set it for a
+            compressed file.
+
+    Example:
+        >>> rows = np.zeros((250, 4), np.float32)  # 16 bytes each
+        >>> for first in range(0, len(rows), 200):
+        ...     some = rows[first : first + 200]
+        ...     print(Block(records=len(some), offset=16 * first, size=some.nbytes, line=first))
+        Block(records=200, offset=0, size=3200, line=0, joined=False)
+        Block(records=50, offset=3200, size=800, line=200, joined=False)
+    """
+
+    records: int
+    offset: int
+    size: int
+    line: int = 0
+    joined: bool = False
+
+
+@dataclass(frozen=True)
+class FileLayout(Layout):
+    files: list[DataFile]
+    first_blocks: list[int]
+    table: Ints
+    samples: list[str]
+    """A hash of some bytes of each file."""
+    digests: list[str]
+    """Of each file's content, as a resume compares it."""
+    source: "FileSource | None" = None
+
+    def number_of(self, block: int) -> int:
+        """That of the block's file."""
+        return bisect_right(self.first_blocks, block) - 1
+
+    def blocks(self, start: int, stop: int) -> list[Block]:
+        return [Block(a, b, c, d, bool(e)) for a, b, c, d, e in self.table[start:stop].tolist()]
+
+    def format_of(self, data: IndexedSource) -> "FileSource | None":
+        """None if a source of the user's own has borrowed this index, since that may read in any way."""
+        return self.source if data.source is self.source else None
+
+    def stored_files(self) -> list[StoredFile]:
+        return [file.stored for file in self.files]
+
+    def file_of(self, block: int) -> str:
+        return self.files[self.number_of(block)].name
+
+    def place(self, data: IndexedSource, number: int) -> tuple[str, str]:
+        block, row = data.block_and_row(number)
+        file = self.file_of(block)
+        return file, data.source.locate(data.index, block, row).removeprefix(f"{file}, ")
+
+    def units(self, data: IndexedSource) -> FileShapes | None:
+        source = self.format_of(data)
+        if source and source._unpack:
+            # Were a holdout to go by the copies, `unpack=True` would move validation records into training.
+            return IndexedSource(source._packed(), data.cache_dir).units()
+        contents = np.array([int(sample, 16) for sample in self.samples], np.uint64)
+        if source and source._blocks_vary:
+            return FileShapes.in_equal_units(np.diff(self.file_bounds(data)), self._sizes(), contents)
+        return FileShapes(
+            data.unit_counts(), np.diff(offsets_of(~data.joined)[self.first_blocks]), self._sizes(), contents
+        )
+
+    def identity(self, data: IndexedSource) -> Any:
+        files = [(file.name, file.stored.size, file.stored.version) for file in self.files]
+        return (source._index_name(), files, data.fingerprint()) if (source := self.format_of(data)) else None
+
+    def can_grow(self, data: IndexedSource) -> bool:
+        return self.format_of(data) is not None
+
+    def as_ranks_see_files(self) -> Iterable[tuple[str, object]]:
+        return ((file.name, (_short_name(file), file.size)) for file in map(as_listed, self.stored_files()))
+
+    def file_keys(self) -> list[bytes]:
+        names = (_short_name(file).encode(errors="replace") for file in self.stored_files())
+        hashes = (hashlib.blake2b(name, digest_size=KEY_BYTES - KEY_CONTENT).digest() for name in names)
+        return [bytes.fromhex(digest) + name for digest, name in zip(self.digests, hashes, strict=True)]
+
+    def file_bounds(self, data: IndexedSource) -> Ints:
+        return data.offsets[self.first_blocks]
+
+    def only(self, data: IndexedSource, files: list[int]) -> IndexedSource:
+        assert self.source is not None
+        return IndexedSource(self.source._only([as_listed(self.files[one].stored) for one in files]), data.cache_dir)
+
+    def files_with(self, fingerprint: Mapping[str, Any]) -> list[int] | None:
+        guesses = self._guesses(fingerprint["files"], fingerprint.get("bytes", 0))
+        return next(
+            (some for some in guesses if content_of(self.digests[n] for n in some) == fingerprint["content"]), None
+        )
+
+    def doubts(self, data: IndexedSource) -> list[str]:
+        source = self.format_of(data)
+        return (
+            one_of_each_kind([*listing_doubts(source, self.stored_files()), *self.doubts_in_files()]) if source else []
+        )
+
+    def doubts_in_files(self) -> Iterator[Doubt]:
+        assert self.source is not None
+        for file, start, stop in zip(self.files, self.first_blocks, self.first_blocks[1:], strict=False):
+            yield from self.source._doubts(file, self.blocks(start, min(stop, start + 2)))
+
+    def column_orders(self) -> tuple[str, str] | None:
+        firsts: dict[int, tuple[int, str]] = {}
+        for file in self.files:
+            if "columns" in file.findings:
+                names, order = file.findings["columns"]
+                if (first := firsts.setdefault(names, (order, file.name)))[0] != order:
+                    return first[1], file.name
+        return None
+
+    def _sizes(self) -> Ints:
+        return np.array([file.stored.size for file in self.files], np.int64)
+
+    def _guesses(self, files: int, size: int) -> Iterator[list[int]]:
+        """All but one stretch of neighbours, or else the oldest."""
+        count, before = len(self.files), offsets_of(self._sizes())
+        if (added := count - files) >= 0:
+            for first in np.flatnonzero(before[added:] - before[: files + 1] == before[-1] - size)[::-1].tolist():
+                yield [*range(first), *range(first + added, count)]
+            versions = [as_listed(file).version for file in self.stored_files()]
+            # That of a local file is its time, in digits.
+            yield sorted(sorted(range(count), key=lambda number: (len(versions[number]), versions[number]))[:files])
+
+
+def note_columns(file: DataFile, names: Sequence[str]) -> None:
+    """For `column_orders`. As two checksums, since a table may have thousands of columns."""
+    file.findings["columns"] = [zlib.crc32(ascii(order).encode()) for order in (sorted(names), list(names))]
+
+
+def content_of(digests: Iterable[str]) -> str:
+    """The fingerprint of several files."""
+    return hashlib.blake2b("".join(digests).encode(), digest_size=8).hexdigest()
+
+
+def as_listed(file: StoredFile) -> StoredFile:
+    return file.packed if isinstance(file, UnpackedFile) else file
+
+
+def _short_name(file: StoredFile) -> str:
+    """It stays the same when the folder moves."""
+    return file.name.removeprefix(file.origin.root) if file.origin else os.path.basename(file.name)

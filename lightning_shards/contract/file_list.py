@@ -1,0 +1,48 @@
+"""Files that are listed but not indexed, for `sharding="files"`."""
+
+import hashlib
+from collections.abc import Sequence
+from pathlib import Path
+
+from ..base.errors import OptionError
+from ..storage.stored import StoredFile
+from .doubts import listing_doubts, one_of_each_kind
+from .file_layout import FileLayout
+from .files import FileSource
+from .indexed import IndexedSource
+from .indexing import sample_of
+from .source import Source
+
+# A file up to this size is indexed at the start, to stand for the others in `doubts`.
+_SAMPLE_FILE = 16 << 20
+
+
+class FileList:
+    def __init__(self, source: Source, cache_dir: Path) -> None:
+        if not isinstance(source, FileSource):
+            raise OptionError(f'sharding="files" deals out files, and {source!r} is not a file format. Use "auto".')
+        self.source, self._cache_dir = source, cache_dir
+        self.files = source._list_files(cache_dir)
+        self.sizes = [file.size for file in self.files]
+        ends = b"".join(map(sample_of, self.files[:1] + self.files[-1:]))
+        self._digest = hashlib.blake2b(ends + repr(self.sizes).encode(), digest_size=8).hexdigest()
+
+    def fingerprint(self) -> dict[str, int | str]:
+        return {"files": len(self.sizes), "bytes": sum(self.sizes), "content": self._digest}
+
+    def stored_files(self) -> list[StoredFile]:
+        return self.files
+
+    def doubts(self) -> list[str]:
+        smallest = sorted(range(len(self.sizes)), key=self.sizes.__getitem__)[:1]
+        samples = [self.indexed([number]).layout for number in smallest if self.sizes[number] <= _SAMPLE_FILE]
+        in_files = [doubt for one in samples if isinstance(one, FileLayout) for doubt in one.doubts_in_files()]
+        return one_of_each_kind([*listing_doubts(self.source, self.files), *in_files])
+
+    def name(self, number: int) -> str:
+        return self.files[number].name
+
+    def indexed(self, numbers: Sequence[int]) -> IndexedSource:
+        """Indexes some of the files, when a reader gets to them."""
+        index = self.source._index_of([self.files[number] for number in numbers], self._cache_dir, quiet=True)
+        return IndexedSource(self.source, self._cache_dir, index)

@@ -1,0 +1,131 @@
+"""Where a source's records lie, as questions. The rest of the package asks these, and never what kind a source is."""
+
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from types import MappingProxyType
+from typing import TYPE_CHECKING, Any, Protocol
+
+from ..plan.hashing import Ints, Keys
+from ..plan.holdout import FileShapes
+from ..storage.stored import StoredFile
+from .rows import Rows
+
+if TYPE_CHECKING:
+    from .indexed import IndexedSource
+
+# Bytes of a file's key, by which a checkpoint knows it: the digest of its content, and then a hash of its name.
+KEY_CONTENT, KEY_BYTES = 8, 12
+
+
+class Fetchable(Protocol):
+    """A raw record that is a whole file. A reader fetches it ahead of its step."""
+
+    number: int
+
+    def fetch(self, quit: threading.Event) -> int:
+        """Gives its size."""
+
+
+class Layout:
+    """These answers are for data that is in no file. A source gives better ones with a subclass, as `Index.details`.
+
+    A wrapper has the layout of what it wraps. So `data` is always the `core` of an indexed source.
+    """
+
+    file_is_record = False
+    """If so, raw records are `Fetchable`."""
+    is_remote = False
+    """Whether fetching those is slow from the start."""
+    classes: tuple[str, ...] | None = None
+
+    def parts(self) -> Mapping[str, "IndexedSource"]:
+        """The sources that this one is made of."""
+        return MappingProxyType({})
+
+    # Files and places.
+
+    def stored_files(self) -> list[StoredFile]:
+        """Those that hold many records each."""
+        return [file for part in self.parts().values() for file in part.layout.stored_files()]
+
+    def file_names(self) -> Iterable[str]:
+        return (file.name for file in self.stored_files())
+
+    def roots(self) -> Iterable[str]:
+        """Each file's name starts with one of these, which are quick to go through."""
+        return self.file_names()
+
+    def file_of(self, block: int) -> str | None:
+        """The file that has all of this block."""
+        return None
+
+    def place(self, data: "IndexedSource", number: int) -> tuple[str | None, str]:
+        """A record's file, and where it is in that."""
+        return None, ""
+
+    # Reading.
+
+    def raw_records(self, numbers: Iterable[int]) -> list[Any]:
+        """With random access: what `decode` takes."""
+        return list(numbers)
+
+    def picked(self, data: "IndexedSource", ids: Ints, on_open: Callable[[str], None]) -> Iterator[Rows] | None:
+        """The raw records with these ascending ids, if there is a quicker way to them than `read`."""
+        return None
+
+    # Holdouts.
+
+    def units(self, data: "IndexedSource") -> FileShapes | None:
+        """The stretches of records that a holdout chooses among. None leaves that to the blocks."""
+        return None
+
+    def listed_field(self, field: str | int) -> tuple[Sequence[Any], Ints] | None:
+        """If a field is known without reading: its distinct values, and which of them each record has."""
+        return None
+
+    def name_hashes(self) -> Keys:
+        """Where a file is a record: of each one's path below its root, so that the data may move."""
+        raise NotImplementedError
+
+    def identity(self, data: "IndexedSource") -> Any:
+        """Plain values that change whenever a record may, to cache by. None if there are none."""
+        parts = [part.identity() for part in self.parts().values()]
+        return (data.label, parts) if parts and None not in parts else None
+
+    # Files that join the source later. Only the first of these two is asked of every layout.
+
+    def can_grow(self, data: "IndexedSource") -> bool:
+        return False
+
+    def as_ranks_see_files(self) -> Iterable[tuple[str, object]]:
+        """Each file's name, with what a rank on another machine knows it by."""
+        return ()
+
+    def file_keys(self) -> list[bytes]:
+        raise NotImplementedError
+
+    def file_bounds(self, data: "IndexedSource") -> Ints:
+        """The id of each file's first record, followed by the number of records."""
+        raise NotImplementedError
+
+    def only(self, data: "IndexedSource", files: list[int]) -> "IndexedSource":
+        """The source as it was when it had just these files, in this order."""
+        raise NotImplementedError
+
+    def files_with(self, fingerprint: Mapping[str, Any]) -> list[int] | None:
+        """The files that together have this fingerprint, if they can be found without their keys."""
+        return None
+
+    # Reports.
+
+    def doubts(self, data: "IndexedSource") -> list[str]:
+        """Signs that the data may be misread, as whole sentences."""
+        return [text for part in self.parts().values() for text in part.doubts()]
+
+    def column_orders(self) -> tuple[str, str] | None:
+        """Two files that have the same columns in different orders."""
+        return None
+
+    def left_over(self) -> tuple[int, int] | None:
+        """Where records are cut from a run of tokens: how many are in no record, and how many there are."""
+        return None

@@ -1,0 +1,89 @@
+"""The user's hooks, and the split that they are told of."""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass, fields
+from typing import Any, Self
+
+import numpy as np
+
+from ..base.errors import OptionError
+from ..base.generators import own_generator
+
+
+class Split(str):
+    r"""The `split` argument of the hooks: a string that is "train", "val", "test" or "predict", with two attributes.
+
+    Example:
+        >>> _ = Path("words.txt").write_text("a\n")
+        >>> class Shown(ShardedDataModule):
+        ...     def transform(self, record, split):
+        ...         return f"{split} {split.name} {split.rng.random() < 1}"
+        >>> list(Shown(val={"news": "words.txt"}).loader("val", name="news"))
+        [['val news True']]
+    """
+
+    name: str | None
+    """The key of the evaluation set or `Mix` part that the record came from, or None."""
+
+    def __new__(cls, split: str, name: str | None = None) -> Self:
+        self = super().__new__(cls, split)
+        self.name = name
+        return self
+
+    @property
+    def rng(self) -> np.random.Generator:
+        """A NumPy generator for augmentations. Its draws are the same after a resume, also in worker threads.
+
+        It is seeded anew for each step, so read `split.rng` in every call of the hook, and do not store it.
+        """
+        return own_generator()
+
+    def of_part(self, part: str | None) -> "Split":
+        """For this package's own use: the same split, with a `Mix` part as its `name`."""
+        return self if part is None else Split(self, part)
+
+
+@dataclass(frozen=True)
+class Hooks:
+    """The user's functions. None stands for the default, which can then be skipped or done in bulk."""
+
+    split: Split
+    transform: Callable[[Any, Split], Any] | None = None
+    collate: Callable[[list[Any], Split], Any] | None = None
+    keep: Callable[[Any, Split], bool] | None = None
+    sample_length: Callable[[Any], int] | None = None
+    transform_batch: Callable[[Any, Split], Any] | None = None
+
+    @classmethod
+    def of(cls, holder: object, base: type, split: Split) -> Self:
+        """The methods in which an object differs from its base class."""
+        hooks = {field.name: getattr(holder, field.name) for field in fields(cls)[1:]}
+        own = {name: hook for name, hook in hooks.items() if getattr(hook, "__func__", None) is not getattr(base, name)}
+        for name, takes in (
+            ("keep", "record"),
+            ("transform_batch", "columns"),
+            ("transform", "record"),
+            ("collate", "samples"),
+        ):
+            if own.get(name) is not None and not _binds_two(own[name]):
+                raise OptionError(
+                    f"{type(holder).__name__}.{name} is called as {name}({takes}, split), and does not take those two "
+                    f"arguments. Define it as `def {name}(self, {takes}, split)`. If it is not meant as the hook, "
+                    "rename it."
+                )
+        return cls(split, **own)
+
+    @property
+    def any_overridden(self) -> bool:
+        return bool(self.transform or self.collate or self.keep or self.transform_batch)
+
+
+def _binds_two(function: Any) -> bool:
+    try:
+        inspect.signature(function, follow_wrapped=False).bind(None, None)
+    except TypeError:
+        return False
+    except ValueError:
+        pass  # Some built-in functions have no signature.
+    return True

@@ -1,0 +1,138 @@
+"""The data and the weights that a run has had, one version after another. A part's place follows from these."""
+
+import ast
+import copy
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from ..base.errors import START_AFRESH, ResumeError
+from ..contract.indexed import IndexedSource
+from ..plan.cycles import Cycles
+from ..plan.mixture import MixPlan
+from ..plan.position import PassPosition, PastPhase
+from ..sources.arrivals import Arrival
+from ..sources.mix import COUNTS_FACT, WEIGHTS_BY_FACT, mixture_of
+from .position_values import dump_phase, load_phase
+
+# Data that is no `Mix` counts as one part of this name.
+SOLE_PART = ""
+
+
+class Share(NamedTuple):
+    """Of one part in one version."""
+
+    per_pass: int
+    """Its records in a whole pass."""
+    at_first: int
+    """Those in what is left of the pass in which the version starts."""
+    arrivals: int
+    """How many of the part's it has."""
+
+
+class Version(NamedTuple):
+    start: tuple[int, int]
+    """The pass, and the number of the phase in it."""
+    before: tuple[PastPhase, ...]
+    """The phases of that pass that ran on the version before."""
+    shares: dict[str, Share]
+    is_mix: bool
+    once_each: bool
+    """True if it has no weights, so that a pass has each record once."""
+    stride: bool
+
+    def plan(self, pass_number: int, cycles: Mapping[str, Cycles], drop_last: bool) -> MixPlan:
+        """The cycles are those at its start. Without any, the plan only counts."""
+        later = pass_number - self.start[0]
+        parts, shares = tuple(map(cycles.get, self.shares)), self.shares.values()
+        first_draws = tuple(
+            (part.first_draw if part else 0) + (share.at_first + (later - 1) * share.per_pass if later else 0)
+            for part, share in zip(parts, shares, strict=True)
+        )
+        counts = tuple(share.per_pass if later else share.at_first for share in shares)
+        return MixPlan(pass_number, parts, counts, first_draws, drop_last, 0 if later else self.start[1])
+
+
+class History(NamedTuple):
+    versions: tuple[Version, ...]
+    arrivals: dict[str, tuple[Arrival, ...]]
+    """Of every part that the run has had."""
+
+    def holds_in(self, pass_number: int) -> bool:
+        """Data that is no `Mix` starts afresh with each pass."""
+        return self.versions[-1].is_mix or pass_number <= self.versions[-1].start[0]
+
+    def number_at(self, position: PassPosition) -> int:
+        here = position.pass_number, len(position.past)
+        return sum(version.start <= here for version in self.versions) - 1
+
+    def dump(self) -> dict[str, Any]:
+        versions = [
+            {
+                **version._asdict(),
+                "start": list(version.start),
+                "before": list(map(dump_phase, version.before)),
+                "shares": [[name, *share] for name, share in version.shares.items()],
+            }
+            for version in self.versions
+        ]
+        parts = {name: [[dict(facts), keys] for facts, keys in some] for name, some in self.arrivals.items()}
+        return {"versions": versions, "parts": parts}
+
+    @classmethod
+    def load(cls, values: Mapping[str, Any]) -> "History":
+        versions = (
+            Version(**version)._replace(
+                start=tuple(version["start"]),
+                before=tuple(map(load_phase, version["before"])),
+                shares={name: Share(*share) for name, *share in version["shares"]},
+            )
+            for version in values["versions"]
+        )
+        parts = copy.deepcopy(values["parts"])
+        return cls(tuple(versions), {name: tuple(Arrival(*one) for one in some) for name, some in parts.items()})
+
+    @classmethod
+    def first(cls, state: Mapping[str, Any]) -> "History":
+        """Of a state whose data has never changed."""
+        facts, keys = state["data"], state.get("files", {})
+        if is_mix := COUNTS_FACT in facts:
+            counts = _counts_in(state)
+            parts = _facts_by_part(facts, list(counts))
+        else:
+            counts, parts = {SOLE_PART: records_in(facts)}, {SOLE_PART: dict(facts)}
+        once_each = all(count == records_in(parts[name]) for name, count in counts.items())
+        shares = {name: Share(count, count, 1) for name, count in counts.items()}
+        version = Version((0, 0), (), shares, is_mix, once_each, state["options"]["sharding"] == "stride")
+        return cls((version,), {name: (Arrival(parts[name], keys.get(name)),) for name in counts})
+
+
+def parts_of(data: IndexedSource) -> dict[str, IndexedSource]:
+    mix = mixture_of(data)
+    return {str(name): part for name, part in mix.named.items()} if mix else {SOLE_PART: data}
+
+
+def records_in(facts: Mapping[str, Any]) -> int:
+    """Those that are trained on, by a source's fingerprint."""
+    return int(facts["holdout"].partition(" ")[0] if "holdout" in facts else facts["records"])
+
+
+def _counts_in(state: Mapping[str, Any]) -> dict[str, int]:
+    try:
+        counts = ast.literal_eval(state["data"][COUNTS_FACT])
+    except (ValueError, SyntaxError):
+        raise ResumeError(
+            f"The checkpoint's Mix has parts whose names are not text, so they cannot be found again. {START_AFRESH}"
+        ) from None
+    return dict(zip(map(str, counts), state.get("counts", counts.values()), strict=True))
+
+
+def _facts_by_part(facts: Mapping[str, Any], names: list[str]) -> dict[str, dict[str, Any]]:
+    """A part's facts start with its name. One name may start with another."""
+    parts: dict[str, dict[str, Any]] = {name: {} for name in names}
+    for key, value in facts.items():
+        name = key
+        while " " in name and key not in (COUNTS_FACT, WEIGHTS_BY_FACT):
+            if (name := name.rpartition(" ")[0]) in parts:
+                parts[name][key[len(name) + 1 :]] = value
+                break
+    return parts

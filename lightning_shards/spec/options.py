@@ -1,0 +1,102 @@
+"""The options of one split's stream, checked once."""
+
+import os
+import warnings
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+
+from ..base.checks import check_choice, check_count
+from ..base.errors import OptionError
+from ..base.sizes import parse_bytes
+from ..batching.policy import Batching, policy_of
+from ..cache.folder import cache_path
+
+
+def default_seed() -> int:
+    """The seed that `seed_everything` left in the environment, else 0."""
+    return int(os.environ.get("PL_GLOBAL_SEED", 0))
+
+
+@dataclass(frozen=True)
+class Options:
+    """`ShardedDataModule` documents these."""
+
+    batch_size: int
+    shuffle: bool = True
+    seed: int | None = None
+    shuffle_buffer: int | str = "64MB"
+    drop_last: bool = False
+    sharding: str = "auto"
+    steps_per_epoch: int | str | None = None
+    cache_dir: str | Path | None = None
+    num_workers: int = 0
+    worker_type: str = "process"
+    pin_memory: bool = False
+    prefetch_factor: int | None = None
+    persistent_workers: bool = True
+    multiprocessing_context: Any = None
+    batching: Batching | None = None
+    on_error: str = "raise"
+    max_bad_share: float = 0.1
+    canonical_ranks: int | None = None
+    collate_in_workers: bool = False
+    continues: bool = False
+    """Whether `on_change` is "continue"."""
+
+    def __post_init__(self) -> None:
+        check_count("batch_size", self.batch_size, 1)
+        check_count("num_workers", self.num_workers, 0)
+        if is_auto := isinstance(self.steps_per_epoch, str):
+            check_choice("steps_per_epoch, if it is no number,", self.steps_per_epoch, "auto")
+        counts = {"prefetch_factor": 1, "seed": 0, "canonical_ranks": 1} | ({} if is_auto else {"steps_per_epoch": 1})
+        for name, least in counts.items():
+            if getattr(self, name) is not None:
+                check_count(name, getattr(self, name), least)
+        parse_bytes(self.shuffle_buffer, "shuffle_buffer")
+        check_choice("sharding", self.sharding, "auto", "blocks", "stride", "files", "dispatch")
+        check_choice("on_error", self.on_error, "raise", "skip", "shrink")
+        if self.canonical_ranks and self.sharding == "dispatch":
+            raise OptionError('canonical_ranks needs every rank to read, and with sharding="dispatch" only one does.')
+        if self.continues and self.sharding in ("files", "dispatch"):
+            raise OptionError(
+                f'on_change="continue" needs an index of all files on every rank, and sharding="{self.sharding}" has '
+                'none. Use sharding="auto".'
+            )
+        policy_of(self.batching, self.batch_size)
+        if not 0 <= self.max_bad_share <= 1:
+            raise OptionError(f"max_bad_share is a share from 0 to 1, not {self.max_bad_share!r}.")
+        check_choice("worker_type", self.worker_type, "process", "thread")
+        # NumPy's integers would reach the state, and make a checkpoint fail under weights_only=True.
+        for name in "batch_size", "num_workers", *counts:
+            if getattr(self, name) is not None:
+                object.__setattr__(self, name, int(getattr(self, name)))
+
+    @classmethod
+    def of(cls, holder: object, **overrides: Any) -> Self:
+        """The options that an object has as attributes."""
+        names = (field.name for field in fields(cls) if field.name not in overrides)
+        return cls(**{name: getattr(holder, name) for name in names}, **overrides)
+
+    @property
+    def uses_threads(self) -> bool:
+        return self.num_workers > 0 and self.worker_type == "thread"
+
+    @property
+    def pins(self) -> bool:
+        if not (self.pin_memory and torch.accelerator.is_available()):
+            return False
+        if getattr(torch.accelerator.current_accelerator(), "type", None) == "mps":
+            warnings.warn("pin_memory=True has no effect on MPS, where torch cannot pin memory.", stacklevel=1)
+            return False
+        return True
+
+    @property
+    def buffer_bytes(self) -> int:
+        return parse_bytes(self.shuffle_buffer, "shuffle_buffer")
+
+    @property
+    def cache_path(self) -> Path:
+        return cache_path(self.cache_dir)

@@ -1,0 +1,115 @@
+"""Opens a split's data, and picks the plan for it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from ...base.errors import DataError, OptionError
+from ...catalog.detect import as_source
+from ...contract.file_list import FileList
+from ...contract.indexed import IndexedSource
+from ...contract.source import Data
+from ...finding.listings import listing_once
+from ...plan.position import PassPosition
+from ...plan.schedule import Topology
+from ...plan.source import Plan
+from ...ranks.agreement import Agreement
+from ...reading.hooks import Split
+from ...reading.reader import Reader
+from ...sources.holdout import Side
+from ...sources.mix import mixture_of
+from ...storage.stored import StoredFile
+from ..options import Options
+from .data import PlannedData
+from .files import PlannedFiles
+from .mix import PlannedMix
+from .source import PlannedSource
+from .stream import PlannedStream
+
+
+@dataclass
+class OnRankZero(PlannedData):
+    """With `sharding="dispatch"`, what the other ranks know of the data: enough for lengths and states."""
+
+    records: int | None
+    plan: Plan
+    sharding: str
+    _order_options: dict[str, Any]
+    _fingerprint: dict[str, Any]
+    weighs_tokens: bool = False
+    decodes_randomly = False
+
+    @classmethod
+    def of(cls, data: PlannedData) -> "OnRankZero":
+        plan = Plan(data.plan.records, None, None, True, data.plan.shuffle, False, 0)
+        return cls(data.records, plan, data.sharding, data.order_options(), data.fingerprint(), data.weighs_tokens)
+
+    def stored_files(self) -> list[StoredFile]:
+        return []
+
+    def order_options(self) -> dict[str, Any]:
+        return self._order_options
+
+    def fingerprint(self) -> dict[str, Any]:
+        return self._fingerprint
+
+    def reader(self, position: PassPosition, rank: int) -> Reader:
+        raise OptionError('With sharding="dispatch", only rank 0 reads.')
+
+    def explain(self, topology: Topology) -> tuple[str, float]:
+        return "rank 0 reads", 1.0
+
+
+Opened = IndexedSource | FileList | OnRankZero
+
+
+def open_data(data: Data | Side, options: Options) -> Opened:
+    with listing_once():
+        if isinstance(data, Side):
+            if options.sharding == "files":
+                raise OptionError('A holdout needs numbered records, and sharding="files" has none. Use "auto".')
+            return data.open(options.cache_path)
+        return (FileList if options.sharding == "files" else IndexedSource)(
+            as_source(data, options.cache_path), options.cache_path
+        )
+
+
+def prepare(data: Data | Side, options: Options) -> None:
+    """Fills the cache."""
+    if not isinstance(data, Side):
+        as_source(data, options.cache_path).index(options.cache_path)
+    elif data.data is not None:
+        data.open(options.cache_path)
+
+
+def open_on_rank_zero(data: Data | Side, options: Options, split: Split, ranks: Agreement) -> Opened:
+    """A collective, for `sharding="dispatch"`."""
+
+    def open_it() -> tuple[Opened, Opened]:
+        opened = open_data(data, options)
+        return opened, OnRankZero.of(plan_data(opened, options, split, 0))
+
+    return ranks.made_by_first(open_it, f"open the {split} data")
+
+
+def knows_its_length(opened: Opened) -> bool:
+    if isinstance(opened, OnRankZero):
+        return opened.records is not None
+    return isinstance(opened, IndexedSource) and not opened.index.open_ended
+
+
+def plan_data(
+    opened: Opened, options: Options, split: Split, seed: int, lengths: Mapping[str, float] | None = None
+) -> PlannedData:
+    if isinstance(opened, OnRankZero):
+        return replace(opened, plan=replace(opened.plan, seed=seed))
+    if not (opened.sizes if isinstance(opened, FileList) else opened.records or opened.index.open_ended):
+        label = f"{split} set {split.name!r}" if split.name else f"{split} data"
+        raise DataError(f"The {label} holds no records: {opened.source!r} is empty.")
+    if isinstance(opened, FileList):
+        return PlannedFiles(opened, options, seed)
+    if opened.index.open_ended:
+        return PlannedStream(opened, options, seed)
+    if mix := mixture_of(opened):
+        return PlannedMix(opened, mix, options, seed, split == "train", lengths)
+    return PlannedSource(opened, options, seed)

@@ -1,0 +1,1 @@
+"""One rank's batches, epoch after epoch: the chain, the loader, and its state."""

@@ -1,0 +1,142 @@
+"""The loader that users and Lightning iterate over."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any
+
+from ..base.errors import OptionError
+from ..spec.spec import Spec
+from .state import dump_state
+from .stream import BatchStream
+
+
+@dataclass  # Not frozen: Lightning refuses those in what predict_step returns.
+class BatchInfo:
+    """What `batch_info` returns: which records a batch holds, and its weight in a mean over the split.
+
+    Example:
+        >>> np.save("x.npy", np.arange(4))
+        >>> loader = ShardedDataModule(val="x.npy").loader("val", rank=1, world_size=2)
+        >>> batch = next(iter(loader))
+        >>> info = loader.batch_info(0)
+        >>> info.ids, info.is_padding, info.weight, info.weight_for(100)
+        ([2, 3], False, 4, 200)
+    """
+
+    ids: list[int] | None
+    """Each record's position in its source, from 0, in file order. None with `sharding="files"`."""
+    is_padding: bool
+    """True if the batch only repeats a record, so that this rank takes as many steps as the others."""
+    weight: int
+    """Pass it as `self.log(..., sync_dist=True, batch_size=info.weight)` for the exact mean over the split.
+
+    It is the number of records times the world size, because Lightning averages the counts over the ranks
+    and rounds down. Padding weighs 0.
+    """
+    _world_size = 1  # Not a field, so that `astuple` and `==` see the three above.
+
+    def weight_for(self, count: Any) -> int:
+        """Returns the weight for a value that is a mean over tokens, or over anything else but records.
+
+        Use it in place of `weight`: `self.log(..., sync_dist=True, batch_size=info.weight_for(tokens))`. A mean over no
+        tokens is NaN, and a weight of 0 does not remove a NaN, so log 0 for such a batch.
+
+        Args:
+            count: How many things the value is a mean over, in this batch. An int, or a tensor with one element.
+        """
+        if count < 0 or count != int(count):
+            raise OptionError(f"weight_for takes a count, such as of the batch's tokens, not {count!r}.")
+        return 0 if self.is_padding else int(count) * self._world_size
+
+
+class Loader:
+    """One rank's batches, as `ShardedDataModule.loader` returns them. Each loop over it is one epoch.
+
+    After a loop that ran to its end, the next loop gives the next epoch. After a `break`, it gives the same batches
+    again. `len` raises `TypeError` if the number of batches depends on the data, as it does with `keep` or `batching`.
+
+    Example:
+        >>> np.save("x.npy", np.arange(6))
+        >>> data = ShardedDataModule("x.npy", batch_size=2, shuffle=False)
+        >>> loader, resumed = data.loader("train"), data.loader("train")
+        >>> next(iter(loader))
+        tensor([0, 1])
+        >>> resumed.load_state_dict(loader.state_dict())
+        >>> list(resumed)
+        [tensor([2, 3]), tensor([4, 5])]
+    """
+
+    def __init__(self, spec: Spec, epoch: int = 0) -> None:
+        self.stream = BatchStream(spec, epoch)
+        """For this package's own use."""
+
+    @property
+    def batch_sampler(self) -> Any:
+        """Lightning announces the epoch through this. With a `sampler`, `overfit_batches` would rebuild us."""
+        return SimpleNamespace(sampler=self, batch_size=self.stream.spec.options.batch_size)
+
+    @property
+    def dataset(self) -> Any:
+        """Only its length is of use: the records in a pass, if that is known. The Tuner and XLA ask for it."""
+        records = self.stream.spec.data.records
+        return SimpleNamespace() if records is None else range(records)
+
+    def set_epoch(self, epoch: int) -> None:
+        """Chooses the epoch of the next loop. If a loaded state is in that epoch, the loop still continues from it."""
+        stream = self.stream
+        stream.expects_more = True
+        if epoch != stream.start.epoch:
+            follows = epoch == stream.reached.epoch + 1 and stream.reached.done
+            stream.move_to(stream.next_epoch(stream.reached) if follows else stream.start_of(epoch))
+
+    def __len__(self) -> int:
+        steps = self.stream.steps_left(self.stream.start)
+        return self.stream.spec.length() if steps is None else steps
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __iter__(self) -> Iterator[Any]:
+        stream = self.stream
+        stream.move_to(stream.start)
+        yield from stream.batches(stream.steps_left(stream.start))
+        stream.move_to(stream.next_epoch(stream.reached))
+        stream.expects_more = True
+
+    def batch_info(self, batch_idx: int) -> BatchInfo:
+        """Returns the `ids`, `is_padding` and `weight` of a recent batch of the current epoch.
+
+        Args:
+            batch_idx: The batch's number in the epoch. After a resume, the numbers do not start at 0, so count with
+                `enumerate(loader, loader.state_dict()["done"])`.
+        """
+        recent, spec = self.stream.recent, self.stream.spec
+        if batch_idx not in recent:
+            known = f"{next(iter(recent))} to {next(reversed(recent))}" if recent else "none"
+            raise OptionError(f"batch_info({batch_idx}): that batch is not among the recent ones ({known}).")
+        ids, is_padding, _ = recent[batch_idx]
+        weight = 0 if is_padding else len(ids) * spec.world_size
+        info = BatchInfo(ids.tolist() if spec.data.has_ids else None, is_padding, weight)
+        info._world_size = spec.world_size  # noqa: SLF001 - this module's own
+        return info
+
+    def state_dict(self) -> dict[str, Any]:
+        """Returns the position after the last batch that was yielded, as plain values for a checkpoint.
+
+        In a distributed job, save it on one rank and load it on all. A state that you take after a loop has ended
+        belongs to the next epoch.
+        """
+        return dump_state(self.stream.spec, self.stream.reached)
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Makes the next loop continue from a `state_dict()`, with the records that had not been yielded.
+
+        The world size, the number of workers and the batch size may differ from before. Other data, or other shuffle
+        options, are an error.
+        """
+        self.stream.move_to(self.stream.load(state))
+
+    def close(self) -> None:
+        """Stops the workers now, and not when the loader is garbage collected. The next loop starts them again."""
+        self.stream.close()

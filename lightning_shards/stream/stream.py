@@ -1,0 +1,149 @@
+"""One rank's batches, epoch after epoch, and its position among them. `Loader` is the public face of this."""
+
+import math
+from collections import OrderedDict
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from itertools import islice
+from typing import Any
+
+from ..base.checks import check_count
+from ..base.errors import START_AFRESH, OptionError, ResumeError
+from ..batching.batcher import Batch
+from ..plan.hashing import Ints
+from ..plan.position import PassPosition
+from ..ranks.group import RankGroup, default_group
+from ..reading.stats import Stats
+from ..spec.estimates import with_estimates
+from ..spec.spec import Spec
+from ..workers.prefetcher import Prefetcher
+from .chain import Chain
+from .resume import resumed
+from .state import EpochPosition, saved_position
+
+_REMEMBERED_IDS = 1 << 20
+
+
+class BatchStream:
+    def __init__(self, spec: Spec, epoch: int = 0) -> None:
+        # This opens the data, so that an error in it shows at once.
+        self.spec = with_estimates(spec)
+        self.find_group: Callable[[BatchStream], RankGroup | None] = _default_group
+        self.stats = Stats()
+        self.recent: OrderedDict[int, tuple[Ints, bool, Ints | None]] = OrderedDict()
+        """By batch index: the epoch's last batches, without their values."""
+        self.expects_more = False
+        """Whether another epoch is likely to follow, so that it is worth reading ahead into."""
+        self._chain: Chain | None = None
+        self.move_to(self.start_of(epoch))
+
+    def move_to(self, start: EpochPosition) -> None:
+        self.start = self.reached = start
+
+    @property
+    def epoch_steps(self) -> int | None:
+        """The number of batches in a whole epoch, if that is known."""
+        return self.spec.steps_per_epoch or self.spec.steps
+
+    def steps_left(self, at: EpochPosition) -> int | None:
+        per_epoch = self.spec.steps_per_epoch
+        return max(per_epoch - at.done, 0) if per_epoch else self.spec.steps_left(at.position)
+
+    def fresh_pass(self, epoch: int) -> EpochPosition:
+        history = self.spec.history
+        if history and (self.spec.steps_per_epoch or (epoch, 0) < history.versions[-1].start):
+            raise OptionError(
+                f"The data has changed in this run, so where epoch {epoch} starts cannot be worked out. Go through the "
+                "epochs in order, or load a state of that epoch."
+            )
+        return EpochPosition(epoch, 0, PassPosition(epoch, self.spec.topology))
+
+    def start_of(self, epoch: int) -> EpochPosition:
+        check_count("epoch", epoch, 0)
+        epoch, per_epoch = int(epoch), self.spec.steps_per_epoch
+        if not per_epoch or not epoch or self.spec.history:
+            return self.fresh_pass(epoch)
+        if self.spec.synced:
+            raise OptionError(
+                f"With steps_per_epoch, where epoch {epoch} starts depends on the batches before it. "
+                "Go through the epochs in order from 0, or leave epoch out and load a state."
+            )
+        pass_number, step = divmod(epoch * per_epoch, self.spec.length())
+        return EpochPosition(epoch, 0, PassPosition(pass_number, self.spec.topology, step // self.spec.turns))
+
+    def next_epoch(self, at: EpochPosition) -> EpochPosition:
+        carries_on = self.spec.steps_per_epoch
+        return EpochPosition(at.epoch + 1, 0, at.position if carries_on else at.position.next_pass())
+
+    def batches(self, count: int | None) -> Iterator[Any]:
+        """So many batches from `start`, or those left in the pass. `reached` is the position after the last."""
+        start, options = self.start, self.spec.options
+        self.recent.clear()
+        if not options.persistent_workers:
+            self._stop_workers()
+        remembered = _REMEMBERED_IDS // (options.batch_size + 32) + 8
+        steps = self.stats.timed(islice(self._through_passes(start.position, count), count))
+        for done, (batch, position) in enumerate(steps, start.done):
+            self.recent[done] = batch[1:4]
+            if len(self.recent) > remembered:
+                self.recent.popitem(last=False)
+            # Lightning stops at len(), so nothing after the last yield would run.
+            if done - start.done + 1 == count and not options.persistent_workers:
+                self._stop_workers()
+            self.reached = EpochPosition(start.epoch, done + 1, position)
+            yield batch.value
+        if not options.persistent_workers:
+            self._stop_workers()
+
+    def load(self, state: Mapping[str, Any], next_epoch: bool = False) -> EpochPosition:
+        """Takes the state's seed, and gives its position on this topology, or that of the epoch after it."""
+        self.close()
+        at = saved_position(state)
+        self.spec, at = resumed(self.spec, state, self.next_epoch(at) if next_epoch else at)
+        return at
+
+    def worker_pids(self) -> list[int]:
+        return self._chain.workers.executor.pids() if self._chain else []
+
+    def close(self) -> None:
+        self._stop_workers()
+        chain, self._chain = self._chain, None
+        if chain is not None:
+            chain.batcher.report()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_chain": None, "stats": Stats(), "find_group": _default_group}
+
+    def _through_passes(self, position: PassPosition, count: int | None) -> Iterator[tuple[Batch, PassPosition]]:
+        """Batches to the end of the pass, or with `steps_per_epoch` through pass after pass."""
+        spec, options = self.spec, self.spec.options
+        if position.carried() and not spec.collator.policy.splits:
+            raise ResumeError(
+                'This pass has trained on the start of some documents, and only Packing(..., too_long="split") can '
+                f"give the rest of them. Keep that until the pass ends. {START_AFRESH}"
+            )
+        chain = self._chain = self._chain or self._new_chain()
+        tasks, share = chain.workers.tasks, 1 / spec.turns
+        tasks.left_in_epoch = math.inf if count is None else count * share
+        while True:
+            ahead = self.expects_more and options.persistent_workers and spec.hooks.split == "train"
+            tasks.last_pass = math.inf if spec.steps_per_epoch else position.pass_number + ahead
+            for step in chain.batches(position):
+                position = step[1]
+                tasks.left_in_epoch -= share
+                yield step
+            if not spec.steps_per_epoch or not position.is_begun:
+                return
+            position = position.next_pass()
+
+    def _new_chain(self) -> Chain:
+        batcher, workers = self.spec.batcher(partial(Prefetcher, self.spec, self.stats), lambda: self.find_group(self))
+        return Chain(self.spec, batcher, workers)
+
+    def _stop_workers(self) -> None:
+        if self._chain is not None:
+            self._chain.stop()
+
+
+def _default_group(stream: BatchStream) -> RankGroup | None:
+    return default_group(stream.spec.rank, stream.spec.world_size)

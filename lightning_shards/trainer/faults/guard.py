@@ -1,0 +1,66 @@
+"""All that is wrapped around a Trainer, from the moment that it takes a DataModule until it tears down."""
+
+from collections.abc import Callable
+from typing import Any
+from weakref import WeakSet
+
+from lightning.pytorch import Trainer
+
+from ...finding.listings import Listings
+from ...stream.loader import Loader
+from ..internals import loops
+from ..internals.device_loader import DeviceLoader
+from ..internals.quirks import accumulated_by_strategy, overrides_strategy
+from ..internals.wrappers import Method, Wrappers
+from .failure import FailureHandler
+from .signals import Signals
+from .step import StepWatch
+
+
+class Guard:
+    """It relies on none of the DataModule's hooks, which a subclass may override, or fail in."""
+
+    def __init__(self, trainer: Trainer) -> None:
+        self.trainer: Trainer | None = trainer
+        """None once it is closed."""
+        self.wrappers = wrappers = Wrappers()
+        self.watch = StepWatch(trainer, wrappers)
+        self.failures = FailureHandler(trainer, wrappers, self.watch)
+        self._signals = Signals(trainer, wrappers, self.watch)
+        self.listings = Listings()
+        """What `prepare_data` has listed."""
+        self._device_loaders: WeakSet[DeviceLoader] = WeakSet()
+        wrappers.wrap(loops.teardown(trainer), self._teardown)
+        if trainer.strategy.handles_gradient_accumulation:
+            wrappers.wrap(loops.zero_grad_choice(trainer), self._choose_zero_grad)
+        if overrides_strategy(trainer, "process_dataloader"):
+            wrappers.wrap(Method(trainer.strategy, "process_dataloader"), self._process_loader)
+
+    def take_listings(self) -> Listings:
+        listings, self.listings = self.listings, Listings()
+        return listings
+
+    def halt_reading(self) -> None:
+        for loader in self._device_loaders:
+            loader.halt()
+
+    def close(self) -> None:
+        self.trainer = None
+        self.wrappers.undo()
+        self._signals.close()
+        self.halt_reading()
+        self.failures.close()
+
+    def _teardown(self, teardown: Callable[[], None]) -> None:
+        self.close()
+        teardown()
+
+    def _choose_zero_grad(self, choose: Callable[..., Any], *args: Any) -> Any:
+        """Lightning counts from the start of the epoch, and would clear what DeepSpeed has yet to apply."""
+        return None if self.trainer and accumulated_by_strategy(self.trainer) else choose(*args)
+
+    def _process_loader(self, process: Callable[[Any], Any], loader: Any) -> Any:
+        if not isinstance(loader, Loader):
+            return process(loader)
+        self._device_loaders.add(processed := DeviceLoader(loader, process))
+        return processed

@@ -1,0 +1,1 @@
+"""Which batches have been trained on, and the way back there."""

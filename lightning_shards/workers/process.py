@@ -1,0 +1,204 @@
+"""One worker process, and the rank's end of it.
+
+torch's `DataLoader` is not used for this. Its workers share one pipe, on which they block for ever if their rank is
+killed, and it reports a dead worker from a signal handler, which may interrupt the optimizer. Here each worker has
+pipes of its own, and a death shows when the rank next asks that worker for a result.
+"""
+
+import os
+import pickle
+import signal
+import threading
+import time
+import traceback
+import warnings
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from multiprocessing.connection import Connection
+from multiprocessing.reduction import ForkingPickler
+from queue import SimpleQueue
+from time import perf_counter
+from typing import Any
+
+import psutil
+import torch
+
+from ..base.errors import OptionError, ShardsError
+from ..base.generators import seed_generators
+from ..base.torch_internals import set_worker_info
+from ..batching.messages import Message, pack
+from .ring import Ring
+from .worker import CollateTask, Result, Task, Worker
+
+_LOOK_FOR_RANK_EVERY = 0.5
+_SECONDS_TO_END = 5.0
+# Terminals and schedulers send these to every process of a job. What happens then is the rank's to decide.
+_SIGNALS_FOR_THE_RANK = "SIGINT", "SIGTERM", "SIGUSR1", "SIGUSR2", "SIGHUP"
+
+
+class WorkerError(ShardsError):
+    """A worker has died, or has raised an error that cannot be pickled."""
+
+
+def pack_result(result: Result) -> Message:
+    if result.error is not None:
+        result.error = _portable(result.error)
+    try:
+        return pack(result, share=True)
+    except Exception as error:
+        text = f"A batch cannot be sent from its worker ({error}). Have the hooks return what can be pickled."
+        return pack(Result(error=WorkerError(text)), share=False)
+
+
+def open_result(message: Message) -> Result:
+    if message.shared_memory_full:
+        warnings.warn(
+            "/dev/shm is too small for the batches in flight, so they travel through pipes, which is slower. "
+            "In a container, raise --shm-size.",
+            stacklevel=1,
+        )
+    began = perf_counter()
+    result: Result = message.open()
+    result.seconds["transfer"] += message.seconds + perf_counter() - began
+    result.size = len(message.body) + sum(tensor.nbytes for tensor in message.shared)
+    return result
+
+
+def _portable(error: Exception) -> Exception:
+    """The error in a form that survives pickling, with the worker's traceback as a note."""
+    trace = "".join(traceback.format_exception(error))
+    try:
+        copy: Exception = pickle.loads(pickle.dumps(error))
+    except Exception:
+        copy = WorkerError(f"{type(error).__name__}: {error}")
+    copy.add_note(f"In the worker process:\n{trace}")
+    return copy
+
+
+class WorkerProcess:
+    def __init__(self, context: Any, worker: Worker, ring: Ring, number: int, count: int) -> None:
+        """Starts worker `number` of `count`."""
+        self._ring = ring
+        self._awaited: deque[tuple[int | None, list[Result]]] = deque()
+        its_tasks, self._tasks = context.Pipe(duplex=False)
+        self._results, its_results = context.Pipe(duplex=False)
+        arguments = worker, ring, number, count, os.getpid(), its_tasks, its_results
+        self.process = context.Process(target=_work, args=arguments, name="lightning-shards-worker", daemon=True)
+        try:
+            self.process.start()
+        except (pickle.PicklingError, AttributeError, TypeError) as error:
+            raise OptionError(
+                f"Workers that start by {context.get_start_method()!r} get a pickled copy of the DataModule and its "
+                f"sources, and that failed: {error}. In place of a lambda or a nested function or class, use one at "
+                'the top level of a module, with functools.partial for its arguments. Or set worker_type="thread".'
+            ) from error
+        finally:
+            its_tasks.close()
+            its_results.close()
+
+    def submit(self, task: Task | CollateTask) -> Callable[[], Result]:
+        """Call the answer to wait for the result."""
+        slot, received = self._ring.lend(), list[Result]()
+        self._awaited.append((slot, received))
+        with suppress(OSError):  # `_receive` says what has happened.
+            self._tasks.send((slot, task))
+        return partial(self._wait_for, received)
+
+    def _wait_for(self, received: list[Result]) -> Result:
+        while not received:
+            result = self._receive()
+            slot, its = self._awaited.popleft()
+            self._ring.take_back(slot)
+            its.append(result)
+        return received.pop()
+
+    def _receive(self) -> Result:
+        try:
+            message = self._results.recv()
+        except (EOFError, OSError):
+            # Shared tensors are fetched from the worker, so its death has several faces.
+            self.process.join(1)
+            if self.process.exitcode is None:
+                raise
+            raise WorkerError(_why_it_ended(self.process.pid, self.process.exitcode)) from None
+        return open_result(message)
+
+    def ask_to_end(self) -> None:
+        with suppress(OSError):
+            self._tasks.send(None)
+        self._tasks.close()
+
+
+def stop(workers: list[WorkerProcess]) -> None:
+    """Each may finish the task that it is at, if that is quick."""
+    deadline = time.monotonic() + _SECONDS_TO_END
+    try:
+        for worker in workers:
+            worker.ask_to_end()
+        for worker in workers:
+            worker.process.join(max(deadline - time.monotonic(), 0))
+    finally:
+        for worker in workers:
+            worker.process.kill()
+            worker.process.join(1)
+        workers.clear()
+
+
+def _why_it_ended(pid: int, code: int) -> str:
+    if code >= 0:
+        return f"A worker (process {pid}) ended with exit code {code}. Its own output, above, has the cause."
+    name = signal.Signals(-code).name
+    cause = "Native code in a hook or a decoder has crashed. Try num_workers=0 to find it"
+    if name == "SIGKILL":
+        cause = "If nobody killed it, the machine is out of memory: lower num_workers or shuffle_buffer"
+    return f"A worker (process {pid}) was killed by {name}. {cause}."
+
+
+def _work(
+    worker: Worker, ring: Ring, number: int, count: int, rank: int, tasks: Connection, results: Connection
+) -> None:
+    for signum in (getattr(signal, name) for name in _SIGNALS_FOR_THE_RANK if hasattr(signal, name)):
+        if signal.getsignal(signum) != signal.SIG_IGN:
+            # Not SIG_IGN, which the programs that a hook runs would inherit.
+            signal.signal(signum, lambda *_: None)
+    signal.set_wakeup_fd(-1)
+    torch.set_num_threads(1)
+    # The seed that a `DataLoader` with a new generator gives this worker. Hooks may build on it.
+    seed = int(torch.empty((), dtype=torch.int64, device="cpu").random_(generator=torch.Generator())) + number
+    seed_generators(seed)
+    set_worker_info(id=number, num_workers=count, seed=seed, dataset=worker)
+
+    todo, done, ended = SimpleQueue[Any](), SimpleQueue[Any](), threading.Event()
+    threading.Thread(target=_take_tasks, args=(tasks, todo, ended, rank), daemon=True).start()
+    threading.Thread(target=_send_results, args=(done, results), daemon=True).start()
+    while (job := todo.get()) and not ended.is_set():
+        slot, task = job
+        message = pack_result(worker.run(task))
+        message.body = ring.put(slot, message.body)
+        done.put(ForkingPickler.dumps(message))
+        del message
+
+
+def _take_tasks(tasks: Connection, todo: SimpleQueue[Any], ended: threading.Event, rank: int) -> None:
+    """Also ends the process when its rank is gone. The pipe cannot tell, since forked workers inherit its other end."""
+    with suppress(EOFError, OSError, psutil.NoSuchProcess):
+        process = psutil.Process(rank)
+        while True:
+            while not tasks.poll(_LOOK_FOR_RANK_EVERY):
+                if not process.is_running() or process.status() == psutil.STATUS_ZOMBIE:
+                    os._exit(1)
+            if (job := tasks.recv()) is None:
+                ended.set()
+                todo.put(None)
+                time.sleep(2 * _SECONDS_TO_END)
+                break
+            todo.put(job)
+    os._exit(1)
+
+
+def _send_results(done: SimpleQueue[Any], results: Connection) -> None:
+    with suppress(OSError):
+        while True:
+            results.send_bytes(done.get())

@@ -1,0 +1,249 @@
+"""One worker's work: it reads a step, runs the stages, and hands the result to the batcher's half in the worker."""
+
+from collections import Counter
+from contextlib import closing, nullcontext
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import accumulate, groupby, pairwise
+from operator import attrgetter
+from time import perf_counter, process_time, thread_time
+from typing import Any, NamedTuple
+
+from ..base.errors import DataError
+from ..base.generators import borrowed_generators, seed_generators, set_place
+from ..batching.batcher import CollateJob, StepChunks
+from ..batching.messages import Message
+from ..batching.planned import batches_of
+from ..batching.skips import SkipCounts
+from ..contract.chunk import Chunk, concat_chunks
+from ..contract.indexed import IndexedSource
+from ..plan.hashing import key_of
+from ..plan.position import PassPosition, plan_index_of
+from ..reading.reader import Reader
+from ..reading.stages.runner import RecordTimes, Skips, run_stages
+from ..reading.stats import Seconds, WorkerStatus, decoding_status, set_status_writer
+from ..spec.planned.data import PlannedData
+from ..spec.spec import Spec
+
+# Records. Skipping costs the planning of each window on the way.
+_MOST_SKIPPED = 1 << 22
+_RANKS_SEARCHED, _RECORDS_SEARCHED = 8, 64
+
+
+class StepReader:
+    """Reads the steps of one reader of the plan, in ascending order."""
+
+    def __init__(self, data: PlannedData, start: PassPosition, rank: int) -> None:
+        self._data, self.start, self.rank = data, start, rank
+        self.schedule = data.schedule(start)
+        self._next_step = start.step
+        self._reader: Reader | None = None
+
+    @property
+    def ended(self) -> bool:
+        return self._reader is not None and self._reader.ended
+
+    def reaches(self, position: PassPosition) -> bool:
+        """Whether going on to that step is possible, and cheaper than starting there."""
+        steps, rest = divmod(position.step - self._next_step, position.topology.workers)
+        near = 0 <= steps * position.topology.batch_size <= _MOST_SKIPPED
+        return near and not rest and position.at(self.start.step) == self.start
+
+    def read(self, steps: range, count: int) -> list[Chunk]:
+        """The `count` records of these steps."""
+        topology = self.start.topology
+        if self._reader is None:
+            self._reader = self._data.reader(self.start.at(steps.start), self.rank)
+        elif steps.start > self._next_step:
+            between = self.schedule.taken(steps.start) - self.schedule.taken(self._next_step)
+            self._reader.skip(int(between[topology.reader(self.rank, steps.start)]))
+        self._next_step = steps[-1] + topology.workers
+        return self._reader.read(count, plan_index_of(topology, self.rank, steps.start, 0))
+
+    def close(self) -> None:
+        if self._reader is not None:
+            self._reader.close()
+
+
+class Task(NamedTuple):
+    """Asks for a rank's step at a position, and for the same reader's next `steps - 1`."""
+
+    position: PassPosition
+    steps: int
+    rank: int
+    """In the plan."""
+    worker: int = 0
+    is_timed: bool = False
+    """Whether a `DataMonitor` wants CPU times and the slowest records."""
+
+
+class CollateTask(NamedTuple):
+    job: CollateJob | Message
+    worker: int
+    is_timed: bool
+
+
+@dataclass
+class Result:
+    """The answer to a task. After an error it holds the steps that came before it."""
+
+    outputs: list[Any] = field(default_factory=list)
+    error: Exception | None = None
+    seconds: Seconds = field(default_factory=Counter)
+    busy: Seconds = field(default_factory=Counter)
+    """If it is timed: the part of those that was spent computing."""
+    slowest: list[tuple[str, float]] = field(default_factory=list)
+    longest_read: float = 0.0
+    """In seconds. That read has loaded a window, if any has."""
+    size: int = 0
+    """Bytes sent between processes."""
+
+
+class Worker:
+    """Gives the same output for a task whatever came before, but is fast when a rank's tasks follow each other."""
+
+    def __init__(self, spec: Spec, status: WorkerStatus | None = None) -> None:
+        self._spec, self._status = spec, status
+        self._seeds, self._joins, self._pads = spec.seeds_steps, spec.joins_windows, not spec.synced
+        self._stages, self._skips, self._finish = spec.stages, spec.skips, spec.batcher_type.in_worker
+        self._at_once = spec.steps_at_once
+        self._readers: dict[int, StepReader] = {}
+        self._times, self._cpu_clock = RecordTimes(), thread_time if spec.options.uses_threads else process_time
+
+    def run(self, task: Task | CollateTask) -> Result:
+        self._result = result = Result()
+        self._clock = perf_counter()
+        self._busy_until = self._cpu_clock() if task.is_timed else None
+        self._decoding: IndexedSource | None = None
+        self._write_status = partial(self._status.write, task.worker) if self._status else lambda text: None
+        set_status_writer(self._write_status)
+        try:
+            if isinstance(task, CollateTask):
+                self._write_status("in the collate hook")
+                result.outputs.append(
+                    self._spec.collator.run(task.job.open() if isinstance(task.job, Message) else task.job)
+                )
+                self._lap("collate")
+                return result
+            position, stride = task.position, task.position.topology.workers
+            if task.rank in self._readers and not self._readers[task.rank].reaches(position):
+                self._readers.pop(task.rank).close()
+            if task.rank not in self._readers:
+                self._readers[task.rank] = StepReader(self._spec.data, position, task.rank)
+            reader = self._readers[task.rank]
+            steps = range(position.step, position.step + task.steps * stride, stride)
+            for first in range(0, task.steps, self._at_once):
+                self._steps(reader, steps[first : first + self._at_once], result.outputs)
+            if steps.stop >= reader.schedule.steps:
+                self._readers.pop(task.rank).close()
+        except Exception as error:
+            result.error = error
+            self.close()
+        result.slowest = self._times.take()
+        return result
+
+    def run_here(self, task: Task | CollateTask) -> Result:
+        """Works in the training process, and leaves its generators as they were."""
+        with borrowed_generators() if self._seeds else nullcontext():
+            return self.run(task)
+
+    def output_at(self, position: PassPosition, rank: int) -> Any:
+        result = self.run_here(Task(position, 1, rank))
+        if result.error is not None:
+            raise result.error
+        return result.outputs[0]
+
+    def close(self) -> None:
+        while self._readers:
+            self._readers.popitem()[1].close()
+
+    def _steps(self, reader: StepReader, steps: range, outputs: list[Any]) -> None:
+        """Reads and decodes the steps as one chunk, and then cuts that into batches."""
+        sizes = [reader.schedule.size(step, reader.rank) for step in steps]
+        if len(steps) == 1 or not all(sizes):
+            for step, size in zip(steps, sizes, strict=True):
+                outputs.append(self._step(reader, step, size))
+            return
+        (raw,) = self._read(reader, steps, sum(sizes))
+        self._lap("read")
+        skips, bounds = self._skips(), pairwise(accumulate(sizes, initial=0))
+        try:
+            done: Chunk | None = self._through_stages(raw, skips)
+        except DataError:
+            done = None  # It is raised again below, after the steps that come before it.
+        if done:
+            outputs.extend(batches_of(done, bounds, self._spec.collator))
+        else:
+            for start, stop in bounds:
+                chunk = self._through_stages(raw.slice(start, stop), skips)
+                outputs.append(self._finish(StepChunks([chunk], skips.counts), self._spec.collator))
+        self._lap("collate")
+
+    def _step(self, reader: StepReader, step: int, size: int) -> Any:
+        spec, phase, steps = self._spec, reader.start, range(step, step + 1)
+        split = spec.hooks.split
+        set_place(*(place := (spec.seed, split, split.name, phase.pass_number, len(phase.past), step, reader.rank)))
+        if self._seeds:
+            seed_generators(key_of(*place))
+        chunks = self._read(reader, steps, size) if size else self._padding(reader, steps) if self._pads else []
+        self._lap("read")
+        skips = self._skips()
+        skips.times = None if self._busy_until is None else self._times
+        chunks, is_padding = self._samples(chunks, skips), not size
+        if self._pads and not chunks:
+            chunks, is_padding = [self._stand_in(reader, step, skips)], True
+        output = self._finish(
+            StepChunks(chunks, skips.counts if size else SkipCounts(), is_padding, reader.ended), spec.collator
+        )
+        self._lap("collate")
+        return output
+
+    def _samples(self, chunks: list[Chunk], skips: Skips) -> list[Chunk]:
+        return [done for chunk in chunks if len((done := self._through_stages(chunk, skips)).ids)]
+
+    def _stand_in(self, own: StepReader, step: int, skips: Skips) -> Chunk:
+        """A good sample for a batch whose records are all bad: the reader's next, or else one of the next pass."""
+        data, topology, later = self._spec.data, own.start.topology, own.start.next_pass()
+        steps, most = data.schedule(later).steps, _RECORDS_SEARCHED // topology.batch_size + 1
+        ranks = range(0, topology.world_size, -(-topology.world_size // _RANKS_SEARCHED))
+        others = ((later.at(first), rank) for first in (0, steps // 2, steps - 1) for rank in (own.rank, *ranks))
+        for start, rank in (own.start.at(step + topology.workers), own.rank), *others:
+            with closing(StepReader(data, start, rank)) as reader:
+                for at in range(start.step, reader.schedule.steps, topology.workers)[:most]:
+                    size = reader.schedule.size(at, rank)
+                    raws = self._read(reader, range(at, at + 1), size) if size else []
+                    for chunk in self._samples(raws, self._skips()):
+                        return chunk.slice(0, 1)
+        raise DataError(
+            f"A {self._spec.hooks.split} batch has only bad records, and so have the others that were tried for it. "
+            f"Mend the data. The first: {skips.counts.examples[0]}"
+        )
+
+    def _through_stages(self, chunk: Chunk, skips: Skips) -> Chunk:
+        if chunk.source is not self._decoding:
+            self._decoding = chunk.source
+            self._write_status(decoding_status(chunk.source))
+        return run_stages(self._stages, chunk, skips, self._lap)
+
+    def _read(self, reader: StepReader, steps: range, size: int) -> list[Chunk]:
+        chunks = reader.read(steps, size)
+        if len(chunks) > 1 and self._joins:
+            return [concat_chunks(list(some)) for _, some in groupby(chunks, attrgetter("source"))]
+        return chunks
+
+    def _padding(self, own: StepReader, steps: range) -> list[Chunk]:
+        """The record of the last rank that has one at this step."""
+        rank = own.start.topology.world_size - own.schedule.padded - 1
+        with closing(StepReader(self._spec.data, own.start, rank)) as reader:
+            return reader.read(steps, 1)
+
+    def _lap(self, stage: str) -> None:
+        """Books the time since the last call."""
+        result, now = self._result, perf_counter()
+        result.seconds[stage] += now - self._clock
+        if stage == "read":
+            result.longest_read = max(result.longest_read, now - self._clock)
+        self._clock = now
+        if self._busy_until is not None:
+            since, self._busy_until = self._busy_until, self._cpu_clock()
+            result.busy[stage] += self._busy_until - since

@@ -1,1 +1,0 @@
-from tests.storage.stores import store  # noqa: F401 - a fixture

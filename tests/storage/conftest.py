@@ -1,1 +1,0 @@
-from tests.storage.stores import clock, s3_front, s3_server, store  # noqa: F401 - fixtures
