@@ -21,7 +21,7 @@ from .callbacks import monitor, predictions
 
 __all__ = ["DataMonitor", "PredictionWriter", "ShardedDataModule"]
 
-# pip does not keep the two in step, and trainer/loops.py knows the loops of one minor release.
+# pip does not keep the two in step, and trainer/internals/ knows the loops of one minor release.
 if Version(pl.__version__).release[:2] != Version(lightning.pytorch.__version__).release[:2]:
     raise ImportError(
         f"pytorch_lightning is at {pl.__version__}, and lightning_shards needs it at the version of lightning. "

@@ -7,44 +7,46 @@ from pathlib import Path
 import pytest
 
 import lightning_shards
+from lightning_shards.catalog.registry import FORMATS
 
 ROOT = Path(lightning_shards.__file__).parent
-# Imports point down this list. Formats build on the contract, and the other sources build on formats.
+# Imports point down this list. The folders of one row import none of each other.
 LAYERS = [
-    "cli",
-    "pytorch_lightning",
-    "testing",
-    "callbacks",
-    "datamodule",
-    "dataset",
-    "default_hooks",
-    "splits",
-    "trainer",
-    "loading",
-    "batching",
-    "sources",
-    "formats",
-    "sources.contract",
-    "arguments",
-    "finding",
-    "storage",
-    "cache",
-    "plan",
-    "generators",
-    "torch_internals",
-    "checks",
-    "errors",
+    ["pytorch_lightning"],
+    ["cli", "testing", "callbacks"],
+    ["api"],
+    ["trainer"],
+    ["reports"],
+    ["stream"],
+    ["workers"],
+    ["spec"],
+    ["reading"],
+    ["batching"],
+    ["ranks"],
+    ["sources"],
+    ["catalog"],
+    ["formats"],
+    ["contract"],
+    ["finding"],
+    ["storage"],
+    ["cache"],
+    ["plan"],
+    ["base"],
 ]
-MODULES = sorted(ROOT.rglob("*.py"))
+DEPTH = {folder: depth for depth, row in enumerate(LAYERS) for folder in row}
+MODULES = sorted(set(ROOT.rglob("*.py")) - {ROOT / "__init__.py"})
 
 
-def layer_of(parts):
-    """Of a path or an import, below the package."""
-    return next((name for name in (".".join(parts[:2]), parts[0]) if name in LAYERS), parts[0])
+def folder_of(path):
+    return path.relative_to(ROOT).with_suffix("").parts[0]
 
 
-def layer_of_file(path):
-    return layer_of(path.relative_to(ROOT).with_suffix("").parts)
+def users_of(is_use):
+    return {folder_of(path) for path in MODULES if any(map(is_use, ast.walk(ast.parse(path.read_text()))))}
+
+
+def importers_of(*name):
+    return {folder_of(path) for path in MODULES if any(one[: len(name)] == list(name) for one in imports_of(path))}
 
 
 def imports_of(path):
@@ -57,21 +59,42 @@ def imports_of(path):
             yield from ([*base, *filter(None, (node.module or "").split(".")), alias.name] for alias in node.names)
 
 
-@pytest.mark.parametrize("layer", LAYERS)
-def test_imports_point_down(layer):
-    paths = [path for path in MODULES if layer_of_file(path) == layer]
-    names = [name for path in paths for name in imports_of(path)]
-    used = {layer_of(name[1:]) for name in names if name[0] == "lightning_shards" and name[1:]}
-    assert paths and used <= set(LAYERS[LAYERS.index(layer) :])
-    outside = {name[0] for name in names} - {"lightning_shards"} - sys.stdlib_module_names
-    assert "lightning" not in outside or LAYERS.index(layer) <= LAYERS.index("trainer")
-    assert layer != "cache" or used <= {"cache", "checks", "errors"}
-    assert layer != "plan" or outside == {"numpy"}
+@pytest.mark.parametrize("folder", DEPTH)
+def test_imports_point_down(folder):
+    assert all(DEPTH[user] < DEPTH[folder] for user in importers_of("lightning_shards", folder) - {folder})
 
 
 def test_every_module_is_in_a_layer_and_every_public_name_exists():
-    assert set(map(layer_of_file, MODULES)) == {*LAYERS, "__init__"}
+    assert set(map(folder_of, MODULES)) == DEPTH.keys()
     assert all(getattr(lightning_shards, name).__doc__ for name in lightning_shards.__all__)
+
+
+def test_lightning_stays_at_the_top_and_the_plan_is_pure():
+    assert max(map(DEPTH.get, importers_of("lightning"))) == DEPTH["trainer"]
+    used = {name[0] for path in ROOT.glob("plan/*.py") for name in imports_of(path)}
+    assert used - sys.stdlib_module_names == {"numpy", "lightning_shards"}
+
+
+def test_only_the_catalog_knows_the_formats():
+    assert importers_of("lightning_shards", "formats") == {"formats", "catalog"}
+    assert importers_of("lightning_shards", "catalog", "formats") == {"catalog"}
+    names = {kind.__name__ for kind in FORMATS.values()}
+    assert users_of(lambda node: isinstance(node, ast.Name) and node.id in names) == {"formats", "catalog"}
+
+
+def test_only_a_source_and_the_contract_look_into_an_index():
+    owners = {"contract", "formats", "sources"}
+    assert users_of(lambda node: isinstance(node, ast.Attribute) and node.attr == "details") == owners
+
+
+def test_each_seam_has_one_way_in():
+    assert users_of(lambda node: isinstance(node, ast.Name) and node.id == "pin_memory") == {"base", "stream", "api"}
+    assert importers_of("filelock") == importers_of("platformdirs") == {"cache"}
+
+
+def test_no_folder_has_too_many_files_to_take_in():
+    paths = (path for top in (ROOT, ROOT.parent / "tests") for path in top.rglob("[!_]*.py"))
+    assert max(Counter(path.parent for path in paths).values()) <= 20
 
 
 def test_no_private_name_is_imported_from_another_module():

@@ -9,7 +9,7 @@ from lightning.pytorch import LightningDataModule
 
 from ..batching import packing, token_budget  # noqa: F401 - LightningCLI and checkpoints know only imported classes
 from ..batching.policy import Batching
-from ..contract.files import PathSource
+from ..contract import PathSource
 from ..sources import aligned, weighted  # noqa: F401
 from ..trainer.internals.quirks import CallsOnSet, Hideable
 from . import splits

@@ -12,8 +12,8 @@ from torch.utils.data import IterableDataset, get_worker_info
 from ..base.errors import OptionError, ResumeError
 from ..batching.planned import finished
 from ..catalog.detect import check_data
-from ..contract.source import Data
-from ..plan.position import PassPosition
+from ..contract import Data
+from ..plan import PassPosition
 from ..reading.hooks import Hooks, Split
 from ..reports.doubts import warn_on_rank_zero
 from ..spec.estimates import with_estimates

@@ -9,7 +9,7 @@ from typing import IO, Any, Self
 
 from lightning.pytorch import LightningDataModule, Trainer
 
-from ..contract.arguments import holds_objects, restored, storable
+from ..contract import holds_objects, restored, storable
 from ..trainer.internals import loops
 
 _VALUES = LightningDataModule.CHECKPOINT_HYPER_PARAMS_KEY

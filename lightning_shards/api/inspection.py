@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from ..base.errors import OptionError
-from ..contract.indexed import IndexedSource
+from ..contract import IndexedSource
 from ..ranks.agreement import Agreement
 from ..reports.data_stats import DataStats, stats_of
 from ..reports.doubts import warn_on_rank_zero

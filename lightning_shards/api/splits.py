@@ -10,8 +10,7 @@ from ..base.checks import check_choice, check_count
 from ..base.errors import OptionError
 from ..catalog.detect import check_data
 from ..catalog.splits_from import found_splits, has_classes, share_classes_with, take_classes_from_training
-from ..contract.files import PathSource
-from ..contract.source import Data, Source
+from ..contract import Data, PathSource, Source
 from ..reading.hooks import Split
 from ..sources.holdout import AbstractHoldout, Holdout, Side, check_holdouts, is_holdout
 from ..spec.options import Options

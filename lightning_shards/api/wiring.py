@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
-from ..contract.source import Data
-from ..finding.listings import listing_once
+from ..contract import Data
+from ..finding import listing_once
 from ..reading.hooks import Hooks, Split
 from ..reports.doubts import warn_on_rank_zero
 from ..sources.holdout import Side

@@ -8,11 +8,8 @@ from typing import Any, NamedTuple, Protocol
 
 from ..base.errors import BadRecord
 from ..base.generators import borrowed_generators, seed_generators, set_place
-from ..contract.chunk import Chunk
-from ..contract.rows import Rows
-from ..plan.buffers import Group
-from ..plan.hashing import Ints, key_of
-from ..plan.position import PassPosition
+from ..contract import Chunk, Rows
+from ..plan import Group, Ints, PassPosition, key_of
 from .collate import CollateError
 from .policy import Policy
 from .skips import SkipCounts

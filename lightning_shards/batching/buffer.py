@@ -6,10 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from ..contract.chunk import Chunk, concat_chunks
-from ..plan.buffers import BufferState, Group, Item, Piece
-from ..plan.hashing import key_of
-from ..plan.position import PassPosition
+from ..contract import Chunk, concat_chunks
+from ..plan import BufferState, Group, Item, PassPosition, Piece, key_of
 from .batcher import Batch, StepChunks
 from .policy import Policy
 

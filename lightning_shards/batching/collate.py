@@ -9,8 +9,7 @@ import torch
 from torch.utils.data import default_collate
 
 from ..base.errors import ShardsError
-from ..contract.columns import Columns
-from ..contract.rows import Rows
+from ..contract import Columns, Rows
 from .messages import empty_shared, is_worth_sharing
 
 _DTYPES = {int: np.dtype(np.int64), float: np.dtype(np.float64), bool: np.dtype(np.bool_)}

@@ -6,8 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..plan.buffers import Group, Item
-from ..plan.hashing import Ints, shuffled
+from ..plan import Group, Ints, Item, shuffled
 from .buffer import items_in
 from .policy import Policy
 

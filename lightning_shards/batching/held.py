@@ -7,9 +7,8 @@ from itertools import groupby
 import numpy as np
 
 from ..base.errors import START_AFRESH, ResumeError
-from ..contract.chunk import Chunk
-from ..plan.buffers import BufferState
-from ..plan.position import PassPosition, rows_by_step
+from ..contract import Chunk
+from ..plan import BufferState, PassPosition, rows_by_step
 from .batcher import Workers
 
 

@@ -4,8 +4,8 @@ from collections import deque
 from collections.abc import Iterable
 from typing import Any
 
-from ..contract.chunk import Chunk
-from ..plan.buffers import Group, pick
+from ..contract import Chunk
+from ..plan import Group, pick
 from ..ranks.group import RankGroup
 from .buffer import SampleBuffer, items_in
 from .messages import Message, pack

@@ -7,8 +7,7 @@ from itertools import islice
 from typing import Any, Literal
 
 from ..base.checks import check_choice, check_count
-from ..plan.buffers import Group, Item
-from ..plan.hashing import shuffled
+from ..plan import Group, Item, shuffled
 from .hf_packs import for_transformers
 from .policy import Batching, Lengths, Policy, in_batches, longest_first, policy_of
 from .sequences import collate_packs

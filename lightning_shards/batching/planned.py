@@ -7,9 +7,8 @@ from typing import NamedTuple
 import torch
 
 from ..base.errors import printable
-from ..contract.chunk import Chunk, concat_chunks
-from ..contract.narrow_rows import NarrowRows
-from ..plan.position import PassPosition
+from ..contract import Chunk, NarrowRows, concat_chunks
+from ..plan import PassPosition
 from .batcher import Batch, Batcher, Collator, StepChunks, Turns, Workers
 from .skips import SkipCounts
 

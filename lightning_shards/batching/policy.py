@@ -6,9 +6,8 @@ from functools import singledispatch
 from typing import Any
 
 from ..base.errors import OptionError
-from ..contract.arguments import KeepsArguments
-from ..contract.rows import Rows
-from ..plan.buffers import Group, Item
+from ..contract import KeepsArguments, Rows
+from ..plan import Group, Item
 from .collate import collate, collate_rows
 
 Lengths = Mapping[Item, int]

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from ..plan.buffers import BufferState, pick
+from ..plan import BufferState, pick
 from ..ranks.group import union
 from .skips import SkipCounts
 

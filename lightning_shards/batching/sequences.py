@@ -11,7 +11,7 @@ import torch
 from numpy.typing import NDArray
 
 from ..base.errors import OptionError
-from ..plan.ranges import offsets_of
+from ..plan import offsets_of
 from .collate import CollateError, check_keys, collate
 
 # What torch's losses and Hugging Face's models leave out.

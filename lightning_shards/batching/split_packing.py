@@ -6,10 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from ..contract.chunk import Chunk
-from ..contract.rows import Records
-from ..plan.buffers import Group, Item, Piece, index_of_item, rejoined
-from ..plan.hashing import shuffled
+from ..contract import Chunk, Records
+from ..plan import Group, Item, Piece, index_of_item, rejoined, shuffled
 from .batcher import Batch
 from .buffer import SampleBuffer, items_in
 from .policy import Lengths, Policy, in_batches

@@ -13,9 +13,7 @@ from functools import partial
 from time import perf_counter
 
 from ..base.errors import DataError
-from ..plan.buffers import BufferState
-from ..plan.hashing import key_of
-from ..plan.position import PassPosition
+from ..plan import BufferState, PassPosition, key_of
 from ..ranks.group import RankError, RankGroup
 from .batcher import Batch, Batcher, CollateJob, Collator, StepChunks, Turns, Workers
 from .buffer import SampleBuffer

@@ -10,7 +10,7 @@ from typing import Any, Literal
 import numpy as np
 
 from ..base.checks import check_choice, check_count
-from ..plan.buffers import Group, Item
+from ..plan import Group, Item
 from .policy import Batching, Lengths, Policy, longest_first, policy_of
 from .sequences import collate_padded
 

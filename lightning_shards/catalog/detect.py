@@ -7,12 +7,8 @@ from operator import attrgetter
 from pathlib import Path
 
 from ..base.errors import DataError, OptionError
-from ..contract.files import FileSource, paths_of
-from ..contract.source import Data, Source
-from ..finding.advice import advice_on
-from ..finding.discovery import find_files, refuse_empty_shards
-from ..finding.disk import absolute, first_suffix_in
-from ..finding.selection import OnlyMediaError
+from ..contract import Data, FileSource, Source, paths_of
+from ..finding import OnlyMediaError, absolute, advice_on, find_files, first_suffix_in, refuse_empty_shards
 from ..formats.arrow.saved_dataset import is_saved_metadata, is_saved_shard
 from ..formats.arrow.source import Arrow
 from ..formats.files.choice import Wanted

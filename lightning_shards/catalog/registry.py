@@ -2,7 +2,7 @@
 
 import inspect
 
-from ..contract.files import FileSource, PathSource
+from ..contract import FileSource, PathSource
 from . import formats
 
 FORMATS: dict[str, type[PathSource]] = {

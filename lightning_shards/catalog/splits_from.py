@@ -6,10 +6,8 @@ from collections.abc import Iterable, Sequence
 from functools import partial
 
 from ..base.errors import DataError
-from ..contract.files import FileSource, PathSource
-from ..contract.source import Data, given_leaves
-from ..finding.selection import OnlyMediaError
-from ..finding.split_folders import find_splits
+from ..contract import Data, FileSource, PathSource, given_leaves
+from ..finding import OnlyMediaError, find_splits
 from ..formats.files.source import Files, share_classes
 from ..storage.names import EVERY_FILE
 

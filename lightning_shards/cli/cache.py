@@ -6,8 +6,7 @@ from pathlib import Path
 
 from ..base.errors import OptionError
 from ..base.sizes import format_bytes
-from ..cache import node_store
-from ..cache.folder import KINDS, UNPACKED_COPIES, files_of
+from ..cache import KINDS, UNPACKED_COPIES, files_of, node_store
 from .data import cache_of
 from .output import Report, counted, table
 

@@ -8,13 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from ..base.errors import DataError, printable
-from ..contract.doubts import warn_of
-from ..contract.file_list import FileList
-from ..contract.files import FileSource
-from ..contract.indexed import IndexedSource
-from ..contract.source import Source
+from ..contract import FileList, FileSource, IndexedSource, Source, warn_of
 from .arguments import flag_hint
-from .data import Bad, cache_of, decode, each_file, files_of, source_of
+from .data import Bad, cache_of, decode, files_of, location_of, source_of
 from .output import Report, counted, progress, say
 
 
@@ -55,12 +51,9 @@ def run(args: Namespace) -> Report:
     warn_of(dict.fromkeys(text for indexed in sources for text in indexed.doubts()))
     with progress("Checking", sum(indexed.records for indexed in sources)) as bar:
         for indexed in sources:
-            if indexed.layout.file_is_record:
-                _check_each_file(indexed, findings, bar)
-                continue
             for file, start, stop in files_of(indexed):
                 try:
-                    _check_file(indexed, file, start, stop, findings, bar)
+                    _check_file(indexed, start, stop, findings, bar)
                 except (DataError, OSError) as error:
                     findings.add_file(str(error) if printable(file) in printable(str(error)) else f"{file}: {error}")
     if not findings.records and not findings.bad_files:
@@ -90,19 +83,10 @@ def _sources(source: Source, cache_dir: Path, findings: _Findings) -> Iterator[I
         findings.add_file(str(whole))
 
 
-def _check_each_file(indexed: IndexedSource, findings: _Findings, bar: Any) -> None:
-    """Only that they can be read. Decoding them is up to the hooks."""
-    for path, record in each_file(indexed):
-        if type(record) is Bad:
-            findings.add_record(path, path, record.cause)
-        findings.records += 1
-        bar.update(1)
-
-
-def _check_file(indexed: IndexedSource, file: str, start: int, stop: int, findings: _Findings, bar: Any) -> None:
-    for number, block in enumerate(indexed.read(start, stop), start):
-        for row, record in enumerate(decode(indexed, number, block, len(block))):
+def _check_file(indexed: IndexedSource, start: int, stop: int, findings: _Findings, bar: Any) -> None:
+    for first, raws in indexed.raw_rows(start, stop):
+        for number, record in enumerate(decode(indexed, first, raws), first):
             if type(record) is Bad:
-                findings.add_record(file, indexed.source.locate(indexed.index, number, row), record.cause)
-        findings.records += len(block)
-        bar.update(len(block))
+                findings.add_record(indexed.place(number)[0] or "", location_of(indexed, number), record.cause)
+        findings.records += len(raws)
+        bar.update(len(raws))

@@ -9,13 +9,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..base.errors import OptionError, cause_of
-from ..cache.folder import cache_path
+from ..cache import cache_path
 from ..catalog.detect import as_source
 from ..catalog.registry import FORMATS, options_of
-from ..contract.chunk import Chunk
-from ..contract.conversion import rows_of
-from ..contract.indexed import IndexedSource
-from ..contract.source import Source
+from ..contract import Chunk, IndexedSource, Source
+from ..contract.rows import Rows
 from ..reading.stages.decode import Decode, to_records
 from ..reading.stages.runner import Skips, run_stages
 from ..storage.names import format_suffix
@@ -62,21 +60,16 @@ def files_of(indexed: IndexedSource) -> Iterator[tuple[str, int, int]]:
         start = stop
 
 
-def decode(indexed: IndexedSource, number: int, block: Any, count: int) -> list[Any]:
-    """The first records of a block, by the stage that training runs, with `Bad` for each that fails."""
-    rows = np.arange(count)
-    chunk = Chunk(
-        rows_of(block, None if count == len(block) else rows), indexed.offsets[number] + rows, rows, None, indexed
-    )
-    listed = _Listed()
-    good = iter(run_stages([Decode(to_records)], chunk, listed).rows.records())
-    return [listed.found.get(row) or next(good) for row in range(count)]
+def decode(indexed: IndexedSource, first: int, raws: Rows) -> list[Any]:
+    """By the stage that training runs, with `Bad` for each record that fails. `first` is the number of the first."""
+    rows, listed = np.arange(len(raws)), _Listed()
+    good = iter(run_stages([Decode(to_records)], Chunk(raws, first + rows, rows, None, indexed), listed).rows.records())
+    return [listed.found.get(row) or next(good) for row in range(len(raws))]
 
 
-def each_file(indexed: IndexedSource) -> Iterator[tuple[str, Any]]:
-    """Where a file is a record: each path with its record, or with `Bad`."""
-    for number in range(indexed.records):
-        yield indexed.locate(number), decode(indexed, 0, indexed.layout.raw_records([number]), 1)[0]
+def location_of(indexed: IndexedSource, number: int) -> str:
+    """As it is, where `locate` would make it printable."""
+    return indexed.source.locate(indexed.index, *indexed.block_and_row(number))
 
 
 class _Listed(Skips):

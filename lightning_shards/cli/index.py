@@ -5,9 +5,9 @@ import warnings
 from argparse import Namespace
 
 from ..base.sizes import format_bytes
-from ..cache.folder import default_cache_dir
-from ..contract.indexed import IndexedSource
-from ..finding.listings import listing_once
+from ..cache import default_cache_dir
+from ..contract import IndexedSource
+from ..finding import listing_once
 from .data import cache_of, source_of
 from .output import Report, counted
 

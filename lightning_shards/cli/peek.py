@@ -4,28 +4,23 @@ import base64
 import math
 from argparse import Namespace
 from collections.abc import Iterator
-from contextlib import closing
-from itertools import islice
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from ..base.errors import DataError, printable
-from ..contract.file_list import FileList
-from ..contract.files import FileSource
-from ..contract.indexed import IndexedSource
+from ..contract import FileList, FileSource, IndexedSource
+from ..contract.source import Source
 from .arguments import flag_hint
-from .data import Bad, cache_of, decode, each_file, source_of
+from .data import Bad, cache_of, decode, location_of, source_of
 from .output import Report
 
 _LONGEST = 200
 
 
 def run(args: Namespace) -> Report:
-    if not isinstance(source := source_of(args), FileSource):
-        found = list(islice(each_file(IndexedSource(source, cache_of(args))), args.count))
-    else:
-        found = list(_first(FileList(source, cache_of(args)), args.count))
+    found = list(_first(source := source_of(args), cache_of(args), args.count))
     if not found:
         raise DataError(f"{source!r} holds no records.")
     failed = any(type(record) is Bad for _, record in found)
@@ -37,16 +32,16 @@ def run(args: Namespace) -> Report:
     return Report({"records": listed}, text, failed)
 
 
-def _first(files: FileList, count: int) -> Iterator[tuple[str, Any]]:
-    for file in range(len(files.sizes)):
-        indexed = files.indexed([file])
-        with closing(indexed.read(0, len(indexed.counts))) as blocks:
-            for number, block in enumerate(blocks):
-                for row, record in enumerate(decode(indexed, number, block, min(count, len(block)))):
-                    yield indexed.source.locate(indexed.index, number, row), record
-                count -= len(block)
-                if count <= 0:
-                    return
+def _first(source: Source, cache_dir: Path, count: int) -> Iterator[tuple[str, Any]]:
+    files = FileList(source, cache_dir) if isinstance(source, FileSource) else None
+    for indexed in (
+        (files.indexed([n]) for n in range(len(files.sizes))) if files else [IndexedSource(source, cache_dir)]
+    ):
+        for first, raws in indexed.raw_rows():
+            for number, record in enumerate(decode(indexed, first, raws.slice(0, min(count, len(raws)))), first):
+                yield location_of(indexed, number), record
+            if (count := count - len(raws)) <= 0:
+                return
 
 
 def _lines(record: Any) -> list[str]:

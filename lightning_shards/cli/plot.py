@@ -11,10 +11,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, StrMethodFormatter
 
-from ..contract.indexed import IndexedSource
-from ..plan.hashing import Ints
-from ..plan.position import PassPosition
-from ..plan.schedule import Topology
+from ..contract import IndexedSource
+from ..plan import Ints, PassPosition, Topology
 from ..spec.spec import Spec
 from .data import files_of
 from .output import counted, progress

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ..base.errors import BadValuesError
-from ..plan.hashing import Ints
+from ..plan import Ints
 from .columns import Columns, Numbers
 from .rows import Mixed, Rows, concat
 

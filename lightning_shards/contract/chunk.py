@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ..plan.hashing import Ints
+from ..plan import Ints
 from .indexed import IndexedSource
 from .rows import Rows, concat
 

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..base.errors import BadValuesError
-from ..plan.hashing import Ints
+from ..plan import Ints
 from .rows import Records, Rows, concat
 
 _TORCH_TYPES = {np.dtype(name) for name in "? i1 i2 i4 i8 u1 u2 u4 u8 f2 f4 f8 c8 c16".split()}  # noqa: SIM905

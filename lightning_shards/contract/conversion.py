@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ..base.errors import ShardsError
-from ..plan.hashing import Ints
+from ..plan import Ints
 from .columns import ArrayRows, Columns, TensorRows
 from .rows import Records, Rows, pick
 from .source import RawBlock, Source, decoding_of

@@ -12,8 +12,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from urllib.parse import unquote
 
 from ..base.errors import printable
-from ..finding.selection import folder_of
-from ..finding.split_folders import LOOSE_WORDS, split_of
+from ..finding import LOOSE_WORDS, folder_of, split_of
 from ..storage.names import (
     compressed_twins,
     format_suffix,

@@ -10,9 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from ..plan.hashing import Ints
-from ..plan.holdout import FileShapes
-from ..plan.ranges import offsets_of
+from ..plan import FileShapes, Ints, offsets_of
 from ..storage.datafile import DataFile
 from ..storage.stored import StoredFile
 from ..storage.unpacked import UnpackedFile

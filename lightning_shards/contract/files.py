@@ -12,7 +12,7 @@ from typing import Any, ClassVar
 
 from ..base.errors import DataError, OptionError
 from ..base.sizes import format_bytes, parse_bytes
-from ..finding.discovery import WholeZips, find_files, refuse_empty_shards
+from ..finding import WholeZips, find_files, refuse_empty_shards
 from ..storage.compression.codecs import detect_codec
 from ..storage.datafile import DataFile
 from ..storage.index_cache import IndexCache

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Callable, Generator, Iterator
+from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,17 +10,16 @@ from typing import Any
 import numpy as np
 
 from ..base.errors import DataError, printable
-from ..plan.hashing import Ints
-from ..plan.holdout import FileShapes
-from ..plan.ranges import find, offsets_of
-from ..plan.schedule import ENDLESS
-from ..plan.weights import Weights
+from ..plan import ENDLESS, FileShapes, Ints, Weights, find, offsets_of
 from ..storage.stored import StoredFile
 from .arguments import storable
 from .conversion import as_block
 from .layout import Layout
-from .rows import Rows
+from .rows import Records, Rows
 from .source import Index, Source, is_built_in
+
+# Records with random access, which may each be a whole file.
+_AT_ONCE = 32
 
 
 @dataclass(frozen=True)
@@ -172,6 +172,15 @@ class IndexedSource:
                 yield records
         finally:
             getattr(blocks, "close", tuple)()
+
+    def raw_rows(self, start: int = 0, stop: int | None = None) -> Iterator[tuple[int, Rows]]:
+        """Of these blocks, or with random access all, in order and in pieces. Each comes with its first number."""
+        if self.index.random_access:
+            for first in range(0, self.records, _AT_ONCE):
+                yield first, Records(self.layout.raw_records(range(first, min(first + _AT_ONCE, self.records))))
+        else:
+            with closing(self.read(start, len(self.counts) if stop is None else stop)) as blocks:
+                yield from zip(map(int, self.offsets[start:]), map(rows_of, blocks), strict=False)
 
     def read_to_the_end(self) -> Iterator[Any]:
         """The blocks of an open-ended source."""

@@ -10,7 +10,7 @@ import numpy as np
 from tqdm import tqdm
 
 from ..base.errors import DataError
-from ..plan.ranges import offsets_of
+from ..plan import offsets_of
 from ..storage.datafile import DataFile, LoadedFile
 from ..storage.index_cache import FileIndex, IndexCache
 from ..storage.many_files import TINY, gc_paused, map_files

@@ -5,8 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, Protocol
 
-from ..plan.hashing import Ints, Keys
-from ..plan.holdout import FileShapes
+from ..plan import FileShapes, Ints, Keys
 from ..storage.stored import StoredFile
 from .rows import Rows
 

@@ -5,7 +5,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from ..plan.hashing import Ints
+from ..plan import Ints
 from .rows import Rows
 
 

@@ -9,8 +9,7 @@ from typing import Any, Self
 import numpy as np
 
 from ..base.errors import BadValuesError, DataError
-from ..plan.hashing import Ints
-from ..plan.ranges import find, offsets_of
+from ..plan import Ints, find, offsets_of
 
 
 class Rows(Sequence[Any]):

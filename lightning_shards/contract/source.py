@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from ..plan.hashing import Ints
+from ..plan import Ints
 from .arguments import KeepsArguments
 
 # A block's raw records: a list, a NumPy array, a dict of columns or a pyarrow table.

@@ -7,8 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ..base.errors import DataError
-from ..cache.folder import UNPACKED_COPIES
-from ..cache.store import Store
+from ..cache import UNPACKED_COPIES, Store
 from ..storage.datafile import DataFile
 from ..storage.index_cache import IndexCache
 from ..storage.many_files import map_files

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from ..base.errors import DataError
-from ..cache.folder import default_cache_dir
+from ..cache import default_cache_dir
 from ..storage.index_cache import IndexCache
 from ..storage.names import BINARY_SUFFIXES, format_suffix, is_zip, without_compression
 from ..storage.remote.cache import RemoteCache

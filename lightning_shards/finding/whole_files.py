@@ -15,7 +15,7 @@ from urllib.parse import quote, unquote
 
 from ..base.errors import BadRecord, DataError
 from ..base.sizes import format_bytes, parse_bytes
-from ..cache.folder import cache_path
+from ..cache import cache_path
 from ..storage.names import EVERY_FILE
 from ..storage.remote.cache import RemoteCache
 from ..storage.remote.client import Client, Missing

@@ -5,8 +5,8 @@ from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from ..contract.indexed import IndexedSource
-from ..plan.shards import OPEN_UNITS
+from ..contract import IndexedSource
+from ..plan import OPEN_UNITS
 
 
 class BlockReader:

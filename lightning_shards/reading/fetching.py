@@ -11,12 +11,9 @@ from time import perf_counter
 import numpy as np
 
 from ..base.errors import printable
-from ..contract.chunk import Chunk
-from ..contract.indexed import IndexedSource, Subset
-from ..contract.layout import Fetchable
-from ..contract.rows import Records
-from ..finding.whole_files import in_background
-from ..plan.hashing import Ints
+from ..contract import Chunk, Fetchable, IndexedSource, Records, Subset
+from ..finding import in_background
+from ..plan import Ints
 from .reader import Reader, WindowReader
 from .stats import decoding_status, status_writer
 
@@ -28,6 +25,8 @@ _SLOW_SECONDS, _SLOW_STEPS = 0.001, 3
 def reader_of(
     source: IndexedSource, windows: Iterator[Ints], buffer: int, part: str | None = None, threads: int = 1
 ) -> Reader:
+    if isinstance(source, Subset):
+        windows, source = map(source.ids, windows), source.whole
     if source.layout.file_is_record:
         return FetchingReader(source, windows, buffer, part)
     return WindowReader(source, windows, part, threads)
@@ -39,8 +38,6 @@ class FetchingReader:
     ended = False
 
     def __init__(self, source: IndexedSource, windows: Iterator[Ints], buffer: int, part: str | None) -> None:
-        if isinstance(source, Subset):
-            windows, source = map(source.ids, windows), source.whole
         self._source, self._part, self._buffer = source, part, buffer
         self._numbers: Iterator[int] = chain.from_iterable(window.tolist() for window in windows)
         self._ahead: deque[tuple[Fetchable, Future[int]]] = deque()

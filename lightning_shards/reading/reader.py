@@ -8,12 +8,8 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from ..base.errors import printable
-from ..contract.chunk import Chunk
-from ..contract.conversion import rows_of
-from ..contract.indexed import IndexedSource, Subset
-from ..contract.narrow_rows import NarrowRows
-from ..contract.rows import Records, Rows
-from ..plan.hashing import Ints
+from ..contract import Chunk, IndexedSource, NarrowRows, Records, Rows, rows_of
+from ..plan import Ints
 from .blocks import BlockReader
 from .stats import decoding_status, status_writer
 from .window import NarrowWindow, Window, WindowMemory, window_of
@@ -55,8 +51,6 @@ class WindowReader:
     def __init__(
         self, source: IndexedSource, windows: Iterator[Ints], part: str | None = None, threads: int = 1
     ) -> None:
-        if isinstance(source, Subset):
-            windows, source = map(source.ids, windows), source.whole
         self._source, self._windows, self._part = source, windows, part
         self._write_status = status_writer()
         self._blocks = BlockReader(source, threads)

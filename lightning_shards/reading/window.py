@@ -9,10 +9,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..contract.columns import ArrayRows, Columns
-from ..contract.narrow_rows import NarrowRows
-from ..contract.rows import ColumnMap, Rows, concat
-from ..plan.hashing import Ints
+from ..contract import ArrayRows, ColumnMap, Columns, NarrowRows, Rows, concat
+from ..plan import Ints
 
 # Like `map`, but perhaps in threads.
 Map = Callable[..., Iterator[Any]]

@@ -10,7 +10,7 @@ from ..base.checks import check_count
 from ..base.errors import OptionError
 from ..batching.policy import Policy
 from ..batching.sequences import default_sample_length
-from ..plan.hashing import bit_lengths
+from ..plan import bit_lengths
 from ..spec.estimates import rows_of, with_estimates
 from ..spec.sampling import Measured, measure_parts
 from ..spec.spec import Spec

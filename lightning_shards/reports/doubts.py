@@ -2,9 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 
-from ..contract.doubts import warn_of
-from ..contract.indexed import IndexedSource
-from ..contract.source import Data
+from ..contract import Data, IndexedSource, warn_of
 from ..spec.planned.opening import OnRankZero
 from ..spec.spec import Spec
 from .mixing import mixing_doubts

@@ -8,7 +8,7 @@ from typing import Any, Self
 import numpy as np
 
 from ..base.errors import OptionError
-from ..contract.indexed import IndexedSource
+from ..contract import IndexedSource
 from ..sources.mix import mixture_of
 
 

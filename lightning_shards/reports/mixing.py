@@ -6,10 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from ..base.sizes import format_bytes
-from ..contract.files import FileSource, unpacks
-from ..contract.indexed import IndexedSource
-from ..plan.mixing import mixing_of
-from ..plan.source import Plan
+from ..contract import FileSource, IndexedSource, unpacks
+from ..plan import Plan, mixing_of
 from ..spec.spec import Spec
 
 _WARN_BELOW = 0.5

@@ -7,11 +7,19 @@ from pathlib import Path
 
 from ..base.errors import ShardsError
 from ..catalog.detect import as_source
-from ..contract.file_list import FileList
-from ..contract.files import PathSource, file_names_of, paths_of, way_of_reading
-from ..contract.indexed import IndexedSource, Subset
-from ..contract.source import Data, Source, given_leaves
-from ..finding.disk import absolute
+from ..contract import (
+    Data,
+    FileList,
+    IndexedSource,
+    PathSource,
+    Source,
+    Subset,
+    file_names_of,
+    given_leaves,
+    paths_of,
+    way_of_reading,
+)
+from ..finding import absolute
 from ..storage.remote.urls import is_remote, public_name
 
 

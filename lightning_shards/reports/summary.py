@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from ..base.errors import printable
 from ..base.sizes import format_bytes
-from ..contract.indexed import IndexedSource
+from ..contract import IndexedSource
 from ..spec.estimates import with_estimates
 from ..spec.planned.mix import PlannedMix
 from ..spec.spec import Spec

@@ -10,15 +10,23 @@ import numpy as np
 
 from ..base.errors import DataError, OptionError
 from ..catalog.detect import as_source
-from ..contract.columns import Columns
-from ..contract.conversion import BulkError, decode_rows, rows_of
-from ..contract.indexed import IndexedSource
-from ..contract.layout import Layout
-from ..contract.rows import Records, Rows, concat
-from ..contract.source import Data, Index, Source, decoder, decodes_randomly
-from ..plan.hashing import Ints
-from ..plan.holdout import FileShapes
-from ..plan.ranges import offsets_of
+from ..contract import (
+    BulkError,
+    Columns,
+    Data,
+    Index,
+    IndexedSource,
+    Layout,
+    Records,
+    Rows,
+    Source,
+    concat,
+    decode_rows,
+    decoder,
+    decodes_randomly,
+    rows_of,
+)
+from ..plan import FileShapes, Ints, offsets_of
 from .mix import index_part
 
 

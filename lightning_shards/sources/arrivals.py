@@ -10,9 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..base.errors import START_AFRESH, ResumeError, printable
-from ..contract.indexed import IndexedSource, Subset
-from ..contract.layout import KEY_BYTES, KEY_CONTENT
-from ..plan.ranges import Ranges, offsets_of
+from ..contract import KEY_BYTES, KEY_CONTENT, IndexedSource, Subset
+from ..plan import Ranges, offsets_of
 
 _GONE = -1
 

@@ -1,7 +1,7 @@
 """Reads data once, for a hash of some fields of each record. Those of files are cached."""
 
 import hashlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from datetime import datetime, time
 from itertools import islice
 from numbers import Number
@@ -12,16 +12,11 @@ import numpy as np
 
 from ..base.errors import DataError, ShardsError, cause_of
 from ..base.generators import borrowed_generators
-from ..cache.folder import HOLDOUT_FIELDS
-from ..cache.store import EntryKey, Store
-from ..contract.conversion import decode_rows, rows_of
-from ..contract.indexed import IndexedSource
-from ..contract.rows import Records, Rows
-from ..contract.source import Source
-from ..plan.hashing import Keys
+from ..cache import HOLDOUT_FIELDS, EntryKey, Store
+from ..contract import IndexedSource, Rows, Source, decode_rows
+from ..plan import Keys
 
 _HASH_VERSION = 2
-_AT_ONCE = 256
 _CHECKED_BLOCKS = 4
 _BAD = object()
 
@@ -78,7 +73,7 @@ def _still_holds(table: Keys, data: IndexedSource, fields: list[Field]) -> bool:
 def _read(data: IndexedSource, fields: list[Field], most_blocks: int | None = None) -> Keys:
     table, at = np.zeros((len(fields), data.records), np.uint64), 0
     with borrowed_generators():
-        for raws in islice(_raw_rows(data), most_blocks):
+        for _, raws in islice(data.raw_rows(), most_blocks):
             try:
                 rows = decode_rows(data.source, raws)
                 columns: list[Any] = [rows.field(field).records() for field in fields]
@@ -88,14 +83,6 @@ def _read(data: IndexedSource, fields: list[Field], most_blocks: int | None = No
                 hashes[at : at + len(raws)] = [_hash(value) for value in values]
             at += len(raws)
     return table[:, :at]
-
-
-def _raw_rows(data: IndexedSource) -> Iterator[Rows]:
-    if data.index.random_access:
-        for start in range(0, data.records, _AT_ONCE):
-            yield Records(data.layout.raw_records(range(start, min(start + _AT_ONCE, data.records))))
-    else:
-        yield from map(rows_of, data.read(0, len(data.counts)))
 
 
 def _values(data: IndexedSource, raws: Rows, row: int, first: int, fields: list[Field]) -> list[Any]:

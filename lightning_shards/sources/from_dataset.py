@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ..base.errors import OptionError
-from ..contract.source import Index, Source, decoder
+from ..contract import Index, Source, decoder
 from ..storage import redact
 
 

@@ -11,7 +11,7 @@ import numpy as np
 from ..base.errors import DataError, OptionError
 from ..base.generators import THIS_THREAD, borrowed_generators, restore_generators, save_generators, seed_generators
 from ..base.torch_internals import without_worker_info
-from ..contract.source import Index, Source
+from ..contract import Index, Source
 
 _BLOCK = 256
 

@@ -11,10 +11,8 @@ import numpy as np
 from ..base.checks import check_count
 from ..base.errors import DataError, OptionError
 from ..catalog.detect import as_source
-from ..contract.arguments import KeepsArguments
-from ..contract.indexed import IndexedSource, Subset
-from ..contract.source import Data
-from ..plan.holdout import SMALL_FILE, Draw, FileShapes, Held, by_position, by_value
+from ..contract import Data, IndexedSource, KeepsArguments, Subset
+from ..plan import SMALL_FILE, Draw, FileShapes, Held, by_position, by_value
 from .field_hashes import field_hashes
 from .mix import Mix, index_of_mix
 

@@ -9,10 +9,8 @@ from typing import Literal
 from ..base.checks import check_choice
 from ..base.errors import DataError, OptionError
 from ..catalog.detect import as_source
-from ..contract.indexed import IndexedSource
-from ..contract.layout import Layout
-from ..contract.source import Data, Index, Source
-from ..plan.mixture import apportion
+from ..contract import Data, Index, IndexedSource, Layout, Source
+from ..plan import apportion
 
 # Of a fingerprint.
 COUNTS_FACT, WEIGHTS_BY_FACT = "records per pass by weight", "weights by"

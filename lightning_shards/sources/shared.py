@@ -10,10 +10,8 @@ from typing import Any, BinaryIO
 
 from ..base.errors import DataError, OptionError
 from ..base.torch_internals import default_store
-from ..cache.item_file import ItemReader, ItemWriter, UnstorableError
-from ..cache.jobs import current_job
-from ..cache.node_store import NodeStore
-from ..contract.source import Index, Source, decoder
+from ..cache import ItemReader, ItemWriter, NodeStore, UnstorableError, current_job
+from ..contract import Index, Source, decoder
 from .factory_names import describe, next_name
 
 

@@ -11,9 +11,8 @@ from numpy.typing import NDArray
 
 from ..base.checks import check_choice
 from ..base.errors import DataError, OptionError
-from ..contract.indexed import IndexedSource
-from ..contract.source import Data, Index, Source
-from ..plan.weights import Weights
+from ..contract import Data, Index, IndexedSource, Source
+from ..plan import Weights
 from .from_dataset import FromDataset, dataset_of
 from .wrapper import Wrapper
 

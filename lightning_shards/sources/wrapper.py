@@ -7,10 +7,19 @@ from pathlib import Path
 from typing import Any
 
 from ..catalog.detect import as_source, check_data
-from ..contract.conversion import as_rows, decode_rows
-from ..contract.indexed import IndexedSource, Wrapped
-from ..contract.rows import Records
-from ..contract.source import Data, Index, RawBlock, Source, decoder, decodes_randomly
+from ..contract import (
+    Data,
+    Index,
+    IndexedSource,
+    RawBlock,
+    Records,
+    Source,
+    Wrapped,
+    as_rows,
+    decode_rows,
+    decoder,
+    decodes_randomly,
+)
 from .mix import index_part
 
 

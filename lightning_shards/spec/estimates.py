@@ -10,7 +10,7 @@ import numpy as np
 
 from ..base.errors import DataError, printable
 from ..batching.estimate import rows_in_pass
-from ..plan.hashing import key_of
+from ..plan import key_of
 from ..ranks.agreement import Agreement
 from ..sources.mix import mixture_of
 from .sampling import DEFAULT_RECORDS, Measured, measure_parts

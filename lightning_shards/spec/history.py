@@ -6,10 +6,8 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from ..base.errors import START_AFRESH, ResumeError
-from ..contract.indexed import IndexedSource
-from ..plan.cycles import Cycles
-from ..plan.mixture import MixPlan
-from ..plan.position import PassPosition, PastPhase
+from ..contract import IndexedSource
+from ..plan import Cycles, MixPlan, PassPosition, PastPhase
 from ..sources.arrivals import Arrival
 from ..sources.mix import COUNTS_FACT, WEIGHTS_BY_FACT, mixture_of
 from .position_values import dump_phase, load_phase

@@ -12,7 +12,7 @@ from ..base.checks import check_choice, check_count
 from ..base.errors import OptionError
 from ..base.sizes import parse_bytes
 from ..batching.policy import Batching, policy_of
-from ..cache.folder import cache_path
+from ..cache import cache_path
 
 
 def default_seed() -> int:

@@ -10,9 +10,7 @@ from typing import Any
 import numpy as np
 
 from ..batching.policy import in_batches
-from ..plan.buffers import BufferState, Item
-from ..plan.position import PastPhase
-from ..plan.schedule import Topology
+from ..plan import BufferState, Item, PastPhase, Topology
 
 _LONGEST_LIST = 512
 

@@ -12,9 +12,8 @@ from numpy.typing import NDArray
 from ..base.errors import OptionError
 from ..base.generators import borrowed_generators, seed_generators, set_place
 from ..batching.policy import Policy
-from ..contract.indexed import IndexedSource
-from ..plan.hashing import Ints, key_of
-from ..plan.sampling import sample_of_records
+from ..contract import IndexedSource
+from ..plan import Ints, key_of, sample_of_records
 from ..reading.fetching import reader_of
 from ..reading.stages.runner import Stage, run_stages
 from ..sources.mix import mixture_of

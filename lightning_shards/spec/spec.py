@@ -13,10 +13,8 @@ from ..batching.planned import PlannedBatcher, Shrinking
 from ..batching.policy import policy_of
 from ..batching.sequences import default_sample_length
 from ..batching.synced import SyncedBatcher, SyncSettings
-from ..contract.indexed import IndexedSource
-from ..contract.source import Data
-from ..plan.position import PassPosition
-from ..plan.schedule import Schedule, Topology
+from ..contract import Data, IndexedSource
+from ..plan import PassPosition, Schedule, Topology
 from ..ranks.group import RankGroup, SingleRank
 from ..reading.hooks import Hooks
 from ..reading.stages.decode import Decode, to_batch, to_columns, to_records
@@ -83,18 +81,13 @@ class Spec:
                 f"canonical_ranks={ranks} cannot be shared evenly among {self.world_size} ranks. It can among {sizes}."
             )
 
-    def with_seed(self, seed: int) -> "Spec":
-        return self if seed == self.seed else replace(self, given=self.opened, seed=seed)
+    def but(self, **changes: Any) -> "Spec":
+        """With other values for these fields. It keeps the data open."""
+        is_same = all(getattr(self, name) == value for name, value in changes.items())
+        return self if is_same else replace(self, given=self.opened, **changes)
 
     def with_estimates(self, **values: Any) -> "Spec":
-        estimates = self.estimates._replace(**values)
-        return self if estimates == self.estimates else replace(self, given=self.opened, estimates=estimates)
-
-    def with_epoch_steps(self, steps: int | None) -> "Spec":
-        return self if steps is None else replace(self, given=self.opened, epoch_steps=steps)
-
-    def with_history(self, history: History | None) -> "Spec":
-        return self if history == self.history else replace(self, given=self.opened, history=history)
+        return self.but(estimates=self.estimates._replace(**values))
 
     # The plan.
 

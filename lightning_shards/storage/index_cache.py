@@ -9,9 +9,7 @@ from typing import Any
 
 import msgspec
 
-from ..cache import tables
-from ..cache.folder import INDEXES, SEEK_TABLES
-from ..cache.store import EntryKey, Store
+from ..cache import INDEXES, SEEK_TABLES, EntryKey, Store, tables
 from .stored import StoredFile
 
 # Below this size, a cache file for each data file takes too much room, and too long to open.

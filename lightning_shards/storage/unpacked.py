@@ -10,8 +10,7 @@ from typing import Any, BinaryIO, cast
 
 from ..base.errors import DataError
 from ..base.sizes import format_bytes
-from ..cache.checksums import EntryReader
-from ..cache.store import EntryKey, Store
+from ..cache import EntryKey, EntryReader, Store
 from .stored import StoredFile
 
 Content = Generator[bytes, None, None]

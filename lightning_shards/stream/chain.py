@@ -15,7 +15,7 @@ import torch
 
 from ..base.torch_internals import pin_memory
 from ..batching.batcher import Batch, Batcher
-from ..plan.position import PassPosition
+from ..plan import PassPosition
 from ..spec.spec import Spec
 from ..workers.prefetcher import Prefetcher
 

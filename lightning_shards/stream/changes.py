@@ -8,9 +8,8 @@ from functools import cache
 from typing import Any
 
 from ..base.errors import START_AFRESH, ResumeError, printable
-from ..contract.indexed import IndexedSource
-from ..plan.mixture import MixPhase, apportion
-from ..plan.position import PassPosition
+from ..contract import IndexedSource
+from ..plan import MixPhase, PassPosition, apportion
 from ..sources.arrivals import Arrived, arrival_of, change_between_passes, find_arrivals, what_is_new
 from ..sources.mix import Mix
 from ..spec.history import SOLE_PART, History, Share, Version, parts_of
@@ -38,7 +37,7 @@ def continued(spec: Spec, state: Mapping[str, Any], position: PassPosition) -> t
     if not is_mix and not position.is_begun:
         change = change_between_passes(history.arrivals[SOLE_PART], data)
         _tell(spec, [change], "This pass starts on the data as it is now." + _of_length(spec, history))
-        return spec.with_history(None), position
+        return spec.but(history=None), position
     if is_mix and not history.versions[-1].is_mix:
         is_at_stake = position.is_begun or "holdout" in state["data"]
         history = _with_sole_part_named(history, parts)
@@ -63,7 +62,7 @@ def continued(spec: Spec, state: Mapping[str, Any], position: PassPosition) -> t
         list(_changes(history, version, arrived)),
         unit + "Each part goes on from its place." + _of_length(spec, history) + lost,
     )
-    return spec.with_history(History((*history.versions, version), history.arrivals | arrivals)), position
+    return spec.but(history=History((*history.versions, version), history.arrivals | arrivals)), position
 
 
 def _with_sole_part_named(history: History, parts: Mapping[str, IndexedSource]) -> History:

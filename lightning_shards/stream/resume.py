@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from ..base.errors import START_AFRESH, ResumeError
-from ..contract.doubts import why_fewer_files
-from ..plan.position import PassPosition
+from ..contract import why_fewer_files
+from ..plan import PassPosition
 from ..sources.arrivals import differences
 from ..spec.estimates import warn_of_stale_lengths, with_saved_estimates
 from ..spec.history import History
@@ -44,7 +44,7 @@ def in_this_data(spec: Spec, state: Mapping[str, Any], position: PassPosition) -
     _compare("An option that defines the order", saved, now)
     if spec.options.seed is not None:
         _compare("The seed", {"seed": state["seed"]}, {"seed": spec.options.seed})
-    spec = spec.with_seed(state["seed"])
+    spec = spec.but(seed=state["seed"])
     if has_changed:
         if "only_rank" in state and position.buffers:
             raise _knows_one_rank(state)
@@ -56,7 +56,7 @@ def in_this_data(spec: Spec, state: Mapping[str, Any], position: PassPosition) -
             f'"dispatch". {START_AFRESH}'
         )
     warn_of_stale_lengths(spec, estimates := state.get("estimates", {}))
-    return with_saved_estimates(spec, estimates).with_history(history), position
+    return with_saved_estimates(spec, estimates).but(history=history), position
 
 
 def _on_canonical_ranks(spec: Spec, at: EpochPosition, saved_ranks: int) -> EpochPosition:

@@ -6,8 +6,7 @@ from dataclasses import astuple
 from typing import Any, NamedTuple
 
 from ..base.errors import START_AFRESH, ResumeError
-from ..plan.position import PassPosition
-from ..plan.schedule import Topology
+from ..plan import PassPosition, Topology
 from ..spec.position_values import dump_buffer, dump_phase, load_buffer, load_phase
 from ..spec.spec import Spec
 

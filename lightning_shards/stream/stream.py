@@ -10,8 +10,7 @@ from typing import Any
 from ..base.checks import check_count
 from ..base.errors import START_AFRESH, OptionError, ResumeError
 from ..batching.batcher import Batch
-from ..plan.hashing import Ints
-from ..plan.position import PassPosition
+from ..plan import Ints, PassPosition
 from ..ranks.group import RankGroup, default_group
 from ..reading.stats import Stats
 from ..spec.estimates import with_estimates

@@ -12,7 +12,7 @@ import torch
 from ..api.datamodule import ShardedDataModule
 from ..api.splits import set_named
 from ..base.errors import ShardsError
-from ..contract.source import Source
+from ..contract import Source
 from ..sources.holdout import Side
 from ._job import Played, Step, play
 

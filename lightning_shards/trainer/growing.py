@@ -8,9 +8,8 @@ from itertools import compress
 from pathlib import Path
 
 from ..base.errors import ShardsError, printable
-from ..contract.files import PathSource, file_names_of
-from ..contract.indexed import IndexedSource
-from ..plan.hashing import key_of
+from ..contract import IndexedSource, PathSource, file_names_of
+from ..plan import key_of
 from ..storage.remote.urls import is_remote
 from .agreement import TrainerAgreement
 

@@ -12,9 +12,8 @@ from lightning.pytorch import Trainer
 
 from ..base.errors import DataError, OptionError
 from ..batching.packing import Packing
-from ..contract.indexed import IndexedSource
-from ..contract.source import Data
-from ..finding.listings import Listings, current_listings, listing_once
+from ..contract import Data, IndexedSource
+from ..finding import Listings, current_listings, listing_once
 from ..ranks.group import RankGroup
 from ..reading.hooks import Split
 from ..sources.holdout import Side

@@ -12,7 +12,7 @@ from typing import Any
 
 from ..batching.batcher import CollateJob
 from ..batching.messages import pack
-from ..plan.position import PassPosition
+from ..plan import PassPosition
 from ..reading.stats import Stats, WorkerStatus
 from ..spec.planned.data import PlannedData
 from ..spec.spec import Spec

@@ -15,10 +15,8 @@ from ..batching.batcher import CollateJob, StepChunks
 from ..batching.messages import Message
 from ..batching.planned import batches_of
 from ..batching.skips import SkipCounts
-from ..contract.chunk import Chunk, concat_chunks
-from ..contract.indexed import IndexedSource
-from ..plan.hashing import key_of
-from ..plan.position import PassPosition, plan_index_of
+from ..contract import Chunk, IndexedSource, concat_chunks
+from ..plan import PassPosition, key_of, plan_index_of
 from ..reading.reader import Reader
 from ..reading.stages.runner import RecordTimes, Skips, run_stages
 from ..reading.stats import Seconds, WorkerStatus, decoding_status, set_status_writer

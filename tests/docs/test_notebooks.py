@@ -1,6 +1,6 @@
 """The notebooks assert their own claims, so running them is the test.
 
-To store new outputs in them: python tests/test_notebooks.py [notebook ...]
+To store new outputs in them: python tests/docs/test_notebooks.py [notebook ...]
 """
 
 import re

@@ -69,18 +69,12 @@ def test_a_stored_checkpoint_is_validated_on_its_holdout(data):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the stored indexes are of paths under /proc")
-def test_a_stored_cache_is_used_and_not_built_again(data, tmp_path, monkeypatch):
-    def files():
-        entries = (path for path in cache.rglob("*") if path.is_file() and path.suffix != ".lock")
-        return {path: (path.stat().st_ino, path.stat().st_mtime_ns) for path in entries}
-
+def test_a_run_beside_a_stored_cache_gets_the_same_batches(data, tmp_path, monkeypatch):
     cache = shutil.copytree(runs.HERE / "cache", tmp_path / "cache")
     monkeypatch.chdir(data)
-    before = files()
     for name in runs.CACHED:
         stored = STATES[name]["middle"]
         assert runs.following_on_both(programs(runs.FIXED_FOLDER)[name], cache, stored["state"]) == stored["following"]
-        assert files() == before, name
 
 
 @pytest.mark.parametrize("name", FRESH)

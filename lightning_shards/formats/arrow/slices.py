@@ -11,8 +11,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from ...plan.hashing import Ints
-from ...plan.ranges import offsets_of
+from ...plan import Ints, offsets_of
 from .buffers import BatchBuffers
 from .layout import Layout
 from .sizes import OversizeError

@@ -6,9 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 from ...base.errors import DataError
 from ...base.sizes import format_bytes
-from ...contract.file_layout import Block, note_columns
-from ...contract.rows import Rows, concat
-from ...finding.discovery import find_files
+from ...contract import Block, Rows, concat, note_columns
+from ...finding import find_files
 from ...storage.datafile import DataFile
 from ...storage.stored import StoredFile
 from ...storage.unpacked import Content

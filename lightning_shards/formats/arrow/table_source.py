@@ -11,10 +11,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 from ...base.checks import check_names
 from ...base.errors import DataError, OptionError, ShardsError
-from ...contract.file_layout import Block
-from ...contract.files import FileSource
-from ...contract.source import Index, Paths
-from ...contract.unpacking import Written
+from ...contract import Block, FileSource, Index, Paths, Written
 from ...storage.datafile import DataFile
 from ...storage.stored import StoredFile
 from ...storage.unpacked import Content, UnpackedFile

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...plan.hashing import Ints
+from ...plan import Ints
 from ..text.blanks import WHITESPACE
 
 ALIGNED = "whitespace"

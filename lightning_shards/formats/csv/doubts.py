@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from functools import cache
 
-from ...contract.doubts import Doubt
+from ...contract import Doubt
 from ...storage.datafile import DataFile
 from ..text.lines import newline_of
 from .dialect import inside_quotes

@@ -8,10 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ...base.errors import DataError, OptionError, ShardsError
-from ...contract.doubts import Doubt
-from ...contract.file_layout import Block, note_columns
-from ...contract.rows import Rows
-from ...contract.source import Index, Paths, decoder
+from ...contract import Block, Doubt, Index, Paths, Rows, decoder, note_columns
 from ...storage.datafile import DataFile
 from ..text.lines import ChunkBlocks, LineSource, newline_of
 from .doubts import header_doubts, note_quotes, quoting_doubts

@@ -9,7 +9,7 @@ from itertools import pairwise
 import numpy as np
 
 from ...base.errors import DataError
-from ...plan.hashing import Ints
+from ...plan import Ints
 from ..text.lines import line_starts, split_lines
 from .dialect import Span
 from .schema import Schema

@@ -10,10 +10,9 @@ from numpy.typing import NDArray
 
 from ...base.errors import BadValuesError
 from ...base.sizes import gathered
+from ...contract import Block, Rows, concat
 from ...contract.arrow_rows import ArrowTable
-from ...contract.file_layout import Block
-from ...contract.rows import Rows, concat
-from ...plan.hashing import Ints
+from ...plan import Ints
 from .bulk import read_columns
 from .schema import Schema, cells_of
 

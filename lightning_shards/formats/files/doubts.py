@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator
 
-from ...finding.split_folders import LOOSE_WORDS
+from ...finding import LOOSE_WORDS
 from ...storage.names import MEDIA_KINDS
 from .choice import Chosen, Wanted
 from .listing import FileListing

@@ -9,10 +9,8 @@ from pathlib import Path
 import msgspec
 
 from ...base.errors import DataError
-from ...cache.folder import LISTINGS
-from ...cache.store import EntryKey, Store
-from ...finding.disk import find_every_file
-from ...finding.listings import current_listings
+from ...cache import LISTINGS, EntryKey, Store
+from ...finding import current_listings, find_every_file
 from ...storage.many_files import gc_paused
 from ...storage.names import EVERY_FILE, format_suffix, in_natural_order, is_clutter, is_zip
 from .choice import Chosen, Wanted, choose

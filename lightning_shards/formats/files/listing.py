@@ -14,11 +14,9 @@ import msgspec
 import numpy as np
 
 from ...base.errors import BadRecord
-from ...contract.indexed import IndexedSource
-from ...contract.layout import KEY_BYTES, Layout
-from ...contract.source import Index
-from ...finding.whole_files import read_whole
-from ...plan.hashing import Ints, Keys
+from ...contract import KEY_BYTES, Index, IndexedSource, Layout
+from ...finding import read_whole
+from ...plan import Ints, Keys
 from ...storage.stored import StoredFile
 from .choice import Chosen, packed
 

@@ -13,16 +13,10 @@ from urllib.parse import unquote
 
 from ...base.checks import check_choice, check_names
 from ...base.errors import DataError, OptionError, printable
-from ...cache.folder import default_cache_dir
-from ...contract.files import PathSource
-from ...contract.source import Index, Paths, decoder
-from ...finding.braces import has_braces
-from ...finding.discovery import find_files
-from ...finding.disk import absolute
-from ...finding.listings import current_listings, listing_once
-from ...finding.whole_files import path_in_zip
-from ...finding.zips import split_at_zip
-from ...plan.hashing import Ints
+from ...cache import default_cache_dir
+from ...contract import Index, Paths, PathSource, decoder
+from ...finding import absolute, current_listings, find_files, has_braces, listing_once, path_in_zip, split_at_zip
+from ...plan import Ints
 from ...storage.names import EVERY_FILE
 from ...storage.remote.cache import RemoteCache
 from ...storage.remote.urls import is_remote, is_web, split_query

@@ -9,7 +9,7 @@ import numpy as np
 from isal import isal_zlib
 
 from ...base.errors import DataError
-from ...plan.hashing import Ints
+from ...plan import Ints
 from ...storage.datafile import DataFile
 from ..text.encoding import not_decodable
 from ..text.lines import newline_of

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ...plan.hashing import Ints
+from ...plan import Ints
 
 _IS_MARK = bytes(byte in b'"[]{},\r\n' for byte in range(256))
 _DEPTH_STEP = np.array([(byte in b"[{") - (byte in b"]}") for byte in range(256)], np.int8)

@@ -11,9 +11,8 @@ from typing import Any, Self
 import msgspec
 import numpy as np
 
-from ...contract.columns import Columns, Numbers
-from ...contract.rows import Records, Rows, pick
-from ...plan.hashing import Ints
+from ...contract import Columns, Numbers, Records, Rows, pick
+from ...plan import Ints
 
 Decode = Callable[[Any], Any]
 

@@ -11,9 +11,7 @@ import numpy as np
 
 from ...base.errors import DataError
 from ...base.sizes import format_bytes
-from ...contract.doubts import Doubt
-from ...contract.file_layout import Block
-from ...contract.source import Paths, decoder
+from ...contract import Block, Doubt, Paths, decoder
 from ...storage.datafile import DataFile
 from ...storage.names import format_suffix
 from ..text.blanks import WHITESPACE

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ...contract.file_layout import Block
+from ...contract import Block
 from ...storage.remote.waiting import RequestPool
 from ...storage.stored import StoredFile
 from . import npy

@@ -12,10 +12,7 @@ import numpy as np
 from isal import isal_zlib
 from numpy.typing import NDArray
 
-from ...contract.columns import ArrayRows, Columns
-from ...contract.file_layout import Block
-from ...contract.rows import Records
-from ...contract.unpacking import Written
+from ...contract import ArrayRows, Block, Columns, Records, Written
 from ...storage.datafile import DataFile
 from ...storage.stored import StoredFile
 from ...storage.unpacked import Content

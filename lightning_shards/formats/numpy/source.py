@@ -13,10 +13,7 @@ from numpy.typing import NDArray
 
 from ...base.checks import check_names
 from ...base.errors import DataError, OptionError
-from ...contract.columns import ArrayRows
-from ...contract.file_layout import Block
-from ...contract.files import FileSource
-from ...contract.source import Index, Paths
+from ...contract import ArrayRows, Block, FileSource, Index, Paths
 from ...storage.datafile import DataFile
 from ...storage.names import format_suffix
 from ...storage.stored import StoredFile

@@ -6,8 +6,7 @@ from itertools import groupby
 from typing import TYPE_CHECKING, Any
 
 from ...base.errors import DataError
-from ...contract.file_layout import Block, note_columns
-from ...contract.rows import concat
+from ...contract import Block, concat, note_columns
 from ...storage.datafile import DataFile
 from ...storage.unpacked import Content
 from ..arrow.source import Arrow

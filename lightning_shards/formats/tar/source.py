@@ -12,9 +12,7 @@ import numpy as np
 from isal import isal_zlib
 
 from ...base.errors import DataError
-from ...contract.file_layout import Block
-from ...contract.files import FileSource
-from ...contract.source import Index, decoder
+from ...contract import Block, FileSource, Index, decoder
 from ...storage.datafile import DataFile, skip
 from .headers import FILE, LINK, OTHER, SPARSE, BadArchiveError, members, padded
 

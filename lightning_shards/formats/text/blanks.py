@@ -9,8 +9,8 @@ from typing import BinaryIO
 import numpy as np
 from numpy.typing import NDArray
 
-from ...contract.file_layout import Block
-from ...plan.hashing import Ints
+from ...contract import Block
+from ...plan import Ints
 
 WHITESPACE = b" \t\n\r\v\f"
 _CHUNK = 1 << 16

@@ -11,10 +11,8 @@ from typing import Any, BinaryIO, cast
 import numpy as np
 
 from ...base.errors import DataError, OptionError
-from ...contract.file_layout import Block
-from ...contract.files import FileSource
-from ...contract.source import Paths
-from ...plan.hashing import Ints
+from ...contract import Block, FileSource, Paths
+from ...plan import Ints
 from ...storage.datafile import DataFile, open_bytes, skip
 
 # UTF-32's little-endian mark starts with UTF-16's, so it goes first.

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from isal import isal_zlib
 
-from ...contract.file_layout import Block
-from ...plan.hashing import Ints
+from ...contract import Block
+from ...plan import Ints
 from ...storage.datafile import DataFile, skip
 from .blanks import are_filled, count_filled_lines, count_lines, is_mostly_blank, split_at_gaps, without_long_gaps
 from .encoding import TextSource, not_decodable

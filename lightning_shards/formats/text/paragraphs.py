@@ -6,7 +6,7 @@ from typing import BinaryIO, NamedTuple
 import numpy as np
 from isal import isal_zlib
 
-from ...plan.hashing import Ints
+from ...plan import Ints
 from .blanks import WHITESPACE, are_filled, count_lines
 from .lines import line_starts
 

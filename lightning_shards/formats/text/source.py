@@ -6,8 +6,7 @@ from typing import Any, Literal
 import numpy as np
 
 from ...base.errors import DataError, OptionError
-from ...contract.file_layout import Block
-from ...contract.source import Paths, decoder
+from ...contract import Block, Paths, decoder
 from ...storage.datafile import DataFile
 from .blanks import WHITESPACE, split_at_gaps
 from .lines import LineSource, newline_of

@@ -7,13 +7,8 @@ from itertools import groupby
 
 import numpy as np
 
-from ...contract.file_layout import FileLayout
-from ...contract.indexed import IndexedSource
-from ...contract.narrow_rows import NarrowRows
-from ...contract.rows import Rows
-from ...contract.source import is_built_in
-from ...plan.hashing import Ints
-from ...plan.ranges import find
+from ...contract import FileLayout, IndexedSource, NarrowRows, Rows, is_built_in
+from ...plan import Ints, find
 from ...storage.stored import StoredFile
 
 

@@ -10,14 +10,9 @@ from isal import isal_zlib
 
 from ...base.checks import check_count
 from ...base.errors import DataError, OptionError
-from ...contract.doubts import Doubt
-from ...contract.file_layout import Block, FileLayout
-from ...contract.files import FileSource
-from ...contract.narrow_rows import NarrowRows
-from ...contract.source import Index, Paths
-from ...finding.advice import advice_on_chunks
-from ...finding.discovery import file_beside
-from ...plan.ranges import Ranges, offsets_of
+from ...contract import Block, Doubt, FileLayout, FileSource, Index, NarrowRows, Paths
+from ...finding import advice_on_chunks, file_beside
+from ...plan import Ranges, offsets_of
 from ...storage.compression.codecs import detect_codec
 from ...storage.datafile import DataFile
 from ...storage.names import format_suffix, without_compression

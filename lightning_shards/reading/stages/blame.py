@@ -5,9 +5,8 @@ from itertools import groupby
 
 import numpy as np
 
-from ...contract.chunk import Chunk
-from ...contract.rows import Rows
-from ...plan.hashing import Ints
+from ...contract import Chunk, Rows
+from ...plan import Ints
 
 _WITNESSES = 8
 _FILES_SHOWN, _RECORDS_SHOWN = 5, 3

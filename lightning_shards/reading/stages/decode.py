@@ -7,9 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ...base.errors import cause_of
-from ...contract.chunk import Chunk
-from ...contract.conversion import BulkError, decode_rows
-from ...contract.rows import Records, Rows, concat
+from ...contract import BulkError, Chunk, Records, Rows, concat, decode_rows
 from .runner import Skips, Stage
 
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from ...base.errors import BadRecord, BadValuesError, DataError, cause_of
 from ...batching.skips import SkipCounts
-from ...contract.chunk import Chunk
+from ...contract import Chunk
 
 # A record stands out if it takes so many times the mean, and so many seconds.
 _TIMES_THE_MEAN, _LEAST_SECONDS = 20, 0.002

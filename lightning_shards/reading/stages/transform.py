@@ -9,9 +9,7 @@ import numpy as np
 
 from ...base.errors import BadRecord, BadValuesError, ShardsError
 from ...batching.sequences import can_be_cut, default_sample_length, with_separator
-from ...contract.chunk import Chunk
-from ...contract.conversion import as_rows, is_arrow_table
-from ...contract.rows import ColumnMap, Records, Rows
+from ...contract import Chunk, ColumnMap, Records, Rows, as_rows, is_arrow_table
 from ..hooks import Split
 from .blame import describe_records, record_at_fault
 from .measure import Measure, as_length, warn_of_time_on_the_last_axis

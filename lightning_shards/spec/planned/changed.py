@@ -4,14 +4,8 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from ...contract.indexed import IndexedSource
-from ...plan.cycles import Cycles
-from ...plan.hashing import key_of
-from ...plan.mixture import MixPhase
-from ...plan.position import PassPosition
-from ...plan.rests import Rest
-from ...plan.schedule import Schedule, Topology
-from ...plan.source import Plan
+from ...contract import IndexedSource
+from ...plan import Cycles, MixPhase, PassPosition, Plan, Rest, Schedule, Topology, key_of
 from ...reading.fetching import reader_of
 from ...reading.reader import Reader
 from ...sources.arrivals import Arrived, find_arrivals, in_order_of_arrival

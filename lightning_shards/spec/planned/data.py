@@ -3,10 +3,8 @@
 from abc import ABC, abstractmethod
 from typing import Any
 
-from ...contract.indexed import IndexedSource
-from ...plan.position import PassPosition
-from ...plan.schedule import Schedule, Topology
-from ...plan.source import Plan
+from ...contract import IndexedSource
+from ...plan import PassPosition, Plan, Schedule, Topology
 from ...reading.reader import Reader
 
 

@@ -3,14 +3,8 @@
 from collections.abc import Iterator
 from typing import Any
 
-from ...contract.chunk import Chunk
-from ...contract.file_list import FileList
-from ...contract.indexed import IndexedSource
-from ...contract.source import decodes_randomly
-from ...plan.files import FileGroup, FilesPlan, windows_of
-from ...plan.position import PassPosition
-from ...plan.schedule import ENDLESS, Topology
-from ...plan.source import Plan
+from ...contract import Chunk, FileList, IndexedSource, decodes_randomly
+from ...plan import ENDLESS, FileGroup, FilesPlan, PassPosition, Plan, Topology, windows_of
 from ...reading.reader import Reader, WindowReader
 from ...reading.stats import status_writer
 from ..options import Options

@@ -5,16 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...contract.chunk import Chunk
-from ...contract.indexed import IndexedSource
-from ...contract.source import decodes_randomly
-from ...plan.cycles import Cycles
-from ...plan.hashing import key_of
-from ...plan.mixture import MixPhase, MixPlan
-from ...plan.position import PassPosition
-from ...plan.ranges import Ranges
-from ...plan.schedule import Topology
-from ...plan.source import Plan
+from ...contract import Chunk, IndexedSource, decodes_randomly
+from ...plan import Cycles, MixPhase, MixPlan, PassPosition, Plan, Ranges, Topology, key_of
 from ...reading.fetching import reader_of
 from ...reading.reader import Reader
 from ...sources.mix import MixLayout

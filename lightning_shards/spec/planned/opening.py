@@ -6,13 +6,9 @@ from typing import Any
 
 from ...base.errors import DataError, OptionError
 from ...catalog.detect import as_source
-from ...contract.file_list import FileList
-from ...contract.indexed import IndexedSource
-from ...contract.source import Data
-from ...finding.listings import listing_once
-from ...plan.position import PassPosition
-from ...plan.schedule import Topology
-from ...plan.source import Plan
+from ...contract import Data, FileList, IndexedSource
+from ...finding import listing_once
+from ...plan import PassPosition, Plan, Topology
 from ...ranks.agreement import Agreement
 from ...reading.hooks import Split
 from ...reading.reader import Reader

@@ -6,14 +6,8 @@ from typing import Any
 import numpy as np
 from torch.utils.data import get_worker_info
 
-from ...contract.files import unpacks
-from ...contract.indexed import IndexedSource
-from ...contract.source import decodes_randomly
-from ...plan.position import PassPosition
-from ...plan.ranges import offsets_of
-from ...plan.runs import Runs
-from ...plan.schedule import Topology
-from ...plan.source import Plan
+from ...contract import IndexedSource, decodes_randomly, unpacks
+from ...plan import PassPosition, Plan, Runs, Topology, offsets_of
 from ...reading.fetching import reader_of
 from ...reading.reader import Reader
 from ..options import Options

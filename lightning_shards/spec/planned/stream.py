@@ -5,15 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from ...contract.chunk import Chunk
-from ...contract.conversion import rows_of
-from ...contract.indexed import IndexedSource
-from ...contract.rows import Records, Rows, concat
-from ...contract.source import decodes_randomly
-from ...plan.hashing import Ints
-from ...plan.position import PassPosition
-from ...plan.schedule import ENDLESS, Topology
-from ...plan.source import Plan
+from ...contract import Chunk, IndexedSource, Records, Rows, concat, decodes_randomly, rows_of
+from ...plan import ENDLESS, Ints, PassPosition, Plan, Topology
 from ...reading.reader import Reader
 from ...reading.stats import decoding_status, status_writer
 from ..options import Options

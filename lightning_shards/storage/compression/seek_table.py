@@ -8,7 +8,7 @@ import struct
 from bisect import bisect_right
 from typing import NamedTuple
 
-from ...cache.checksums import EntryReader
+from ...cache import EntryReader
 from .input import DecoderStart
 from .zstd_frames import zstd
 

@@ -12,9 +12,7 @@ from dataclasses import dataclass
 from operator import attrgetter
 from pathlib import Path
 
-from ...cache.checksums import size_on_disk
-from ...cache.folder import REMOTE_PAGES
-from ...cache.store import EntryKey, Store
+from ...cache import REMOTE_PAGES, EntryKey, Store, size_on_disk
 from ..stored import StoredFile
 
 PAGE = 128 << 10

@@ -6,7 +6,7 @@ from weakref import WeakSet
 
 from lightning.pytorch import Trainer
 
-from ...finding.listings import Listings
+from ...finding import Listings
 from ...stream.loader import Loader
 from ..internals import loops
 from ..internals.device_loader import DeviceLoader

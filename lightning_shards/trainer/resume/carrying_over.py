@@ -76,7 +76,7 @@ def like_the_last(spec: Spec, last: Spec) -> Spec:
     if spec.options.steps_per_epoch == "auto" and not (same_data and last.options == spec.options):
         return spec
     is_alike = (last.options.steps_per_epoch, last.turns) == (spec.options.steps_per_epoch, spec.turns)
-    return spec.with_epoch_steps(last.epoch_steps) if is_alike else spec
+    return spec.but(epoch_steps=last.epoch_steps) if is_alike else spec
 
 
 def carried_over(ranks: TrainerAgreement, last: Loader, loader: Loader, at: EpochPosition) -> EpochPosition:

@@ -10,7 +10,7 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.utilities import rank_zero_info
 
 from ...base.errors import START_AFRESH, ResumeError
-from ...plan.position import PassPosition
+from ...plan import PassPosition
 from ...spec.estimates import warn_of_stale_lengths, with_saved_estimates
 from ...spec.spec import Spec
 from ...stream.loader import Loader
@@ -84,7 +84,7 @@ class Tracker:
         if self._loaded.get("data") == spec.fingerprint():
             warn_of_stale_lengths(spec, saved := self._loaded.get("estimates", {}))
             spec = with_saved_estimates(spec, saved)
-        return spec.with_epoch_steps(steps_after_resume(self.trainer, self._loaded, spec))
+        return spec.but(epoch_steps=steps_after_resume(self.trainer, self._loaded, spec))
 
     def begin_epoch(self, loader: TrainLoader, epoch: int) -> None:
         trainer = self.trainer
