@@ -17,8 +17,7 @@ from ..plan import BufferState, PassPosition, key_of
 from ..ranks.group import RankError, RankGroup
 from .batcher import Batch, Batcher, CollateJob, Collator, StepChunks, Turns, Workers
 from .buffer import SampleBuffer
-from .held import read_held
-from .moves import Buffers
+from .moves import Buffers, read_held
 from .reports import ReportedBuffers, StepReport, pickled
 from .skips import SkipCounts
 from .split_packing import PieceBuffer
@@ -39,7 +38,7 @@ class SyncSettings:
 
 class SyncedBatcher(Batcher):
     def __init__(self, workers: Workers, collator: Collator, settings: SyncSettings, group: RankGroup) -> None:
-        self._workers, self._collator, self._settings, self._group = workers, collator, settings, group
+        self._workers, self._settings, self._group = workers, settings, group
         self._policy, self._split, self._size = collator.policy, collator.split, settings.turns.ranks
         self._kind = PieceBuffer if self._policy.splits else SampleBuffer
         self._unreported, self._skipped = SkipCounts(), SkipCounts()

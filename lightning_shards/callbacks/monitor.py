@@ -1,8 +1,11 @@
 """Measures how long training waits for data, and why."""
 
+import logging
 import os
 import pickle
+import threading
 from collections import Counter
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from heapq import nlargest
@@ -21,8 +24,8 @@ from ..stream.loader import Loader
 from ..trainer.internals.loops import loaders_in_use, logged_step
 from ..workers.prefetcher import PREFETCH_FACTOR
 from .verdict import RankReport, Setup, slowest_rank, verdict
-from .watchdog import Watchdog
 
+_LOG = logging.getLogger("lightning_shards")
 _MESSAGE = 4096
 _RECORDS_NAMED, _LONGEST_NAME = 3, 250
 
@@ -220,3 +223,32 @@ def _memory(loader: Loader) -> int:
         with suppress(psutil.Error):
             total += psutil.Process(pid).memory_info().rss
     return int(total)
+
+
+class Watchdog:
+    def __init__(self, loaders: Callable[[], list[Loader]], patience: float) -> None:
+        self._loaders, self._patience = loaders, patience
+        self._stopped = threading.Event()
+        self._thread = threading.Thread(target=self._watch, name="DataMonitor", daemon=True)
+        self._thread.start()
+
+    def stop(self) -> None:
+        self._stopped.set()
+        self._thread.join()
+
+    def _watch(self) -> None:
+        told = None
+        while not self._stopped.wait(min(self._patience / 4, 1)):
+            for loader in self._loaders():
+                since = loader.stream.stats.waiting_since
+                if since is not None and since != told and perf_counter() - since > self._patience:
+                    told = since
+                    _LOG.warning(_describe(loader, perf_counter() - since))
+
+
+def _describe(loader: Loader, seconds: float) -> str:
+    worker, status, spec = loader.stream.stats.waiting_for, loader.stream.stats.status, loader.stream.spec
+    cause = "It waits for the other ranks, or is in the collate hook"
+    if worker is not None and status is not None:
+        cause = f"Its reader {worker} is {status.read(worker) or 'starting'}"
+    return f"Rank {spec.rank} has had no {spec.hooks.split} batch for {seconds:.0f} s. {cause}."

@@ -2,7 +2,7 @@
 
 from .arguments import KeepsArguments, holds_objects, restored, storable
 from .chunk import Chunk, concat_chunks
-from .columns import ArrayRows, Columns, Numbers
+from .columns import ArrayRows, Columns, NarrowRows, Numbers
 from .conversion import BulkError, as_rows, decode_rows, is_arrow_table, rows_of
 from .doubts import Doubt, warn_of, why_fewer_files
 from .file_layout import Block, FileLayout, note_columns
@@ -10,7 +10,6 @@ from .file_list import FileList
 from .files import FileSource, PathSource, file_names_of, paths_of, unpacks, way_of_reading
 from .indexed import IndexedSource, Subset, Wrapped
 from .layout import KEY_BYTES, KEY_CONTENT, Fetchable, Layout
-from .narrow_rows import NarrowRows
 from .rows import ColumnMap, Records, Rows, concat, pick
 from .source import Data, Index, Paths, RawBlock, Source, decoder, decodes_randomly, given_leaves, is_built_in
 from .unpacking import Written

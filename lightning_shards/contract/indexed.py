@@ -13,7 +13,7 @@ from ..base.errors import DataError, printable
 from ..plan import ENDLESS, FileShapes, Ints, Weights, find, offsets_of
 from ..storage.stored import StoredFile
 from .arguments import storable
-from .conversion import as_block
+from .conversion import as_block, rows_of
 from .layout import Layout
 from .rows import Records, Rows
 from .source import Index, Source, is_built_in

@@ -2,7 +2,6 @@
 
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, Protocol
 
 from ..plan import FileShapes, Ints, Keys
@@ -39,7 +38,7 @@ class Layout:
 
     def parts(self) -> Mapping[str, "IndexedSource"]:
         """The sources that this one is made of."""
-        return MappingProxyType({})
+        return {}
 
     # Files and places.
 

@@ -13,8 +13,7 @@ from ..storage.remote.urls import is_web, scheme_of, split_query
 from ..storage.stored import Origin, StoredFile
 from ..storage.zips.directory import ZipDirectory
 from ..storage.zips.member import READ_WHOLE, Archive, ZipMember
-from .advice import advice_on
-from .selection import Selection
+from .selection import Selection, advice_on
 from .walk import Children, Tree, files_below, find_matches
 
 _INTO_ZIP = re.compile(rf"(.*?\.zip)[/{re.escape(os.sep)}]+([^/].*)", re.IGNORECASE | re.DOTALL)

@@ -9,13 +9,12 @@ from .cycles import Cycles
 from .files import FileGroup, FilesPlan, windows_of
 from .hashing import Ints, Keys, bit_lengths, key_of, shuffled
 from .holdout import SMALL_FILE, Draw, FileShapes, Held, by_position, by_value
-from .mixing import mixing_of
 from .mixture import MixPhase, MixPlan, apportion
 from .position import PassPosition, PastPhase, plan_index_of, rows_by_step
 from .ranges import Ranges, find, offsets_of
 from .rests import Rest
 from .runs import Runs
-from .sampling import sample_of_records
+from .sampling import mixing_of, sample_of_records
 from .schedule import ENDLESS, Schedule, Topology
 from .shards import OPEN_UNITS
 from .source import Plan

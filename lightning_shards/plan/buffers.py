@@ -3,7 +3,8 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
-# The sample's index, where the piece starts and stops in it, and the length of the whole sample.
+# For Packing(too_long="split"), as four numbers, so that a checkpoint holds no token:
+# the sample's index, where the piece starts and stops in it, and the length of the whole sample.
 Piece = tuple[int, int, int, int]
 # What a batch is formed from: a whole sample's index, or a piece.
 Item = int | Piece

@@ -1,4 +1,4 @@
-"""A fixed sample of a source's records that is cheap to read, and how many records each one stands for."""
+"""Samples of a plan: records from all over the data, and how well its batches mix."""
 
 from typing import Any, NamedTuple
 
@@ -6,8 +6,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .hashing import Ints, bit_lengths, key_of, permute, scramble
+from .position import PassPosition
 from .ranges import Ranges, find, offsets_of
+from .schedule import Topology
+from .source import Plan
 
+_LABELS, _BATCH = 100, 64
+_PLACES, _BATCHES_AT_EACH = 6, 32
 # What a sample may read for each of its records, which is 64 MB for 10,000.
 _BYTES_PER_RECORD = 6400
 _FEWEST_BLOCKS = 16
@@ -55,3 +60,37 @@ def _within_reach(blocks: Ints, sizes: Ints, joined: NDArray[np.bool_], budget: 
     depths = starts[blocks] - starts[units]
     skipped = int(depths[np.diff(units, append=-1) != 0].sum())
     return blocks if skipped <= budget else find(starts, starts[units] + (depths * (budget / skipped)).astype(np.int64))
+
+
+def mixing_of(plan: Plan, topology: Topology) -> float:
+    """Were the data sorted into 100 labels: those in 64 records in a row from one reader, against a full shuffle's.
+
+    It is the mean over some readers and steps of the first pass.
+    """
+    if plan.buffer is None and plan.shuffle:
+        return 1.0
+    phase = plan.phase(PassPosition(0, topology))
+    steps, found, expected = phase.schedule.steps, 0, 0.0
+    for place in range(_PLACES if steps else 0):
+        rank, step = place * topology.world_size // _PLACES, steps * (2 * place + 1) // (2 * _PLACES)
+        ids = np.zeros(0, np.int64)
+        for window in phase.windows(rank, step):
+            ids = np.concatenate([ids, window[: _BATCH * _BATCHES_AT_EACH]])
+            if len(ids) >= _BATCH * _BATCHES_AT_EACH:
+                break
+        if size := min(len(ids), _BATCH):
+            batches = ids[: len(ids) // size * size].reshape(-1, size)
+            found += _distinct(batches // max(plan.records / _LABELS, 1))
+            expected += len(batches) * _in_a_full_shuffle(plan.records, size)
+    return min(found / expected, 1.0) if expected else 1.0
+
+
+def _distinct(labels: Ints) -> int:
+    """In each row, added up."""
+    return len(labels) + int(np.count_nonzero(np.diff(np.sort(labels))))
+
+
+def _in_a_full_shuffle(records: int, batch: int) -> float:
+    labels = min(records, _LABELS)
+    lacks_one = np.prod(np.maximum(1 - records / labels / (records - np.arange(batch)), 0))
+    return float(labels * (1 - lacks_one))

@@ -4,8 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from .draws import draw_order, drawn_below
-from .hashing import Ints, scramble
+from .hashing import Ints, bit_lengths, scramble
 from .ranges import Ranges, find, offsets_of
 from .runs import ShuffledOrder
 
@@ -119,3 +118,40 @@ def _groups(pieces: Ranges, labels: Ints, reader: Ints) -> tuple[Ints, Ints]:
     fronts = np.append(pieces.offsets[:-1][opens], pieces.total)
     group = np.cumsum(opens) - 1
     return fronts[group], np.diff(fronts)[group]
+
+
+def draw_order(size: int, mask: int) -> Ints:
+    """The slots of a window of this size, in the order they are drawn: bit reversal, flipped by a random mask.
+
+    Any stretch of this order is spread evenly over the window, so a batch draws on as many runs as it can. And the
+    number of draws below a slot has a closed form, so a resume can tell how much of each run is gone.
+    """
+    slots = np.zeros(1, np.int64)
+    while len(slots) < size:
+        slots = np.concatenate([2 * slots, 2 * slots + 1])
+    slots ^= mask & (len(slots) - 1)
+    return slots[slots < size]
+
+
+def drawn_below(sizes: Ints, masks: Ints, draws: Ints, window: Ints, slots: Ints) -> Ints:
+    """How many of the first `draws[w]` draws of window `w = window[i]` fell below `slots[i]`.
+
+    The order takes all slots of one parity and then the others, and so on within each half. The first
+    draws are therefore a few whole residue classes, at most one for each power of two.
+    """
+    below = np.zeros(len(slots), np.int64)
+    residue = np.zeros_like(sizes)
+    left = draws.copy()
+    for bit in range(int(bit_lengths(sizes).max(initial=0)) + 1):
+        early = residue | (masks & (1 << bit))
+        round_up = (2 << bit) - 1 - early
+        members = (sizes + round_up) >> (bit + 1)
+        gone = members <= left
+        left -= members * gone
+        residue = np.where(gone, early ^ (1 << bit), early)
+        counted = np.where(gone, round_up, -sizes)[window]
+        counted += slots
+        np.maximum(counted, 0, out=counted)
+        counted >>= bit + 1
+        below += counted
+    return below

@@ -10,8 +10,7 @@ from ..spec.estimates import with_estimates
 from ..spec.planned.mix import PlannedMix
 from ..spec.spec import Spec
 from ..storage.unpacked import UnpackedFile
-from .doubts import TrainingData, warn_on_rank_zero
-from .mixing import mixing_in
+from .doubts import TrainingData, mixing_in, warn_on_rank_zero
 from .tables import Table, as_html, as_text
 
 

@@ -1,21 +1,25 @@
 """Gives a spec the estimates that `Mix(by="tokens")` and `steps_per_epoch="auto"` need."""
 
 import json
+import math
 import warnings
 from collections.abc import Callable, Mapping
 from functools import cache
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ..base.errors import DataError, printable
-from ..batching.estimate import rows_in_pass
-from ..plan import key_of
+from ..batching.buffer import items_in
+from ..batching.policy import Policy
+from ..plan import Group, Ints, Item, key_of, shuffled
 from ..ranks.agreement import Agreement
 from ..sources.mix import mixture_of
 from .sampling import DEFAULT_RECORDS, Measured, measure_parts
 from .spec import Spec
 
+_MOST_TRIED = 20_000
 _MOST_DRIFT = 0.03
 
 
@@ -106,3 +110,32 @@ def _what_decides_rows(spec: Spec) -> list[Any]:
     """Packs and single records are as many in batches of any size."""
     policy = spec.collator.policy
     return [policy.longest, policy.too_long, policy.separator, policy.batch_size if policy.by_cost else None]
+
+
+def rows_in_pass(policy: Policy, lengths: Ints, weights: NDArray[Any], per_step: int) -> int:
+    """Each length stands for so many samples. A batch that is full by cost counts as `batch_size` rows."""
+    samples = round(float(weights.sum()))
+    if policy.longest is None or not samples:
+        return samples
+    if policy.splits:
+        return math.ceil(round(float(lengths @ weights)) / policy.longest)
+    lengths, count = np.minimum(np.where(lengths > 0, lengths, 1), policy.longest), min(samples, _MOST_TRIED)
+    order = lengths.argsort(kind="stable")
+    places = np.cumsum(weights[order]).searchsorted((np.arange(count) + 0.5) * (weights.sum() / count))
+    tried = lengths[order][np.minimum(places, len(order) - 1)][shuffled(count, 0)]
+    batches = _batches_of(policy, tried, per_step)
+    rows = len(batches) * policy.batch_size if policy.by_cost else sum(map(len, batches))
+    return round(rows * samples / count)
+
+
+def _batches_of(policy: Policy, tried: Ints, per_step: int) -> list[Group]:
+    """As one rank would form them, pool by pool."""
+    lengths: dict[Item, int] = dict(enumerate(tried.tolist()))
+    batches: list[Group] = []
+    pool: list[Item] = []
+    for start in range(0, len(tried), per_step):
+        pool += range(start, min(start + per_step, len(tried)))
+        if policy.is_pool(len(pool), sum(map(lengths.__getitem__, pool))):
+            full, rest = policy.group(pool, lengths, 0)
+            batches, pool = batches + full, items_in(rest)
+    return [*batches, *(batch for some in policy.group(pool, lengths, 0) for batch in some)]

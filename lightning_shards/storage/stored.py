@@ -1,5 +1,6 @@
 """A file's bytes as they lie on a disk, at the version that was listed."""
 
+import io
 import os
 from dataclasses import dataclass, field
 from typing import BinaryIO, ClassVar, NamedTuple
@@ -70,3 +71,25 @@ class StoredFile:
             f"{self.name} has changed since this run indexed it. Leave the data alone while a run reads it; "
             "a new run indexes the file again."
         )
+
+
+class Readable(io.RawIOBase):
+    def readable(self) -> bool:
+        return True
+
+
+class Seekable(Readable):
+    """A subclass reads from `_at` on, and advances it."""
+
+    def __init__(self, size: int, offset: int = 0) -> None:
+        self._size, self._at = size, offset
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        at = offset + (0, self._at, self._size)[whence]
+        if at < 0:
+            raise OSError(f"cannot seek to byte {at}")
+        self._at = at
+        return at

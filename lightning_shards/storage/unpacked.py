@@ -11,7 +11,7 @@ from typing import Any, BinaryIO, cast
 from ..base.errors import DataError
 from ..base.sizes import format_bytes
 from ..cache import EntryKey, EntryReader, Store
-from .stored import StoredFile
+from .stored import Seekable, StoredFile
 
 Content = Generator[bytes, None, None]
 
@@ -87,24 +87,12 @@ def _make(file: StoredFile, store: Store, key: EntryKey, content: Content) -> Un
         ) from error
 
 
-class _CopyStream(io.RawIOBase):
+class _CopyStream(Seekable):
     """It has no descriptor to give, since a read from that would go unchecked."""
 
     def __init__(self, name: str, entry: EntryReader, offset: int) -> None:
-        self._name, self._entry, self._at = name, entry, offset
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        at = offset + (0, self._at, self._entry.size)[whence]
-        if at < 0:
-            raise OSError(f"cannot seek to byte {at}")
-        self._at = at
-        return at
+        super().__init__(entry.size, offset)
+        self._name, self._entry = name, entry
 
     def readinto(self, buffer: Any) -> int:
         try:

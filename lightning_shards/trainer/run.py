@@ -1,19 +1,23 @@
 """What a DataModule holds for the length of one `fit`, `validate`, `test` or `predict`."""
 
 import uuid
-from collections.abc import Iterable, Mapping
-from contextlib import AbstractContextManager
+import warnings
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, suppress
 from dataclasses import replace
+from itertools import compress
 from pathlib import Path
 from typing import Any, TypeVar
 from weakref import WeakSet
 
 from lightning.pytorch import Trainer
 
-from ..base.errors import DataError, OptionError
+from ..base.errors import DataError, OptionError, ShardsError, printable
 from ..batching.packing import Packing
-from ..contract import Data, IndexedSource
+from ..contract import Data, IndexedSource, PathSource, file_names_of
 from ..finding import Listings, current_listings, listing_once
+from ..plan import key_of
 from ..ranks.group import RankGroup
 from ..reading.hooks import Split
 from ..sources.holdout import Side
@@ -21,10 +25,10 @@ from ..spec.estimates import with_estimates
 from ..spec.options import Options
 from ..spec.planned.opening import Opened, open_data, open_on_rank_zero
 from ..spec.spec import Spec
+from ..storage.remote.urls import is_remote
 from ..stream.loader import BatchInfo, Loader
 from ..stream.stream import BatchStream
 from .agreement import TrainerAgreement
-from .growing import files_that_a_rank_lacks, warn_of_new_files
 from .hf_models import warn_of_joined_documents
 from .internals.loops import loaders_in_use
 from .internals.quirks import has_process_group
@@ -179,3 +183,39 @@ class StepLimit:
     def _is_ours(self) -> bool:
         limit = self._trainer.limit_train_batches
         return isinstance(limit, int) and limit in self._ours
+
+
+def files_that_a_rank_lacks(ranks: TrainerAgreement, sets: Sequence[IndexedSource]) -> set[str]:
+    """A collective. The names of this rank's files that another has not seen, or has seen with another size."""
+    leaves = [leaf for data in sets for leaf in data.leaves()]
+    names: dict[tuple[int, int], str] = {}
+    for number, leaf in enumerate(leaves):
+        alike = Counter[int]()
+        for name, facts in leaf.layout.as_ranks_see_files():
+            alike[key := key_of(number, ascii(facts))] += 1
+            names[key, alike[key]] = name
+    firsts = ranks.of_first(list(names))
+    everywhere = set(compress(firsts, ranks.on_all([key in names for key in firsts])))
+    lacking = {name for key, name in names.items() if key not in everywhere}
+    if lacking:
+        warnings.warn(
+            f"Not all ranks see {printable(min(lacking))}{f' and {len(lacking) - 1:,} more' * (len(lacking) > 1)} yet. "
+            "Such files are left out until a reload or a resume finds them on all ranks.",
+            stacklevel=1,
+        )
+    return lacking
+
+
+def warn_of_new_files(data: IndexedSource, cache_dir: Path) -> bool:
+    """True if it did. Only disks are listed for this, since that costs no requests."""
+    for leaf in data.leaves():
+        if isinstance(source := leaf.core.source, PathSource) and not any(map(is_remote, source.paths)):
+            with suppress(ShardsError):
+                if new := sorted(set(file_names_of(source, cache_dir)).difference(leaf.layout.file_names())):
+                    warnings.warn(
+                        f"{printable(new[0])} has appeared since this run listed its files, and is not trained on. To "
+                        'take in new files at each reload, pass on_change="continue".',
+                        stacklevel=1,
+                    )
+                    return True
+    return False

@@ -3,11 +3,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from lightning_shards.plan.draws import draw_order, drawn_below
 from lightning_shards.plan.hashing import permute, scramble
 from lightning_shards.plan.position import PassPosition, PastPhase, plan_index_of
 from lightning_shards.plan.runs import Runs
 from lightning_shards.plan.schedule import Schedule, Topology
+from lightning_shards.plan.shards import draw_order, drawn_below
 from lightning_shards.plan.source import Plan
 
 near_powers_of_two = st.builds(lambda bits, off: max(2**bits + off, 1), st.integers(0, 6), st.integers(-1, 1))

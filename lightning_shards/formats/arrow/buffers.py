@@ -1,12 +1,12 @@
 """Parts of the buffers of one batch, decompressed."""
 
-import io
 from itertools import accumulate
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
+from ...storage.stored import Readable
 from .layout import Layout
 from .messages import BatchHeader
 from .ranges import Bytes, FileRanges
@@ -122,14 +122,11 @@ class _Decompressed:
             raise ValueError("a compressed buffer is shorter than it says")
 
 
-class _Packed(io.RawIOBase):
+class _Packed(Readable):
     """A range of the file for pyarrow, which asks for less at a time than is worth a request."""
 
     def __init__(self, ranges: FileRanges, offset: int, size: int) -> None:
         self._ranges, self._at, self._end, self._ready = ranges, offset, offset + size, _NOTHING
-
-    def readable(self) -> bool:
-        return True
 
     def read(self, size: int = -1) -> bytes:
         if not len(self._ready):

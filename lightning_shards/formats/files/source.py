@@ -23,9 +23,8 @@ from ...storage.remote.urls import is_remote, is_web, split_query
 from ...storage.stored import StoredFile
 from ...storage.zips.member import ZipMember
 from .choice import Wanted, choose, patterns_of
-from .doubts import counted, doubts_about_listing, several_splits
 from .folder_cache import list_folder
-from .listing import FileListing, Found, RawFile
+from .listing import FileListing, Found, RawFile, counted, doubts_about_listing, several_splits
 
 
 class Files(PathSource):

@@ -1,6 +1,5 @@
 """One Parquet file: its footer, the memory that its row groups need, and their rows. Needs pyarrow."""
 
-import io
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,7 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from ...base.errors import DataError
-from ...storage.stored import StoredFile
+from ...storage.stored import Seekable, StoredFile
 from ..arrow.cache import RecentValues
 from ..arrow.ranges import fetch, merged
 from ..arrow.selection import ColumnSelection
@@ -174,11 +173,12 @@ class ParquetFile:
         return list(map(self._metadata.row_group(group).column, self._leaves))
 
 
-class _Bytes(io.RawIOBase):
+class _Bytes(Seekable):
     """The file for pyarrow, which reads whole column chunks or pages: each read is a request of its exact size."""
 
     def __init__(self, stored: StoredFile) -> None:
-        self._stored, self._at = stored, 0
+        super().__init__(stored.size)
+        self._stored = stored
         self._held: list[tuple[int, memoryview]] = []
 
     @contextmanager
@@ -188,16 +188,6 @@ class _Bytes(io.RawIOBase):
             yield
         finally:
             self._held = []
-
-    def seek(self, offset: int, whence: int = 0) -> int:
-        self._at = offset + (0, self._at, self._stored.size)[whence]
-        return self._at
-
-    def readable(self) -> bool:
-        return True
-
-    def tell(self) -> int:
-        return self._at
 
     def read(self, size: int = -1) -> Any:
         at, left = self._at, max(self._stored.size - self._at, 0)

@@ -14,6 +14,7 @@ from ...base.errors import DataError, OptionError
 from ...contract import Block, FileSource, Paths
 from ...plan import Ints
 from ...storage.datafile import DataFile, open_bytes, skip
+from ...storage.stored import Readable
 
 # UTF-32's little-endian mark starts with UTF-16's, so it goes first.
 _MARKS = {
@@ -137,16 +138,13 @@ def _can_be_cut(encoding: str) -> bool:
     return all(letters) and letters[:128] == list(map(chr, range(128)))
 
 
-class _Recoder(io.RawIOBase):
+class _Recoder(Readable):
     def __init__(self, stream: BinaryIO, file: DataFile, source: str) -> None:
         self._stream, self._name, self._source = stream, file.name, source
         self._encoding = file.notes["recode"]
         self._decoder = codecs.getincrementaldecoder(self._encoding)()
         self._ready = memoryview(b"")
         self._line = 1
-
-    def readable(self) -> bool:
-        return True
 
     def readinto(self, buffer: Any) -> int:
         while not self._ready:

@@ -68,9 +68,6 @@ class PlannedAfterChanges(PlannedData):
     def fingerprint(self) -> dict[str, Any]:
         return self._now.fingerprint()
 
-    def order_options(self) -> dict[str, Any]:
-        return self._now.order_options()
-
     def plans(self) -> list[tuple[IndexedSource, Plan]]:
         return self._now.plans()
 

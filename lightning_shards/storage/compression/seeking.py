@@ -6,7 +6,7 @@ from contextlib import closing, contextmanager, suppress
 from typing import Any, BinaryIO, NamedTuple, cast
 
 from ..index_cache import IndexCache
-from ..stored import StoredFile
+from ..stored import Readable, StoredFile
 from .codecs import CODECS
 from .input import CompressedInput, DecoderStart
 from .seek_table import SeekTable, TableEncoder
@@ -167,15 +167,12 @@ def _exhaust(decoded: _Chunks, compressed: CompressedInput) -> None:
         pass
 
 
-class _DecodedStream(io.RawIOBase):
+class _DecodedStream(Readable):
     def __init__(self, chunks: _Chunks, compressed: CompressedInput) -> None:
         self.given = 0
         self._chunks, self._compressed = chunks, compressed
         self._ready: bytes | memoryview = b""
         self._failure: BaseException | None = None
-
-    def readable(self) -> bool:
-        return True
 
     def readinto(self, buffer: Any) -> int:
         # A generator that has raised looks as if it had ended, which would pass for the end of the file.

@@ -13,7 +13,7 @@ from typing import Any, BinaryIO, ClassVar, cast
 
 from ...base.errors import DataError
 from ...base.sizes import format_bytes
-from ..stored import Origin, StoredFile
+from ..stored import Origin, Seekable, StoredFile
 from .cache import PAGE, RemoteCache
 from .client import Client, Missing
 from .failures import Changed, RangeIgnored
@@ -109,28 +109,16 @@ class RemoteFile(StoredFile):
         return take
 
 
-class _RangeStream(io.RawIOBase):
+class _RangeStream(Seekable):
     """Asks for what the hint announced. Beyond that, it asks for more the longer the reading has gone straight on."""
 
     def __init__(self, file: RemoteFile, offset: int, size: int | None) -> None:
-        self._file, self._at = file, offset
+        super().__init__(file.size, offset)
+        self._file = file
         self._hinted = range(offset, min(offset + (size or 0), file.size))
         self._start, self._data = offset, b""
         self._streak = 0
         self._start_afresh()
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        at = offset + (0, self._at, self._file.size)[whence]
-        if at < 0:
-            raise OSError(f"cannot seek to byte {at}")
-        self._at = at
-        return at
 
     def readinto(self, buffer: Any) -> int:
         if self._at >= self._file.size:

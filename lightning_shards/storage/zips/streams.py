@@ -6,12 +6,13 @@ from contextlib import AbstractContextManager, ExitStack
 from typing import Any, BinaryIO
 
 from ..datafile import skip
+from ..stored import Readable, Seekable
 
 # Going on to a later offset is cheaper than opening again, up to about the distance between seek points.
 _READ_PAST = 512 << 10
 
 
-class Reopening(io.RawIOBase):
+class Reopening(Seekable):
     """Seeks in bytes that `open_at(offset, hint)` gives only from front to back. It opens them at the first read."""
 
     def __init__(
@@ -21,24 +22,11 @@ class Reopening(io.RawIOBase):
         offset: int,
         hint: int | None,
     ) -> None:
-        self._open_at, self._size, self._at = open_at, size, offset
-        self._hinted = range(offset, offset + (hint or 0))
+        super().__init__(size, offset)
+        self._open_at, self._hinted = open_at, range(offset, offset + (hint or 0))
         self._stack = ExitStack()
         self._stream: BinaryIO | None = None
         self._reached = 0
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        at = offset + (0, self._at, self._size)[whence]
-        if at < 0:
-            raise OSError(f"cannot seek to byte {at}")
-        self._at = at
-        return at
 
     def readinto(self, buffer: Any) -> int:
         # A buffer that is filled past the hint would cost a remote zip another request.
@@ -69,14 +57,11 @@ class Reopening(io.RawIOBase):
             super().close()
 
 
-class Framed(io.RawIOBase):
+class Framed(Readable):
     """Some bytes, then `size` bytes of a stream, then some more."""
 
     def __init__(self, head: bytes, stream: BinaryIO, size: int, tail: bytes) -> None:
         self._parts = [(io.BytesIO(head), len(head)), (stream, size), (io.BytesIO(tail), len(tail))]
-
-    def readable(self) -> bool:
-        return True
 
     def read(self, size: int = -1) -> bytes:
         for number, (part, left) in enumerate(self._parts):
