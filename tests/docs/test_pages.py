@@ -70,8 +70,8 @@ def is_in_reference(word):
 def test_the_reference_has_each_name_and_argument(name):
     value = getattr(lightning_shards, name, None) or getattr(testing, name)
     words = [name]
-    # Users raise the errors and are given a DataFile, so none of those has options.
-    if name not in {"BadRecord", "ShardsError", "DataFile"}:
+    # Users raise the errors and are given the others, so none of those has options.
+    if name not in {"BadRecord", "ShardsError", "DataFile", "BatchInfo", "Loader", "Split"}:
         arguments = inspect.signature(value).parameters.values()
         words += [one.name for one in arguments if one.kind not in (one.VAR_KEYWORD, one.VAR_POSITIONAL)]
     assert [word for word in words if not is_in_reference(word)] == []
