@@ -88,7 +88,7 @@ def test_only_a_source_and_the_contract_look_into_an_index():
 
 
 def test_each_seam_has_one_way_in():
-    assert users_of(lambda node: isinstance(node, ast.Name) and node.id == "pin_memory") == {"base", "stream", "api"}
+    assert importers_of("lightning_shards", "base", "torch_internals", "pin_memory") == {"stream"}
     assert importers_of("filelock") == importers_of("platformdirs") == {"cache"}
 
 

@@ -10,13 +10,14 @@ from ..contract import Data, FileSource, PathSource, given_leaves
 from ..finding import OnlyMediaError, find_splits
 from ..formats.files.source import Files, share_classes
 from ..storage.names import EVERY_FILE
+from .registry import BY_SUFFIX
 
 
 def found_splits(folder: str | os.PathLike[str] | PathSource, wanted: Sequence[str]) -> dict[str, Data]:
     """A source gives each split its format and its options."""
     if not isinstance(folder, PathSource):
         try:
-            return dict(find_splits(folder, wanted=wanted))
+            return dict(find_splits(folder, list(BY_SUFFIX), wanted=wanted))
         except OnlyMediaError:
             folder = Files(os.fspath(folder))
     found: dict[str, Data] = {}

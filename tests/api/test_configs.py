@@ -71,6 +71,7 @@ CLASSES = {
         | {"match": ["jpg"], "label": "folder", "classes": ["a", "b"]},
     ),
     "Weighted": ("data.train", {"source": "photos", "weights": [0.5, 2.0]}),
+    "Wrapper": ("data.train", {"source": "a.txt"}),
     "Aligned": ("data.train", {"parts": {"source": "a.en", "target": ["a.de"]}}),
     "Mix": ("data.train", {"parts": {"a": "a.txt"}, "weights": {"a": 0.5}, "length": 10, "by": "tokens"}),
     "FromDataset": ("data.train", {"dataset": FACTORY}),

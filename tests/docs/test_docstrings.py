@@ -32,7 +32,7 @@ PUBLIC = {
 # Users are handed these, and never construct them.
 RESULTS = {kind.__name__: kind for kind in (BatchInfo, DataStats, Loader, Location, Split, Summary)}
 # The other classes only implement the methods of these, or Lightning's.
-WITH_METHODS = "DataFile", "FileSource", "Files", "ShardedDataset", "Shared", "Source", "Weighted"
+WITH_METHODS = "DataFile", "FileSource", "Files", "ShardedDataset", "Shared", "Source", "Weighted", "Wrapper"
 CLASSES = {name: PUBLIC[name] for name in WITH_METHODS} | RESULTS
 MEMBERS = {
     f"{owner}.{name}": getattr(kind, name)
@@ -64,7 +64,11 @@ def test_a_public_name_has_a_summary_and_an_example(name):
 
 
 @pytest.mark.parametrize(
-    "name", [*PUBLIC, *(name for name, member in MEMBERS.items() if "Args:" in (member.__doc__ or ""))]
+    "name",
+    [
+        *(name for name in PUBLIC if name not in RESULTS),
+        *(name for name, member in MEMBERS.items() if "Args:" in (member.__doc__ or "")),
+    ],
 )
 def test_args_has_every_argument_and_no_other(name):
     thing = DOCUMENTED[name]

@@ -12,7 +12,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 
 from lightning_shards import Mix, Packing, ShardedDataModule
 from lightning_shards.finding import discovery
-from lightning_shards.trainer import run
+from lightning_shards.trainer import agreement
 from tests.ranks import Evaluates, ids_of, make_trainer, on_ranks, wait_until, warnings_from, write_records
 from tests.stream.test_canonical import cases, write_files
 
@@ -129,7 +129,7 @@ def trained(ranks):
 
 @pytest.mark.parametrize("most_ranks", [64, 1], ids=["all ranks know all", "as in a large job"])
 def test_a_chain_of_changes_repeats_and_loses_nothing(tmp_path, monkeypatch, most_ranks):
-    monkeypatch.setattr(run, "_MOST_RANKS_THAT_ALL_KNOW", most_ranks)
+    monkeypatch.setattr(agreement, "_MOST_RANKS_THAT_ALL_KNOW", most_ranks)
     for number, name in enumerate("abc"):
         (tmp_path / name).mkdir()
         write_records(tmp_path / name / "m.jsonl", 3000, 10_000 * number)

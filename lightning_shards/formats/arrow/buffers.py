@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from ...storage.stored import Readable
-from .layout import Layout
+from .layout import BufferLayout
 from .messages import BatchHeader
 from .ranges import Bytes, FileRanges
 
@@ -27,18 +27,18 @@ class BatchBuffers:
         self._view_buffers = list(accumulate(header.view_buffers, initial=0))
         self._open: dict[int, _Decompressed] = {}
 
-    def first(self, layout: Layout) -> int:
+    def first(self, layout: BufferLayout) -> int:
         """The number of an array's first buffer."""
         return layout.buffer + self._view_buffers[layout.views_before]
 
-    def of_strings(self, layout: Layout) -> range:
+    def of_strings(self, layout: BufferLayout) -> range:
         """The numbers of the buffers that hold the bytes of an array's strings."""
         start = self.first(layout) + 2
         if layout.form == "views":
             return range(start, start + self.header.view_buffers[layout.views_before])
         return range(start, start + (layout.form == "bytes"))
 
-    def spans(self, column: Layout) -> list[tuple[int, int]]:
+    def spans(self, column: BufferLayout) -> list[tuple[int, int]]:
         """Where a column's buffers lie in the file."""
         *_, last = column.arrays()
         count = {"null": 0, "struct": 1}.get(last.form, 2) + len(self.of_strings(last))

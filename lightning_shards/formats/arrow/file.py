@@ -15,7 +15,7 @@ from ...base.sizes import format_bytes
 from ...storage.stored import StoredFile
 from .buffers import BatchBuffers
 from .cache import RecentValues
-from .layout import Layout, Numbering, is_plain, unsupported_type
+from .layout import BufferLayout, Numbering, is_plain, unsupported_type
 from .messages import SCHEMA, BatchHeader, FlatTable, batch_header, footer_offsets, read_envelope
 from .ranges import FileRanges
 from .selection import ColumnSelection
@@ -35,7 +35,7 @@ _BEST_RATIO = 1 << 16
 
 class _Schema(NamedTuple):
     names: list[str]
-    layouts: list[Layout]
+    layouts: list[BufferLayout]
     counts: Numbering
     checksum: int
     size: int
@@ -236,7 +236,7 @@ class ArrowFile:
             raise ValueError("its columns do not have as many rows as it says")
         return BatchBuffers(self._ranges, header)
 
-    def _stated_size(self, buffers: BatchBuffers, arrays: list[Layout]) -> int:
+    def _stated_size(self, buffers: BatchBuffers, arrays: list[BufferLayout]) -> int:
         header = buffers.header
         size = sum(header.nodes[2 * array.node] * array.width for array in arrays)
         size += sum(buffers.size(number) for array in arrays for number in buffers.of_strings(array))
@@ -262,7 +262,7 @@ class ArrowFile:
             known.append([])
         known[-1].append(header.offset)
 
-    def _dictionary(self, offset: int, layout: Layout) -> DictionaryValues:
+    def _dictionary(self, offset: int, layout: BufferLayout) -> DictionaryValues:
         """The one that holds for the batch at this offset."""
         assert layout.dictionary is not None
         number, values = layout.dictionary
@@ -278,7 +278,7 @@ class ArrowFile:
             self._last_dictionaries[number] = offsets[0], found
         return self._last_dictionaries[number][1]
 
-    def _read_dictionary(self, offsets: list[int], layout: Layout) -> DictionaryValues:
+    def _read_dictionary(self, offsets: list[int], layout: BufferLayout) -> DictionaryValues:
         arrays, sizes, total = [], [], 0
         for offset in offsets:
             ranges = FileRanges(self._stored)

@@ -10,7 +10,7 @@ from .messages import FlatTable
 Form = Literal["null", "bits", "fixed", "bytes", "views", "list", "fixed list", "struct", "dictionary", "unsupported"]
 
 
-class Layout(NamedTuple):
+class BufferLayout(NamedTuple):
     """Of a column, or of an array inside one."""
 
     type: Any
@@ -23,11 +23,11 @@ class Layout(NamedTuple):
     buffer: int
     """The number of its first buffer, less the buffers of strings that the views before it have."""
     views_before: int
-    children: tuple["Layout", ...]
-    dictionary: "tuple[int, Layout] | None"
+    children: tuple["BufferLayout", ...]
+    dictionary: "tuple[int, BufferLayout] | None"
     """Its id, and the layout of its values in their own batches."""
 
-    def arrays(self) -> Iterator["Layout"]:
+    def arrays(self) -> Iterator["BufferLayout"]:
         """Itself and all that lie inside it."""
         yield self
         for child in self.children:
@@ -40,7 +40,7 @@ class Numbering:
     def __init__(self) -> None:
         self.nodes = self.buffers = self.views = 0
 
-    def layout(self, kind: Any, field: FlatTable) -> Layout:
+    def layout(self, kind: Any, field: FlatTable) -> BufferLayout:
         """`field` is needed for the ids of dictionaries, which pyarrow does not show."""
         extension = kind if isinstance(kind, pa.BaseExtensionType) else None
         while isinstance(kind, pa.BaseExtensionType):
@@ -52,19 +52,19 @@ class Numbering:
         self.views += form == "views"
         if form == "dictionary":
             values = Numbering().layout(kind.value_type, field)
-            return Layout(kind, extension, form, width, *place, (), (field.table(4).number(0, "<q"), values))
+            return BufferLayout(kind, extension, form, width, *place, (), (field.table(4).number(0, "<q"), values))
         inner = zip(range(kind.num_fields), field.tables(5), strict=False)
         children = tuple(self.layout(kind.field(number).type, child) for number, child in inner)
-        return Layout(kind, extension, form, width, *place, children, None)
+        return BufferLayout(kind, extension, form, width, *place, children, None)
 
 
-def is_plain(layout: Layout) -> bool:
+def is_plain(layout: BufferLayout) -> bool:
     """Whether each value of a column has bytes of its own in its batch. Maps aside: a bad one aborts pyarrow."""
     forms = "bits", "fixed", "bytes", "list", "fixed list", "struct"
     return all(array.form in forms and not pa.types.is_map(array.type) for array in layout.arrays())
 
 
-def unsupported_type(layout: Layout) -> Any:
+def unsupported_type(layout: BufferLayout) -> Any:
     """The first type in a column that cannot be read, or None."""
     for array in layout.arrays():
         if array.form == "unsupported":

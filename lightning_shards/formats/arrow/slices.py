@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from ...plan import Ints, offsets_of
 from .buffers import BatchBuffers
-from .layout import Layout
+from .layout import BufferLayout
 from .sizes import OversizeError
 
 # What the rows that are read together may take, beyond what one of them may.
@@ -60,19 +60,21 @@ class Budget:
 class Slicer:
     """Reads the rows of a `Budget`, one column at a time."""
 
-    def __init__(self, buffers: BatchBuffers, budget: Budget, dictionary: Callable[[Layout], DictionaryValues]) -> None:
+    def __init__(
+        self, buffers: BatchBuffers, budget: Budget, dictionary: Callable[[BufferLayout], DictionaryValues]
+    ) -> None:
         self._buffers, self._budget, self._dictionary = buffers, budget, dictionary
         self._start, self._stop = budget.first, budget.first + budget.rows
         self._edges = np.arange(self._start, self._stop + 1)
 
-    def column(self, layout: Layout) -> Any:
+    def column(self, layout: BufferLayout) -> Any:
         return self._array(layout, self._start, self._stop, self._edges, is_column=True)
 
-    def values(self, layout: Layout) -> Any:
+    def values(self, layout: BufferLayout) -> Any:
         """Of a dictionary, which must have exactly its type."""
         return self._array(layout, self._start, self._stop, self._edges)
 
-    def _array(self, layout: Layout, start: int, stop: int, edges: Ints, is_column: bool = False) -> Any:
+    def _array(self, layout: BufferLayout, start: int, stop: int, edges: Ints, is_column: bool = False) -> Any:
         """The values from `start` up to `stop`. `edges` says where each row's begin among them."""
         length, nulls = self._buffers.header.nodes[2 * layout.node : 2 * layout.node + 2]
         if not 0 <= start <= stop <= length:
@@ -122,7 +124,7 @@ class Slicer:
             return array if is_column and not layout.extension else _extended(layout, array.cast(kind))
         return _extended(layout, pa.Array.from_buffers(kind, count, buffers, children=children))
 
-    def _looked_up(self, layout: Layout, data: Bits, valid: Bits | None, edges: Ints) -> Any:
+    def _looked_up(self, layout: BufferLayout, data: Bits, valid: Bits | None, edges: Ints) -> Any:
         kind, values = layout.type, self._dictionary(layout)
         indices = data.view(f"<u{layout.width}")
         used = indices if valid is None else indices[valid != 0]
@@ -134,7 +136,7 @@ class Slicer:
         buffers = [_bitmap(valid), pa.py_buffer(data)]
         return pa.DictionaryArray.from_buffers(kind, len(indices), buffers, values.array)
 
-    def _viewed(self, layout: Layout, data: Bits, valid: Bits | None, edges: Ints) -> Any:
+    def _viewed(self, layout: BufferLayout, data: Bits, valid: Bits | None, edges: Ints) -> Any:
         """A view is a length, and then a short string itself, or a prefix, a buffer and an offset in that."""
         views, numbers = data.view("<i4").reshape(-1, 4), self._buffers.of_strings(layout)
         if views[:, 0].min() < 0:
@@ -175,5 +177,5 @@ def _bitmap(bits: Bits | None) -> Any:
     return None if bits is None else pa.py_buffer(np.packbits(bits, bitorder="little"))
 
 
-def _extended(layout: Layout, storage: Any) -> Any:
+def _extended(layout: BufferLayout, storage: Any) -> Any:
     return storage if layout.extension is None else pa.ExtensionArray.from_storage(layout.extension, storage)
