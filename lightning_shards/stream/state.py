@@ -11,7 +11,7 @@ from ..spec.position_values import dump_buffer, dump_phase, load_buffer, load_ph
 from ..spec.spec import Spec
 
 FORMAT_KEY = "lightning_shards_format"
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 
 class EpochPosition(NamedTuple):

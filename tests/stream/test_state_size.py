@@ -46,7 +46,7 @@ def test_a_state_takes_under_a_byte_for_a_held_sample_and_loses_none_if_the_leng
     first = play(data, (2, 0), steps=3)
     moved = play(data, (3, 0), state=first.state, steps=0).state
     for state in first.state, moved:
-        assert state["lightning_shards_format"] == 2
+        assert state["lightning_shards_format"] == 3
         assert len(json.dumps(state)) < 5000
     data.longest = 11
     for state, ranks in (first.state, 2), (moved, 3):
