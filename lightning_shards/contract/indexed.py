@@ -1,5 +1,6 @@
 """A source together with its index: the form in which the rest of the package holds data."""
 
+import copy
 import hashlib
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
@@ -10,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from ..base.errors import DataError, printable
-from ..plan import ENDLESS, FileShapes, Ints, Weights, find, offsets_of
+from ..plan import ENDLESS, FileShapes, IdSet, Ints, Weights, find, narrowed, offsets_of
 from ..storage.stored import StoredFile
 from .arguments import storable
 from .conversion import as_block, rows_of
@@ -36,6 +37,11 @@ class Wrapped:
     weights: Weights | None
 
 
+def _as_ints(values: Any) -> Ints:
+    """An index with millions of blocks may have `narrowed` them."""
+    return values if getattr(values, "dtype", None) == np.int32 else np.asarray(values, np.int64)
+
+
 class IndexedSource:
     """It answers questions about the data, from its `layout`. A wrapper has the answers of what it wraps."""
 
@@ -50,8 +56,8 @@ class IndexedSource:
         self.layout: Layout = (
             self._wrapped.inner.layout if self._wrapped else details if isinstance(details, Layout) else Layout()
         )
-        self.counts = np.asarray(index.counts, np.int64)
-        self.sizes = None if index.sizes is None else np.asarray(index.sizes, np.int64)
+        self.counts = _as_ints(index.counts)
+        self.sizes = None if index.sizes is None else _as_ints(index.sizes)
         self.joined = np.zeros(len(self.counts), bool) if index.joined is None else np.array(index.joined, bool)
         self.joined[:1] = False
         lengths = {len(array) for array in (self.counts, self.sizes, self.joined) if array is not None}
@@ -85,6 +91,11 @@ class IndexedSource:
     def whole(self) -> "IndexedSource":
         """With the records that a holdout takes."""
         return self
+
+    def without_weights(self) -> "IndexedSource":
+        plain = copy.copy(self)
+        plain.weights = None
+        return plain
 
     def leaves(self) -> list["IndexedSource"]:
         """The sources in it that are not made of several others."""
@@ -197,19 +208,16 @@ class Subset(IndexedSource):
     """Some records of a source, as the plan sees them. A reader reads the `whole`, at the ids that `ids` gives."""
 
     def __init__(
-        self, whole: IndexedSource, listed: Ints, leaves_out: bool, alike: Callable[[IndexedSource], "Subset"]
+        self, whole: IndexedSource, listed: IdSet, leaves_out: bool, alike: Callable[[IndexedSource], "Subset"]
     ) -> None:
-        """It has the listed ids, which ascend, or with `leaves_out` all the others. `alike` chooses from other data."""
+        """It has the listed ids, or with `leaves_out` all the others. `alike` chooses from other data."""
         vars(self).update(vars(whole))
         self._whole, self.listed, self._alike, self._leaves_out = whole, listed, alike, leaves_out
-        self._digest = hashlib.blake2b(listed.astype("<i8").data, digest_size=8).hexdigest()
-        counts = np.diff(listed.searchsorted(whole.offsets))
-        # How many records stay before each that is left out.
-        self._before = listed - np.arange(len(listed)) if leaves_out else listed
+        counts = np.diff(listed.below(whole.offsets))
         counts = whole.counts - counts if leaves_out else counts
-        blocks = np.flatnonzero(counts)
+        blocks = slice(None) if counts.all() else np.flatnonzero(counts)
         # A block's size stays, since it is read whole.
-        self.counts, self.sizes = counts[blocks], None if whole.sizes is None else whole.sizes[blocks]
+        self.counts, self.sizes = narrowed(counts[blocks]), None if whole.sizes is None else whole.sizes[blocks]
         self.joined = np.diff(np.cumsum(~whole.joined)[blocks], prepend=0) == 0
         self.offsets = offsets_of(self.counts)
         self.records = int(self.offsets[-1])
@@ -228,12 +236,12 @@ class Subset(IndexedSource):
         return self._alike(self._whole.only(files))
 
     def ids(self, numbers: Ints) -> Ints:
-        return numbers + self._before.searchsorted(numbers, "right") if self._leaves_out else self.listed[numbers]
+        return self.listed.others_at(numbers) if self._leaves_out else self.listed.at(numbers)
 
     def below(self, ids: Ints) -> Ints:
         """How many of its records have a lower id in the whole."""
-        listed: Ints = self.listed.searchsorted(ids)
+        listed = self.listed.below(ids)
         return ids - listed if self._leaves_out else listed
 
     def fingerprint(self) -> dict[str, int | str]:
-        return {**self.whole.fingerprint(), "holdout": f"{self.records} records, {self._digest}"}
+        return {**self.whole.fingerprint(), "holdout": f"{self.records} records, {self.listed.digest}"}

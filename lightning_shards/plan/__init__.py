@@ -8,10 +8,11 @@ from .buffers import BufferState, Group, Item, Piece, index_of_item, pick, rejoi
 from .cycles import Cycles
 from .files import FileGroup, FilesPlan, windows_of
 from .hashing import Ints, Keys, bit_lengths, key_of, shuffled
-from .holdout import SMALL_FILE, Draw, FileShapes, Held, by_position, by_value
+from .holdout import SMALL_FILE, Draw, FileShapes, Held, Spread, by_position, by_value
+from .id_set import IdSet
 from .mixture import MixPhase, MixPlan, apportion
 from .position import PassPosition, PastPhase, plan_index_of, rows_by_step
-from .ranges import Ranges, find, offsets_of
+from .ranges import Ranges, find, narrowed, offsets_of
 from .rests import Rest
 from .runs import Runs
 from .sampling import mixing_of, sample_of_records

@@ -6,7 +6,7 @@ Validation takes the front of that order, and test the back. So neither depends 
 
 from dataclasses import dataclass
 from functools import lru_cache
-from math import gcd
+from math import gcd, isqrt
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -44,6 +44,63 @@ class Held(NamedTuple):
 
 
 @dataclass(frozen=True)
+class Spread:
+    """So many items of each set, from a place in its order on. Items are numbered through all sets.
+
+    The order goes round the set in equal strides, from a random item. The fields are of the sets that give any.
+    """
+
+    starts: Ints
+    lengths: Ints
+    strides: Ints
+    begins: Ints
+    """The first item that is taken, within its set."""
+    counts: Ints
+
+    @classmethod
+    def of(cls, lengths: Ints, keys: Keys, firsts: Ints, counts: Ints) -> "Spread":
+        some = np.flatnonzero(counts)
+        starts, lengths, keys = offsets_of(lengths)[some], lengths[some], keys[some]
+        strides = np.fromiter(map(_stride, map(int, lengths), map(int, keys >> np.uint64(62))), np.int64)
+        begins = (keys % lengths.astype(np.uint64)).astype(np.int64) + _times(firsts[some], strides, lengths)
+        return cls(starts, lengths, strides, begins % lengths, counts[some])
+
+    def __len__(self) -> int:
+        return int(self.counts.sum())
+
+    def between(self, low: int, high: int) -> Ints:
+        """Those from `low` and below `high`, ascending. The work follows their number, however large the sets are."""
+        first, stop = self.starts.searchsorted([low, high])
+        sets = np.arange(max(first - 1, 0), stop)
+        is_inside = (self.starts[sets] >= low) & (self.starts[sets] + self.lengths[sets] <= high)
+        whole, counts = sets[is_inside], self.counts[sets[is_inside]]
+        owners = np.repeat(whole, counts)
+        items = self._at(owners, Ranges(np.zeros_like(whole), counts).positions()) + self.starts[owners]
+        items = np.concatenate([items, *(self._of_one(one, low, high) for one in sets[~is_inside])])
+        items.sort()
+        return items
+
+    def all(self) -> Ints:
+        return self.between(0, np.iinfo(np.int64).max)
+
+    def _at(self, sets: Any, turns: Ints) -> Ints:
+        lengths = self.lengths[sets]
+        return (_times(turns, self.strides[sets], lengths) + self.begins[sets]) % lengths
+
+    def _of_one(self, one: int, low: int, high: int) -> Ints:
+        """Each stretch of the order is the first one, moved round the set. So that one is sorted, and searched."""
+        start, length, count = self.starts[one], self.lengths[one], self.counts[one]
+        low, high, size = min(max(low - start, 0), length), min(high - start, length), isqrt(count)
+        steps = np.sort(_times(np.arange(size), self.strides[one], length))
+        steps, fronts = np.append(steps - length, steps), self._at(one, np.arange(count // size) * size)
+        firsts = steps.searchsorted(low - fronts)
+        counts = steps.searchsorted(high - fronts) - firsts
+        rest = self._at(one, np.arange(len(fronts) * size, count))
+        items = steps[Ranges(firsts, counts).positions()] + np.repeat(fronts, counts)
+        return np.append(items, rest[(rest >= low) & (rest < high)]) + start
+
+
+@dataclass(frozen=True)
 class FileShapes:
     """All that a draw without a field knows of the data."""
 
@@ -63,8 +120,8 @@ class FileShapes:
         return cls(length + (numbers < rest), counts, sizes, contents)
 
 
-def by_position(files: FileShapes, val: Draw, test: Draw) -> Held:
-    """Each file gives its share, whatever the other files are."""
+def by_position(files: FileShapes, val: Draw, test: Draw) -> tuple[Spread, Spread]:
+    """For val and for test. Each file gives its share, whatever the other files are."""
     file_of = np.repeat(np.arange(len(files.sizes)), files.units_per_file)
     numbers = np.arange(len(file_of)) - offsets_of(files.units_per_file)[file_of]
     records = np.diff(offsets_of(files.units)[offsets_of(files.units_per_file)])
@@ -79,7 +136,7 @@ def by_position(files: FileShapes, val: Draw, test: Draw) -> Held:
     for draw, from_back in (val, False), (test, True):
         fewest = np.maximum(in_fewest_bytes, max(_FEWEST_UNITS, _UNITS_PER_SQUARED_SHARE * draw.share**2))
         counts = np.minimum(np.maximum(_READ_PER_SHARE * draw.share * units, fewest).astype(np.int64), units)
-        chosen = _spread(units, _seeded(keys, draw.seed, "units"), (units - counts) * from_back, counts)
+        chosen = Spread.of(units, _seeded(keys, draw.seed, "units"), (units - counts) * from_back, counts).all()
         reached = np.bincount(file_of[chosen], lengths[chosen], len(records))
         density = np.zeros(len(starts))
         density[chosen] = np.minimum(draw.share * records / np.maximum(reached, 1), 1)[file_of[chosen]]
@@ -105,10 +162,13 @@ def by_value(groups: Keys | None, strata: Keys | None, val: Draw, test: Draw) ->
 def _by_stratum(strata: Keys, val: Draw, test: Draw) -> Held:
     keys, lengths = np.unique(strata, return_counts=True)
     order = np.argsort(strata, kind="stable")
-    return Held(*(np.sort(order[held]) for held in _from_each(lengths, keys, keys, val, test, val.share, test.share)))
+    sides = _from_each(lengths, keys, keys, val, test, val.share, test.share)
+    return Held(*(np.sort(order[side.all()]) for side in sides))
 
 
-def _from_each(lengths: Ints, keys: Keys, contents: Keys, val: Draw, test: Draw, *shares: Floats | float) -> Held:
+def _from_each(
+    lengths: Ints, keys: Keys, contents: Keys, val: Draw, test: Draw, *shares: Floats | float
+) -> tuple[Spread, Spread]:
     """Of sets that lie end to end. Counts are rounded at random, so that many tiny sets still give the share."""
     seed = _common_seed(val, test)
     chance = _fractions(_seeded(contents, seed, "rounding"))
@@ -116,7 +176,7 @@ def _from_each(lengths: Ints, keys: Keys, contents: Keys, val: Draw, test: Draw,
     in_val = np.minimum((shares[0] * lengths + chance).astype(np.int64), lengths - in_test)
     first = (_gap_before(val, test) * (lengths - in_val - in_test)).astype(np.int64)
     keys = _seeded(keys, seed, "records")
-    return Held(_spread(lengths, keys, first, in_val), _spread(lengths, keys, lengths - in_test, in_test))
+    return Spread.of(lengths, keys, first, in_val), Spread.of(lengths, keys, lengths - in_test, in_test)
 
 
 def _common_seed(val: Draw, test: Draw) -> int:
@@ -127,22 +187,6 @@ def _common_seed(val: Draw, test: Draw) -> int:
 def _gap_before(val: Draw, test: Draw) -> float:
     """Where the order is not of its own seed, that seed says where validation starts in it."""
     return 0.0 if val.seed == _common_seed(val, test) else key_of(val.seed, "gap") / 2**64
-
-
-def _spread(lengths: Ints, keys: Keys, firsts: Ints, counts: Ints) -> Ints:
-    """So many items of each set, from a place in its order on. Items are numbered through all sets.
-
-    The order goes round the set in equal strides, from a random item.
-    """
-    some = np.flatnonzero(counts)
-    kinds = zip(lengths[some].tolist(), (keys[some] >> np.uint64(62)).tolist(), strict=True)
-    strides = np.array([_stride(length, choice) for length, choice in kinds], np.int64)
-    begins = (keys[some] % lengths[some].astype(np.uint64)).astype(np.int64)
-    owner = np.repeat(np.arange(len(some)), counts[some])
-    items = _times(Ranges(firsts[some], counts[some]).positions(), strides[owner], lengths[some][owner])
-    items = (items + begins[owner]) % lengths[some][owner] + offsets_of(lengths)[some][owner]
-    items.sort()
-    return items
 
 
 @lru_cache(1 << 16)

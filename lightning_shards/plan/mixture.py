@@ -5,8 +5,8 @@ A part's draws are counted through all passes, so a record comes again only in t
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cache, partial
-from typing import Any
+from functools import cache, cached_property, partial
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -22,6 +22,8 @@ from .source import left_after
 
 # So many values stay in the CPU's cache.
 _BATCHES_AT_ONCE = 1 << 14
+# An order takes about 80 bytes for each run.
+_MOST_RUNS_HELD = 1 << 19
 
 # A part, and one of its cycles that goes to the readers in blocks.
 Segment = tuple[int, int]
@@ -29,7 +31,8 @@ Segment = tuple[int, int]
 
 def apportion(weights: Sequence[float], total: int) -> list[int]:
     """Whole numbers in proportion to the weights that add up to the total, by largest remainder."""
-    exact = [weight * total / sum(weights) for weight in weights]
+    whole = sum(weights)
+    exact = [weight * total / whole for weight in weights]
     counts = [int(shard) for shard in exact]
     for part in sorted(range(len(exact)), key=lambda part: counts[part] - exact[part])[: total - sum(counts)]:
         counts[part] += 1
@@ -58,7 +61,7 @@ class MixPlan:
 
     def phase_after(self, phases: Sequence[PastPhase], topology: Topology) -> "MixPhase":
         first, *later = [*(past.topology for past in phases), topology]
-        phase = MixPhase(self, first, Ranges.whole(sum(self.counts)), dict(self._segments()), self.first_phase)
+        phase = MixPhase(self, first, Ranges.whole(sum(self.counts)), ())
         for past, following in zip(phases, later, strict=True):
             phase = phase.after(past, following)
         return phase
@@ -72,26 +75,47 @@ class MixPlan:
         assert cycles is not None
         return cycles
 
-    def _segments(self) -> Iterator[tuple[Segment, Ranges]]:
-        for part, (first, count) in enumerate(zip(self.first_draws, self.counts, strict=True)):
+    @cached_property
+    def spans(self) -> list[dict[int, tuple[int, int]]]:
+        """For each part's segments: their draws, counted from the start of the pass."""
+        spans: list[dict[int, tuple[int, int]]] = [{} for _ in self.counts]
+        for part, first in enumerate(self.first_draws):
             for cycle in (cycle for cycles, in_blocks in self.stretches(part) if in_blocks for cycle in cycles):
-                (low, high), rest = self.cycles(part).span(cycle), self.cycles(part).rest(cycle)
-                yield (part, cycle), rest.left.between(max(first, low) - low, min(first + count, high) - low)
+                low, high = self.cycles(part).span(cycle)
+                spans[part][cycle] = low - first, high - first
+        return spans
+
+    @cached_property
+    def is_small(self) -> bool:
+        """Whether the orders of all parts may be held at once."""
+        return sum(len(part.plan.runs.joined) for part in self.parts if part and part.plan.runs) <= _MOST_RUNS_HELD
+
+    def share_of(self, segment: Segment) -> tuple[ShuffledOrder, Ranges]:
+        """Its order, and the positions in that which belong to this pass."""
+        part, cycle = segment
+        (low, high), (order, left) = self.spans[part][cycle], self.cycles(part).rest(cycle)
+        assert isinstance(order, ShuffledOrder)
+        return order, left.between(max(-low, 0), min(self.counts[part], high) - low)
+
+
+class _Ended(NamedTuple):
+    """A phase, and by segment what its readers took and which of that they did not use."""
+
+    phase: "MixPhase"
+    taken: dict[Segment, Ints]
+    unused: dict[Segment, dict[int, Ints]]
 
 
 class MixPhase:
-    """Ranks stride over the slots. A large part's records go to the readers in blocks, as many as each has slots."""
+    """Ranks stride over the slots. A large part's records go to the readers in blocks, as many as each has slots.
 
-    def __init__(
-        self, plan: MixPlan, topology: Topology, slots: Ranges, left: dict[Segment, Ranges], number: int
-    ) -> None:
-        self._plan, self._topology, self._left, self._number = plan, topology, left, number
+    A segment's order is worked out when a reader needs it, so that only one need be in memory.
+    """
+
+    def __init__(self, plan: MixPlan, topology: Topology, slots: Ranges, earlier: tuple[_Ended, ...]) -> None:
+        self._plan, self._topology, self._earlier, self._spans = plan, topology, earlier, plan.spans
         self.slots = Slots(plan.counts, slots, Schedule(slots.total, topology, plan.drop_last))
-        self._spans: list[dict[int, tuple[int, int]]] = [{} for _ in plan.counts]
-        """For each part's segments: their draws, counted from the start of the pass."""
-        for part, cycle in left:
-            low, high = plan.cycles(part).span(cycle)
-            self._spans[part][cycle] = low - plan.first_draws[part], high - plan.first_draws[part]
+        self._segments = [(part, cycle) for part, cycles in enumerate(plan.spans) for cycle in cycles]
         self._shard_sizes: dict[Segment, Ints] | None = None
         self._recent: dict[int, tuple[int, Shards]] = {}
 
@@ -122,7 +146,7 @@ class MixPhase:
         """What each part has yet to give, at the start of this phase."""
         plan = self._plan
         for part, (cycles, waiting) in enumerate(zip(plan.parts, self.slots.waiting(), strict=True)):
-            first, left = plan.first_draws[part], {cycle: self._left[part, cycle] for cycle in self._spans[part]}
+            first, left = plan.first_draws[part], {cycle: self._left((part, cycle))[1] for cycle in self._spans[part]}
             draws = Ranges(first + waiting.starts, waiting.counts)
             yield cycles and cycles.after(draws, first + plan.counts[part], left)
 
@@ -136,16 +160,12 @@ class MixPhase:
         # The taken records of each reader, and then its other ones.
         counted = self._count(range(self.slots.schedule.steps * ranks), owner_of, 2 * readers)
         self._shard_sizes = {segment: counts[:readers] + counts[readers:] for segment, counts in counted.items()}
-        left = {}
-        for segment, offsets in self._unused(past).items():
-            shards = self._shards(segment)
-            positions = [one for reader, some in offsets.items() for one in _positions_at(shards, reader, some)]
-            left[segment] = shards.remaining(counted[segment][:readers]).plus(np.array(positions, np.int64))
-        return MixPhase(self._plan, topology, self.slots.left_by(past), left, self._number + 1)
+        ended = _Ended(self, {segment: counts[:readers] for segment, counts in counted.items()}, self._unused(past))
+        return MixPhase(self._plan, topology, self.slots.left_by(past), (*self._earlier, ended))
 
     def _unused(self, past: PastPhase) -> dict[Segment, dict[int, Ints]]:
         """Where each reader's unused records stand in its shard of each segment."""
-        unused: dict[Segment, dict[int, Ints]] = {segment: {} for segment in self._left}
+        unused: dict[Segment, dict[int, Ints]] = {segment: {} for segment in self._segments}
         for rows in self.slots.rows(past.unused if unused else ()):
             earlier = range(rows.reader, int(rows.batches[-1]), self._topology.readers)
             next_with_unused: Callable[..., Any] = partial(np.searchsorted, rows.batches, side="right")
@@ -160,7 +180,7 @@ class MixPhase:
 
     def _count(self, batches: range, owner_of: Callable[[Ints], Ints], owners: int) -> dict[Segment, Ints]:
         """How many slots of each segment these batches have, added up by their owners."""
-        counted = {segment: np.zeros(owners, np.int64) for segment in self._left}
+        counted = {segment: np.zeros(owners, np.int64) for segment in self._segments}
         for first in range(0, len(batches) if counted else 0, _BATCHES_AT_ONCE):
             some = batches[first : first + _BATCHES_AT_ONCE]
             numbers = np.arange(some.start, some.stop, some.step)
@@ -180,24 +200,38 @@ class MixPhase:
             self._shard_sizes = self._count(batches, lambda numbers: numbers % readers, readers)
         return self._shard_sizes[segment]
 
-    def _shards(self, segment: Segment) -> Shards:
+    def _left(self, segment: Segment) -> tuple[ShuffledOrder, Ranges]:
+        """At the start of this phase."""
+        order, left = self._plan.share_of(segment)
+        for phase, taken, unused in self._earlier:
+            shards = phase.dealt(segment, order, left)
+            positions = [one for reader, some in unused[segment].items() for one in _positions_at(shards, reader, some)]
+            left = shards.remaining(taken[segment]).plus(np.array(positions, np.int64))
+        return order, left
+
+    def dealt(self, segment: Segment, order: ShuffledOrder, left: Ranges) -> Shards:
+        plan, (part, cycle) = self._plan, segment
+        key = key_of(plan.cycles(part).plan.seed, cycle, plan.pass_number, plan.first_phase + len(self._earlier))
+        return Shards(order, left, self._sizes(segment), plan.cycles(part).buffer, key)
+
+    def _shards(self, segment: Segment, reader: int, offset: int) -> tuple[Shards, int]:
+        """They hold for this reader from this offset, up to the one that comes with them."""
+        if not self._plan.is_small:
+            return self.dealt(segment, *self._left(segment)).excerpt(reader, offset)
         part, cycle = segment
         # Read once, since worker threads share this object and may be in different cycles.
         recent = self._recent.get(part)
         if recent is None or recent[0] != cycle:
-            cycles = self._plan.cycles(part)
-            order, key = cycles.rest(cycle).order, key_of(cycles.plan.seed, cycle, self._plan.pass_number, self._number)
-            assert isinstance(order, ShuffledOrder)
-            shards = Shards(order, self._left[segment], self._sizes(segment), cycles.buffer, key)
-            recent = self._recent[part] = cycle, shards
-        return recent[1]
+            recent = self._recent[part] = cycle, self.dealt(segment, *self._left(segment))
+        return recent[1], self._sizes(segment)[reader]
 
     def _in_blocks(self, segment: Segment, reader: int, offset: int) -> Iterator[Ints]:
         while offset < self._sizes(segment)[reader]:
-            shards = self._shards(segment)
-            span = shards.span(reader, offset)
-            yield shards.ids(reader, span)[offset - span[0] :]
-            offset = span[1]
+            shards, stop = self._shards(segment, reader, offset)
+            while offset < stop:
+                span = shards.span(reader, offset)
+                yield shards.ids(reader, span)[offset - span[0] :]
+                offset = span[1]
 
 
 def _positions_at(shards: Shards, reader: int, offsets: Ints) -> Iterator[int]:

@@ -15,6 +15,11 @@ def offsets_of(counts: Ints) -> Ints:
     return offsets
 
 
+def narrowed(values: Ints) -> Ints:
+    """Counts in half the memory, if they fit. NumPy's sums of them have 64 bits again, but not its products."""
+    return values.astype(np.int32) if values.max(initial=0) < 1 << 31 else values
+
+
 def find(offsets: Ints, values: Ints) -> Ints:
     """The item that holds each value. Empty items are passed over."""
     return np.searchsorted(offsets, values, "right") - 1

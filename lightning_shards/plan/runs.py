@@ -45,6 +45,8 @@ class Runs:
         first = np.flatnonzero(opens)
         records = np.add.reduceat(counts, first)
         weights = np.add.reduceat(sizes, first) // np.maximum(records, 1) + RECORD_OVERHEAD
+        if len(weights) and weights.min() == weights.max():
+            weights = np.broadcast_to(weights[0], len(weights))
         return cls(offsets_of(records), weights, joined[first])
 
     @property

@@ -1,5 +1,6 @@
 """Samples of a plan: records from all over the data, and how well its batches mix."""
 
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -35,6 +36,7 @@ def sample_of_records(counts: Ints, sizes: Ints | None, joined: NDArray[np.bool_
     A block's chance goes half by its records and half by its bytes. So the few long documents that hold many of the
     tokens are not left to luck.
     """
+    counts = counts.astype(np.int64, copy=False)
     sizes = counts * _SIZE_IF_UNKNOWN if sizes is None else np.maximum(sizes, 1)
     chances = (counts / counts.sum() + sizes / sizes.sum()) / 2
     budget = wanted * _BYTES_PER_RECORD
@@ -69,7 +71,8 @@ def mixing_of(plan: Plan, topology: Topology) -> float:
     """
     if plan.buffer is None and plan.shuffle:
         return 1.0
-    phase = plan.phase(PassPosition(0, topology))
+    # Of a copy, which takes the phase that it remembers with it.
+    phase = replace(plan).phase(PassPosition(0, topology))
     steps, found, expected = phase.schedule.steps, 0, 0.0
     for place in range(_PLACES if steps else 0):
         rank, step = place * topology.world_size // _PLACES, steps * (2 * place + 1) // (2 * _PLACES)

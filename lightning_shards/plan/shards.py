@@ -1,5 +1,6 @@
 """Gives each reader a shard of the shuffled order, and shuffles that shard window by window."""
 
+import copy
 from collections.abc import Callable
 
 import numpy as np
@@ -10,6 +11,7 @@ from .runs import ShuffledOrder
 
 # How many units that cannot seek one reader keeps open, to mix them.
 OPEN_UNITS = 8
+_PIECES_IN_EXCERPT = 4096
 
 
 class Shards:
@@ -49,6 +51,25 @@ class Shards:
         """The records at those positions."""
         begin, end = self._bounds[reader] + np.array(span)
         return self._shuffled(begin, end, self._order.ids_in)
+
+    def excerpt(self, reader: int, offset: int) -> tuple["Shards", int]:
+        """A small copy that has the `span` and `ids` of this window and some later ones, and where those end."""
+        order, offsets, base = self._order, self._pieces.offsets, self._bounds[reader]
+        further = min(int(find(offsets, base + offset)) + _PIECES_IN_EXCERPT, len(offsets) - 1)
+        last_offset = min(offsets[further], self._bounds[reader + 1]) - 1
+        (begin, _), (_, end) = self._windows(np.array([reader, reader]), np.array([base + offset, last_offset]))
+        # A window's first byte may lie in the record before it.
+        first, last = find(offsets, np.array([max(begin - 1, 0), end - 1]))
+        starts, counts = self._pieces.starts[first : last + 1], self._pieces.counts[first : last + 1]
+        runs = order.runs_at(starts)
+        some = ShuffledOrder(order.first_ids[runs], order.counts[runs], order.keys[runs], order.weights[runs], None)
+        starts = starts - order.offsets[runs] + some.offsets[:-1]
+        # One piece stands for all earlier ones, so that offsets and bytes keep their values.
+        pieces = Ranges(np.append(0, starts), np.append(offsets[first], counts))
+        weights, bytes_ = np.append(1, self._weights[first : last + 2]), np.append(0, self._bytes[first : last + 2])
+        excerpt = copy.copy(self)
+        vars(excerpt).update(_order=some, _pieces=pieces, _weights=weights, _bytes=bytes_)
+        return excerpt, int(end - base)
 
     def _shuffled(self, begin: int, end: int, values_of: Callable[[Ranges], Ints]) -> Ints:
         offsets = self._pieces.offsets

@@ -21,6 +21,9 @@ from .schedule import Schedule
 # Draws are handed over in slabs of so many slots of the pass. Random draws in `decode` can tell where one ends.
 _SLAB = 1 << 16
 _MOST_BATCHES = 2048
+_MARK_EVERY = 16
+# Parts read ahead by different lengths, so a mark is kept for many stretches of the pass, up to this size.
+_BYTES_PER_MARK, _ARRAY_BYTES = 1 << 20, 256
 
 
 def draws_below(counts: Sequence[int], slots: Ints) -> Iterator[Ints]:
@@ -42,6 +45,10 @@ def draws_below(counts: Sequence[int], slots: Ints) -> Iterator[Ints]:
         rest, total = rest - below, total - count
 
 
+def _array_of(numbers: range) -> Ints:
+    return np.arange(numbers.start, numbers.stop, numbers.step)
+
+
 class BatchRows(NamedTuple):
     """The records of some batches of one reader, in the order of their rows: within a batch, by part."""
 
@@ -61,6 +68,7 @@ class Slots:
 
     def __init__(self, counts: Sequence[int], left: Ranges, schedule: Schedule) -> None:
         self._counts, self._left, self.schedule = counts, left.joined(), schedule
+        self._marks: dict[range, tuple[Ranges, list[Ints]]] = {}
 
     def waiting(self) -> Iterator[Ranges]:
         """The draws of each part that are left."""
@@ -104,7 +112,7 @@ class Slots:
     def by_part(self, rank: int, step: int) -> Iterator[Ints]:
         """How many records each part has in this batch, and in each of its reader's later ones."""
         for batches in self._batches(rank, step):
-            owners, belows = self.stretches(batches)
+            owners, belows = self.stretches(_array_of(batches))
             counts = [np.bincount(owners + 1, np.diff(below), len(batches) + 1)[1:] for below in belows]
             yield from np.stack(counts, 1).astype(np.int64)
 
@@ -112,9 +120,9 @@ class Slots:
         """A part's in this batch and in its reader's later ones, a slab at a time."""
         held, slabs = np.zeros((2, 0), np.int64)
         for batches in self._batches(rank, step):
-            pieces = self._pieces(batches)[0]
-            pieces = pieces.cut(np.flatnonzero(pieces.positions() % _SLAB == 0))
-            below = next(islice(draws_below(self._counts, np.stack([pieces.starts, pieces.ends])), part, None))
+            pieces, rests = self._marked(batches)
+            mark, further = divmod(part, _MARK_EVERY)
+            below = next(islice(draws_below(self._counts[part - further :], rests[mark]), further, None))
             its = Ranges(below[0], below[1] - below[0])
             held = np.concatenate([held, its.positions()])
             slabs = np.concatenate([slabs, np.repeat(pieces.starts // _SLAB, its.counts)])
@@ -124,11 +132,30 @@ class Slots:
         if len(held):
             yield held
 
-    def _batches(self, rank: int, step: int) -> Iterator[Ints]:
-        batches = self.schedule.batches(rank, step)
-        at_once = min(_SLAB // self.schedule.topology.batch_size + 1, _MOST_BATCHES)
-        while len(some := np.fromiter(islice(batches, at_once), np.int64)):
-            yield some
+    def _marked(self, batches: range) -> tuple[Ranges, list[Ints]]:
+        """Their slots, cut where slabs end. And at every so many parts, their ends among the later parts' slots.
+
+        A part's draws follow from those of all parts before it, which from a mark on are few.
+        """
+        marked = self._marks.get(batches)
+        if marked is None:
+            pieces = self._pieces(_array_of(batches))[0].joined()
+            pieces = pieces.cut(np.flatnonzero(pieces.positions() % _SLAB == 0))
+            rests = [rest := np.stack([pieces.starts, pieces.ends])]
+            for parts, below in enumerate(islice(draws_below(self._counts, rest), len(self._counts) - 1), 1):
+                rest = rest - below
+                if not parts % _MARK_EVERY:
+                    rests.append(rest)
+            if len(self._marks) * (rest.nbytes + _ARRAY_BYTES) > _BYTES_PER_MARK:
+                self._marks = {}
+            marked = self._marks[batches] = pieces, rests
+        return marked
+
+    def _batches(self, rank: int, step: int) -> Iterator[range]:
+        topology = self.schedule.topology
+        batches = range(step * topology.world_size + rank, self.schedule.steps * topology.world_size, topology.readers)
+        at_once = min(_SLAB // topology.batch_size + 1, _MOST_BATCHES)
+        return (batches[first : first + at_once] for first in range(0, len(batches), at_once))
 
     def _pieces(self, batches: Ints) -> tuple[Ranges, Ints]:
         return self._left.slices(self.schedule.before(batches), self.schedule.before(batches + 1))

@@ -155,8 +155,8 @@ def _of_files(now: IndexedSource, numbers: list[int]) -> Arrived:
     some, chosen, bounds = now.only(numbers), np.array(numbers, np.int64), now.layout.file_bounds(now.core)
     ids = Ranges(bounds[chosen], np.diff(bounds)[chosen])
     if isinstance(now, Subset) and isinstance(some, Subset):
-        held = np.diff(now.listed.searchsorted(bounds))[chosen].sum()
-        if held != len(some.listed) or not np.isin(ids.at(some.listed), now.listed).all():
+        held = np.diff(now.listed.below(bounds))[chosen].sum()
+        if held != len(some.listed) or not all(now.listed.has(ids.at(piece)) for piece in some.listed.pieces()):
             raise ResumeError(
                 f"With the new files of {now.label}, the holdout takes other records of the old ones, as it does with "
                 f"stratify. Give the new files as a Mix part of their own. {START_AFRESH}"

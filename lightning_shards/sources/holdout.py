@@ -12,7 +12,7 @@ from ..base.checks import check_count
 from ..base.errors import DataError, OptionError
 from ..catalog.detect import as_source
 from ..contract import Data, IndexedSource, KeepsArguments, Subset
-from ..plan import SMALL_FILE, Draw, FileShapes, Held, by_position, by_value
+from ..plan import SMALL_FILE, Draw, FileShapes, Held, IdSet, Spread, by_position, by_value
 from .field_hashes import field_hashes
 from .mix import Mix, index_of_mix
 
@@ -120,10 +120,10 @@ class Side:
 
     def _of(self, whole: IndexedSource) -> Subset:
         held = self._held(whole) if whole.records else Held(*np.zeros((2, 0), np.int64))
-        listed = np.union1d(*held) if self.name == "train" else held.val if self.name == "val" else held.test
-        return Subset(whole, listed, leaves_out=self.name == "train", alike=self._of)
+        sets = held if self.name == "train" else held[:1] if self.name == "val" else held[1:]
+        return Subset(whole, IdSet(sets, whole.records), leaves_out=self.name == "train", alike=self._of)
 
-    def _held(self, whole: IndexedSource) -> Held:
+    def _held(self, whole: IndexedSource) -> Held | tuple[Spread, Spread]:
         any_one: Any = self.val or self.test
         val, test = (Draw(side.share, side.seed) if side else Draw(0.0, 0) for side in (self.val, self.test))
         fields = [any_one.group, any_one.stratify]

@@ -24,14 +24,32 @@ class MixLayout(Layout):
     shares: Sequence[float]
     """The weights, or the sizes if there are none. An empty part's is 0."""
     by_tokens: bool
+    has_weights: bool
 
     def parts(self) -> Mapping[str, IndexedSource]:
         return self.named
 
-    def counts_for(self, lengths: Mapping[str, float]) -> list[int]:
-        """The same for shares of tokens, given each part's tokens per record."""
-        shares = zip(self.named, self.shares, strict=True)
-        return apportion([share and share / lengths[name] for name, share in shares], sum(self.counts))
+    def counts_for(self, lengths: Mapping[str, float] | None, repeats: bool) -> list[int]:
+        """What each part gives to a pass, given the tokens or samples that one of its records adds to the batches.
+
+        Unless it `repeats`, a part that has too few records gives them all, and the others make up for it.
+        """
+        shares = list(self.shares)
+        if lengths:
+            shares = [share and share / lengths[name] for name, share in zip(self.named, shares, strict=True)]
+        if repeats:
+            return apportion(shares, sum(self.counts))
+        sizes = [part.records for part in self.named.values()]
+        counts, left = [0] * len(shares), min(sum(self.counts), self.records_with_weight)
+        waiting = sorted((part for part, share in enumerate(shares) if share), key=lambda n: -sizes[n] / shares[n])
+        while waiting and sizes[waiting[-1]] * sum(shares) <= left * shares[waiting[-1]]:
+            part = waiting.pop()
+            counts[part], shares[part], left = sizes[part], 0, left - sizes[part]
+        return [sum(both) for both in zip(counts, apportion(shares, left), strict=True)] if waiting else counts
+
+    @property
+    def records_with_weight(self) -> int:
+        return sum(part.records for part, share in zip(self.named.values(), self.shares, strict=True) if share)
 
 
 class Mix(Source):
@@ -39,16 +57,17 @@ class Mix(Source):
 
     Each part's records are spread evenly over a pass. In the next pass, a part continues where it stopped. It starts
     again, in a new order, only when all its records have been seen. So with weights, a pass may repeat a small part and
-    cover only some of a large one. In the hooks, `split.name` is the name of the record's part.
+    cover only some of a large one. In evaluation, no record comes twice: a part that runs out leaves its share to the
+    others. In the hooks, `split.name` is the name of the record's part.
 
     Args:
         parts: A dict of paths or sources, by name. Each needs a known length, and none can be a `Mix`.
         weights: Each part's share, by name. They need not add up to 1. An empty part's share goes to the others. None
             means in proportion to size, so that each record comes once.
         length: The number of records in a pass. None means the total of the parts whose weight is above 0.
-        by: Whether the weights are shares of "records" or of "tokens". Tokens are counted by `sample_length`, after the
-            hooks and `too_long`. Each part's mean length is estimated from some of its records, so shares of tokens are
-            approximate.
+        by: Whether the weights are shares of "records" or of "tokens". Both count what reaches the batches, after the
+            hooks and `too_long`, and tokens go by `sample_length`. What a part's records add is estimated from some of
+            them, so such shares are approximate.
 
     Example:
         >>> _ = Path("web.txt").write_text("web\n" * 100), Path("code.txt").write_text("code\n" * 100)
@@ -81,10 +100,10 @@ class Mix(Source):
 
     def index(self, cache_dir: Path) -> Index:
         parts: dict[str, IndexedSource] = {}
+        first_id = 0
         for name, part in self.parts.items():
-            parts[name] = index_part(
-                as_source(part, cache_dir), cache_dir, "Mix", sum(one.records for one in parts.values())
-            )
+            parts[name] = index_part(as_source(part, cache_dir), cache_dir, "Mix", first_id)
+            first_id += parts[name].records
         return index_of_mix(self, parts, self.weights, self.length)
 
     def __repr__(self) -> str:
@@ -113,7 +132,7 @@ def index_of_mix(
     return Index(
         counts=[sum(counts)],
         fingerprint={COUNTS_FACT: str(dict(zip(parts, counts, strict=True))), **facts},
-        details=MixLayout(parts, counts, shares, by_tokens),
+        details=MixLayout(parts, counts, shares, by_tokens, bool(weights)),
     )
 
 

@@ -21,6 +21,7 @@ class Weighted(Wrapper):
     """Draws each record of a source in proportion to its own weight, for example to balance classes.
 
     A pass has as many records as the source, so it repeats those with a high weight and misses some with a low one.
+    In evaluation, the weights are not used, and each record comes once.
 
     Args:
         source: A source with random access: `Files`, `FromDataset` or `Shared`. To weight other data, use `Mix`.

@@ -1,8 +1,7 @@
-"""Gives a spec the estimates that `Mix(by="tokens")` and `steps_per_epoch="auto"` need."""
+"""Gives a spec the estimates that a `Mix`'s weights and `steps_per_epoch="auto"` need."""
 
 import json
 import math
-import warnings
 from collections.abc import Callable, Mapping
 from functools import cache
 from typing import Any
@@ -10,17 +9,20 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..base.errors import DataError, printable
+from ..base.errors import DataError
 from ..batching.buffer import items_in
 from ..batching.policy import Policy
 from ..plan import Group, Ints, Item, key_of, shuffled
 from ..ranks.agreement import Agreement
-from ..sources.mix import mixture_of
+from ..sources.mix import WEIGHTS_BY_FACT
 from .sampling import DEFAULT_RECORDS, Measured, measure_parts
 from .spec import Spec
 
 _MOST_TRIED = 20_000
-_MOST_DRIFT = 0.03
+# So many kept records tell a part's kept share to about 3% of it.
+_LEAST_KEPT = 1000
+# By this factor, a part's share moves by 3 points at most.
+_MOST_DRIFT = 1.12
 
 
 def with_estimates(spec: Spec, ranks: Agreement | None = None) -> Spec:
@@ -39,6 +41,8 @@ def with_estimates(spec: Spec, ranks: Agreement | None = None) -> Spec:
 
     if weighs and spec.estimates.lengths is None:
         spec = spec.with_estimates(lengths=agree("lengths", lambda: _mean_lengths(spec, measured())))
+    elif _weighs_what_is_kept(spec) and spec.estimates.lengths is None:
+        spec = spec.with_estimates(lengths=agree("kept", lambda: _kept_shares(spec)))
     if spec.estimates_steps and spec.estimates.rows_under != (under := _what_decides_rows(spec)):
         rows = agree(under, lambda: _some_rows(spec, measured()))
         spec = spec.with_estimates(rows=rows, rows_under=under)
@@ -49,29 +53,39 @@ def with_saved_estimates(spec: Spec, saved: Mapping[str, Any]) -> Spec:
     """Those of a state of the same data. They hold though the hooks have changed since."""
     if spec.estimates_steps and saved.get("rows_under") == _what_decides_rows(spec):
         spec = spec.with_estimates(rows=saved["rows"], rows_under=saved["rows_under"])
-    return spec.with_estimates(lengths=saved["lengths"]) if saved.get("lengths") else spec
+    spec = weighing_as_saved(spec, saved)
+    if saved.get("lengths") or not spec.estimates.lengths:
+        return spec.with_estimates(lengths=saved.get("lengths"))
+    # The state's run left no record out.
+    return spec.with_estimates(lengths=dict.fromkeys(spec.estimates.lengths, 1.0))
 
 
-def warn_of_stale_lengths(spec: Spec, saved: Mapping[str, Any]) -> None:
-    """The saved lengths define the order, so they stay. With other hooks or batching, they give other shares."""
-    if spec.rank or not spec.data.weighs_tokens or not (then := saved.get("lengths")):
-        return
-    now: Mapping[Any, float] = spec.estimates.lengths or _lengths_per_record(
-        spec, measure_parts(spec, DEFAULT_RECORDS, spec.measure.sample_length, "")
+def weighing_as_saved(spec: Spec, saved: Mapping[str, Any]) -> Spec:
+    """A run keeps its meaning of the weights, also when its data changes."""
+    if not saved.get("plain_weights"):
+        return spec
+    lengths = spec.estimates.lengths if WEIGHTS_BY_FACT in spec.fingerprint() else None
+    return spec.with_estimates(plain_weights=True, lengths=lengths)
+
+
+def stale_lengths(spec: Spec, saved: Mapping[str, Any]) -> str | None:
+    """How the saved lengths would miss the weights, if the spec's own are much unlike them."""
+    then, now = saved.get("lengths") or {}, spec.estimates.lengths or {}
+    # Where no record is left out, each gives one sample.
+    growth = {name: now.get(name, 1) / then.get(name, 1) for name in then or now}
+    if not growth or max(growth.values()) <= _MOST_DRIFT * min(growth.values()):
+        return None
+    most, least = max(growth, key=growth.__getitem__), min(growth, key=growth.__getitem__)
+    return (
+        f"Beside {least!r}, the part {most!r} would give {growth[most] / growth[least]:.2f} times the "
+        f"{'tokens' if spec.data.weighs_tokens else 'samples'} that its weight calls for"
     )
-    layout = mixture_of(spec.opened)
-    assert layout is not None
-    weights = {name: share for name, share in zip(layout.named, layout.shares, strict=True) if share}
-    tokens = {name: weight * now[name] / then[name] for name, weight in weights.items()}
-    meant, real = sum(weights.values()), sum(tokens.values()) or 1
-    name = max(weights, key=lambda name: tokens[name] / real - weights[name] / meant)
-    if tokens[name] / real - weights[name] / meant > _MOST_DRIFT:
-        text = (
-            f"The samples have other lengths than when the checkpoint's run began, so {name!r} now gives "
-            f"{tokens[name] / real:.0%} of the tokens, and not {weights[name] / meant:.0%}. To have them measured "
-            'anew, change a weight a little, and pass on_change="continue".'
-        )
-        warnings.warn(printable(text), stacklevel=1)
+
+
+def has_other_length(spec: Spec, saved: Mapping[str, Any], part: str) -> bool:
+    """Whether the part's records add much more or less to the batches than they did, on average."""
+    then, now = (saved.get("lengths") or {}).get(part), (spec.estimates.lengths or {}).get(part)
+    return bool(then and now and max(then / now, now / then) > _MOST_DRIFT)
 
 
 def rows_of(spec: Spec, measured: dict[str | None, Measured]) -> int:
@@ -91,12 +105,33 @@ def _some_rows(spec: Spec, measured: dict[str | None, Measured]) -> int:
     )
 
 
-def _lengths_per_record(spec: Spec, measured: dict[str | None, Measured]) -> dict[str | None, float]:
-    return {name: part.fitted(spec.collator.policy).length_per_record for name, part in measured.items()}
+def _weighs_what_is_kept(spec: Spec) -> bool:
+    options = spec.options
+    skips_some = options.batching and (options.on_error != "raise" or options.batching.too_long == "skip")
+    leaves_out = spec.hooks.keep or options.on_error == "skip" or skips_some
+    return bool(spec.data.weighs_records and leaves_out and not spec.estimates.plain_weights)
+
+
+def _kept_shares(spec: Spec) -> dict[str | None, float]:
+    """A part of which nothing is kept is like an empty one: the others keep their proportions, whatever it is given."""
+    # `transform` too may find a record bad.
+    sample_length = None if spec.options.on_error == "raise" else lambda sample: 1
+    if spec.options.batching and spec.options.batching.too_long == "skip":
+        sample_length = spec.measure.sample_length
+    shares = {}
+    for name, part in measure_parts(spec, DEFAULT_RECORDS, sample_length, "Mix", _LEAST_KEPT).items():
+        share = round(float(part.fitted(spec.collator.policy).shares.sum()), 9)
+        if not share and part.sampled < part.records:
+            raise DataError(
+                f"Mix cannot weigh the part {name!r}: none of the {part.sampled:,} records in its sample reaches the "
+                "batches. Give it a weight of 0, or write the records that are kept to files of their own."
+            )
+        shares[name] = share or 1.0
+    return shares
 
 
 def _mean_lengths(spec: Spec, measured: dict[str | None, Measured]) -> dict[str | None, float]:
-    lengths = _lengths_per_record(spec, measured)
+    lengths = {name: part.fitted(spec.collator.policy).length_per_record for name, part in measured.items()}
     for name, length in lengths.items():
         if not length:
             raise DataError(

@@ -3,14 +3,15 @@
 import base64
 import zlib
 from bisect import bisect_left
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import astuple
+from itertools import chain, groupby, islice
 from typing import Any
 
 import numpy as np
 
 from ..batching.policy import in_batches
-from ..plan import BufferState, Item, PastPhase, Topology
+from ..plan import BufferState, Group, Item, PastPhase, Piece, Topology
 
 _LONGEST_LIST = 512
 
@@ -31,17 +32,44 @@ def dump_buffer(held: BufferState, whole_packs: bool) -> list[Any]:
         samples = sorted(held.items())
         firsts = [bisect_left(samples, pack[0]) for group in held.queue for pack in group]
         return [held.steps_read, firsts, as_text(samples), held.exhausted]
-    return [held.steps_read, [list(map(_lists, group)) for group in held.queue], _lists(held.unbatched), held.exhausted]
+    is_cut = any(isinstance(item, tuple) for item in held.items())
+    queue = _folded(held.queue) if is_cut else [list(map(_lists, group)) for group in held.queue]
+    return [held.steps_read, queue, _lists(held.unbatched), held.exhausted]
 
 
 def load_buffer(values: list[Any], batch_size: int) -> BufferState:
     steps_read, queue, others, exhausted = _tuples(values)
     if not isinstance(others, str):
-        return BufferState(steps_read, queue, others, exhausted)
+        return BufferState(steps_read, _unfolded(queue) if isinstance(queue, dict) else queue, others, exhausted)
     samples = from_text(others)
     firsts = [samples[place] for place in queue]
     queue = tuple(in_batches(list(zip(firsts)), batch_size))
     return BufferState(steps_read, queue, (), exhausted, True, tuple(sorted(set(samples).difference(firsts))))
+
+
+def _folded(queue: tuple[Group, ...]) -> dict[str, Any]:
+    """A long document fills row after row, so those are given as the first and their number. So are equal sizes."""
+    rows: list[list[Any]] = []
+    for row in chain.from_iterable(queue):
+        if rows and row == _later(*rows[-1]):
+            rows[-1][1] += 1
+        else:
+            rows.append([row, 1])
+    sizes = [[size, len(list(equal))] for size, equal in groupby(map(len, queue))]
+    return {"rows": [[_lists(row), count] for row, count in rows], "sizes": sizes}
+
+
+def _unfolded(folded: dict[str, Any]) -> tuple[Group, ...]:
+    rows: Iterator[Any] = (_later(row, n) if n else row for row, count in _tuples(folded["rows"]) for n in range(count))
+    return tuple(tuple(islice(rows, size)) for size, count in folded["sizes"] for _ in range(count))
+
+
+def _later(row: tuple[Item, ...], rows: int) -> tuple[Piece] | None:
+    """If the row is one piece: that of the same size which lies so many rows further on in its sample."""
+    if len(row) > 1 or not isinstance(row[0], tuple):
+        return None
+    index, start, stop, length = row[0]
+    return ((index, start + rows * (stop - start), stop + rows * (stop - start), length),)
 
 
 def _lists(items: Iterable[Item]) -> list[Any]:

@@ -23,6 +23,7 @@ DEFAULT_RECORDS = 10_000
 _AT_ONCE, _FILES_AT_ONCE = 512, 32
 # The parts of a mixture get so many full samples between them, by weight, and each at least that share of one.
 _FULL_SAMPLES, _LEAST_SHARE = 4, 1 / 20
+_GROWTH, _MOST_RECORDS = 4, 500_000
 
 
 @dataclass(frozen=True)
@@ -51,9 +52,12 @@ class Measured:
 
 
 def measure_parts(
-    spec: Spec, records: int | None, sample_length: Callable[[Any], int] | None, needed_by: str
+    spec: Spec, records: int | None, sample_length: Callable[[Any], int] | None, needed_by: str, least_kept: int = 0
 ) -> dict[str | None, Measured]:
-    """By part of a mixture, or under None. With no `sample_length`, only `keep` runs, and each length is 1."""
+    """By part of a mixture, or under None. With no `sample_length`, only `keep` runs, and each length is 1.
+
+    A part of which fewer than `least_kept` samples are left gets a larger sample.
+    """
     opened = spec.opened
     if not isinstance(opened, IndexedSource) or opened.index.open_ended:
         cure = "Give the source its length=" if isinstance(opened, IndexedSource) else 'Use sharding="auto"'
@@ -71,7 +75,12 @@ def measure_parts(
     for (name, part), share in zip(layout.named.items(), layout.shares, strict=True):
         if share:
             scale = min(max(_FULL_SAMPLES * share / sum(layout.shares), _LEAST_SHARE), 1)
-            measured[name] = _measure(spec, stages, part, name, records and max(int(records * scale), 1))
+            wanted = records and max(int(records * scale), 1)
+            measured[name] = _measure(spec, stages, part, name, wanted)
+            while wanted and wanted < min(part.records, _MOST_RECORDS):
+                if len(measured[name].fitted(spec.collator.policy).lengths) >= least_kept * scale:
+                    break
+                measured[name] = _measure(spec, stages, part, name, wanted := wanted * _GROWTH)
     return measured
 
 
@@ -82,7 +91,7 @@ def _measure(
         ids, weights = np.arange(source.records), np.ones(source.records)
     else:
         ids, weights = sample_of_records(source.counts, source.sizes, source.joined, wanted)
-    if source.weights is not None:
+    if source.weights is not None and spec.hooks.split == "train":
         weights = weights * source.weights.relative()[ids]
     windows: Iterator[Ints] = (ids[start : start + _AT_ONCE] for start in range(0, len(ids), _AT_ONCE))
     at_once = _FILES_AT_ONCE if source.layout.file_is_record else _AT_ONCE

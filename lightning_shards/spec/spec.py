@@ -45,11 +45,13 @@ class Estimates(NamedTuple):
     """From a sample of the data. `estimates.py` makes them, and checkpoints hold them."""
 
     lengths: dict[str, float] | None = None
-    """For `Mix(by="tokens")`: what a record of each part adds to the batches, on average."""
+    """For a `Mix`: the tokens or the samples that a record of each part adds to the batches, on average."""
     rows: int | None = None
     """For `steps_per_epoch="auto"`: those of all batches in a pass."""
     rows_under: list[Any] | None = None
     """The batching for which that holds."""
+    plain_weights: bool | None = None
+    """True in a run that began before format 3: weights count records before `keep`, and hold in evaluation too."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -104,7 +106,8 @@ class Spec:
     def _data(self) -> PlannedData:
         # Ranks that agree on each step drop what is left at the end, which the plan cannot foresee.
         planned = replace(self.options, drop_last=False) if self.synced else self.options
-        data = plan_data(self.opened, planned, self.hooks.split, self.seed, self.estimates.lengths)
+        lengths, plain_weights = self.estimates.lengths, bool(self.estimates.plain_weights)
+        data = plan_data(self.opened, planned, self.hooks.split, self.seed, lengths, plain_weights)
         if self.history is None:
             return data
         assert isinstance(self.opened, IndexedSource)

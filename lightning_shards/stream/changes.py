@@ -12,6 +12,7 @@ from ..contract import IndexedSource
 from ..plan import MixPhase, PassPosition, apportion
 from ..sources.arrivals import Arrived, arrival_of, change_between_passes, find_arrivals, what_is_new
 from ..sources.mix import Mix
+from ..spec.estimates import has_other_length
 from ..spec.history import SOLE_PART, History, Share, Version, parts_of
 from ..spec.spec import Spec
 
@@ -50,13 +51,17 @@ def continued(spec: Spec, state: Mapping[str, Any], position: PassPosition) -> t
     version = _next_version(spec, history, position, arrived)
     arrivals = {name: tuple(arrival_of(one.source) for one in some) for name, some in arrived.items()}
     position, lost = _without_pieces_of_others(position, history, version, spec.options.drop_last)
-    by_tokens = spec.data.weighs_tokens
-    unit = "The weights are shares of tokens, and a part's share of records need not follow its weight. " * by_tokens
-    if by_tokens and any(_has_grown(name, history, version) for name in parts):
-        unit += (
-            "If the new files' records are longer or shorter than the old ones, their part's share of tokens is off "
-            "until it starts its next round. As a part of their own, they would keep it. "
-        )
+    for name in parts:
+        if _has_grown(name, history, version) and has_other_length(spec, state.get("estimates", {}), name):
+            raise ResumeError(
+                f"With its new files, a record of the part {name!r} gives much more or less to the batches, so the "
+                "part would miss its weight until it starts again. Give the new files as a part of their own. If the "
+                f"hooks or the batching have changed too, resume with only that change first, and save. {START_AFRESH}"
+            )
+    unit = ""
+    if spec.estimates.lengths:
+        counted = "tokens" if spec.data.weighs_tokens else "what is kept"
+        unit = f"The weights are shares of {counted}, and a part's share of records need not follow its weight. "
     _tell(
         spec,
         list(_changes(history, version, arrived)),

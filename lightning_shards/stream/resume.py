@@ -8,11 +8,11 @@ from ..base.errors import START_AFRESH, ResumeError
 from ..contract import why_fewer_files
 from ..plan import PassPosition
 from ..sources.arrivals import differences
-from ..spec.estimates import warn_of_stale_lengths, with_saved_estimates
+from ..spec.estimates import stale_lengths, weighing_as_saved, with_saved_estimates
 from ..spec.history import History
 from ..spec.spec import Spec
 from .changes import continued
-from .state import EpochPosition, batching_of, order_options
+from .state import EpochPosition, batching_of, order_options, saved_estimates
 
 
 def resumed(spec: Spec, state: Mapping[str, Any], at: EpochPosition) -> tuple[Spec, EpochPosition]:
@@ -33,8 +33,14 @@ def resumed(spec: Spec, state: Mapping[str, Any], at: EpochPosition) -> tuple[Sp
 
 def in_this_data(spec: Spec, state: Mapping[str, Any], position: PassPosition) -> tuple[Spec, PassPosition]:
     """The spec with the saved seed, estimates and history. The position keeps its topology if the data is the same."""
-    saved, now = dict(state["options"]), order_options(spec)
+    spec = weighing_as_saved(spec, estimates := saved_estimates(state))
     has_changed = state["data"] != spec.data.fingerprint()
+    if not has_changed and (missed := stale_lengths(spec, estimates)):
+        if not spec.options.continues:
+            raise _other_lengths(missed)
+        has_changed = True
+    spec = spec if has_changed else with_saved_estimates(spec, estimates)
+    saved, now = dict(state["options"]), order_options(spec)
     if has_changed and not (spec.options.continues and spec.data.records and state["data"].get("records") != "unknown"):
         raise _other_data(state["data"], spec)
     if has_changed and saved["sharding"] != "files":
@@ -55,8 +61,7 @@ def in_this_data(spec: Spec, state: Mapping[str, Any], position: PassPosition) -
             'The data has changed in this run, and then every rank needs its index. Use sharding="auto" in place of '
             f'"dispatch". {START_AFRESH}'
         )
-    warn_of_stale_lengths(spec, estimates := state.get("estimates", {}))
-    return with_saved_estimates(spec, estimates).but(history=history), position
+    return spec.but(history=history), position
 
 
 def _on_canonical_ranks(spec: Spec, at: EpochPosition, saved_ranks: int) -> EpochPosition:
@@ -78,6 +83,13 @@ def _knows_one_rank(state: Mapping[str, Any]) -> ResumeError:
         f"This state knows how far rank {state['only_rank']} got and nothing of the others: it was taken without a "
         "process group, or in a large job on another rank than 0. It resumes only that rank, on the same topology and "
         "with the same data and batching."
+    )
+
+
+def _other_lengths(missed: str) -> ResumeError:
+    return ResumeError(
+        f"The hooks or the batching make other samples of the Mix's records than at the checkpoint. {missed}. Undo the "
+        f'change, or pass on_change="continue" to go on with the parts weighed anew. {START_AFRESH}'
     )
 
 

@@ -76,6 +76,11 @@ def saved_position(state: Mapping[str, Any]) -> EpochPosition:
     return EpochPosition(state["epoch"], state["done"], position)
 
 
+def saved_estimates(state: Mapping[str, Any]) -> dict[str, Any]:
+    """The fields of `Estimates` that it has."""
+    return {**state.get("estimates", {}), **({"plain_weights": True} if state[FORMAT_KEY] < 3 else {})}
+
+
 def batching_of(spec: Spec) -> list[Any]:
     batching, policy = spec.options.batching, spec.collator.policy
     return [

@@ -270,7 +270,7 @@ def test_new_files_join_a_pass_and_move_no_other_to_the_other_side(pets):
 
 def test_a_holdout_by_label_reads_no_file(pets):
     data = AsTheyAre(Files(pets, label="folder", max_record_bytes=1), Holdout(0.273, stratify="label"))
-    ids = data.loader("val").stream.spec.opened.listed
+    (ids,) = data.loader("val").stream.spec.opened.listed.pieces()
     assert Counter(data.train.labels[ids].tolist()) == dict.fromkeys(range(4), 3)
 
 

@@ -7,15 +7,37 @@ from itertools import groupby
 
 import numpy as np
 
-from ...contract import FileLayout, IndexedSource, NarrowRows, Rows, is_built_in
+from ...contract import Block, FileLayout, IndexedSource, NarrowRows, Rows, is_built_in
 from ...plan import Ints, find
 from ...storage.stored import StoredFile
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class CutFiles(FileLayout):
-    length: int = 1
-    overlap: int = 0
+    """The `table` has the blocks as they were scanned. Those that are cut from them are too many to keep."""
+
+    length: int
+    overlap: int
+    steps: Ints
+    """For each row of the table: the records in a block that is cut from it."""
+    widths: Ints
+    """And the bytes of a token."""
+    first_cuts: Ints
+
+    def rows_at(self, blocks: Ints) -> Ints:
+        """The fields of `Block`, for each of these."""
+        scanned = find(self.first_cuts, blocks)
+        rows, steps = self.table[scanned], self.steps[scanned]
+        before, width = (blocks - self.first_cuts[scanned]) * steps, self.widths[scanned]
+        rows[:, 0] = np.minimum(rows[:, 0] - before, steps)
+        rows[:, 1] += before * width * (self.length - self.overlap)
+        rows[:, 2] = rows[:, 0] * width * self.length
+        rows[:, 3] += before
+        return rows
+
+    def blocks(self, start: int, stop: int) -> list[Block]:
+        rows = self.rows_at(np.arange(start, min(stop, self.first_cuts[-1])))
+        return [Block(a, b, c, d, bool(e)) for a, b, c, d, e in rows.tolist()]
 
     def left_over(self) -> tuple[int, int]:
         tokens = np.array([file.notes["tokens"] for file in self.files], np.int64)
@@ -37,7 +59,7 @@ class CutFiles(FileLayout):
         begins = np.flatnonzero(np.diff(owners, prepend=-1))
         blocks, ends = owners[begins], np.append(begins[1:], len(ids))
         skipped, counts = ids[begins] - offsets[blocks], ids[ends - 1] - ids[begins] + 1
-        spans = np.stack([blocks, self.table[blocks, 1], skipped, counts, begins, ends], 1).tolist()
+        spans = np.stack([blocks, self.rows_at(blocks)[:, 1], skipped, counts, begins, ends], 1).tolist()
         for number, its_spans in groupby(spans, lambda span: self.number_of(span[0])):
             file = self.files[number]
             on_open(file.name)

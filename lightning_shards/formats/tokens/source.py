@@ -12,7 +12,7 @@ from ...base.checks import check_count
 from ...base.errors import DataError, OptionError
 from ...contract import Block, Doubt, FileLayout, FileSource, Index, NarrowRows, Paths
 from ...finding import advice_on_chunks, file_beside
-from ...plan import Ranges, offsets_of
+from ...plan import narrowed, offsets_of
 from ...storage.compression.codecs import detect_codec
 from ...storage.datafile import DataFile
 from ...storage.names import format_suffix, without_compression
@@ -147,30 +147,26 @@ class Tokens(FileSource):
         layout: FileLayout = index.details
         records, blocks = layout.table[:, 0], np.diff(layout.first_blocks)
         widths = np.array([np.dtype(file.notes["dtype"]).itemsize for file in layout.files], np.int64)
-        row_bytes = np.repeat(widths * self.length, blocks)
+        widths = np.repeat(widths, blocks)
+        row_bytes = widths * self.length
         total = int(records @ row_bytes)
         target = min(max(total // _FEWEST_BLOCKS, _SMALLEST_BLOCK), _USUAL_BLOCK)
         target = min(max(total // _MOST_BLOCKS, target), _LARGEST_BLOCK)
         is_plain = np.repeat([not file.codec for file in layout.files], blocks).astype(bool)
         steps = np.where(is_plain, np.maximum(target // row_bytes, 1), records)
-        cuts = -(-records // steps)
-        table = np.repeat(layout.table, cuts, axis=0)
-        steps, row_bytes = np.repeat(steps, cuts), np.repeat(row_bytes, cuts)
-        before = Ranges(np.zeros_like(cuts), cuts).positions() * steps
-        table[:, 0] = np.minimum(table[:, 0] - before, steps)
-        table[:, 1] += before * (row_bytes // self.length * self._stride)
-        table[:, 2] = table[:, 0] * row_bytes
-        table[:, 3] += before
-        first_blocks = offsets_of(cuts)[layout.first_blocks].tolist()
+        first_cuts = offsets_of(-(-records // steps))
+        files = layout.files, first_cuts[layout.first_blocks].tolist(), layout.table, layout.samples, layout.digests
+        cut = CutFiles(
+            *files, self, length=self.length, overlap=self.overlap, steps=steps, widths=widths, first_cuts=first_cuts
+        )
+        table = cut.rows_at(np.arange(first_cuts[-1]))
         return replace(
             index,
-            counts=table[:, 0],
-            sizes=table[:, 2],
+            counts=narrowed(table[:, 0]),
+            sizes=narrowed(table[:, 2]),
             joined=table[:, 4] != 0,
             fingerprint={**index.fingerprint, "length": self.length, "overlap": self.overlap},
-            details=CutFiles(
-                layout.files, first_blocks, table, layout.samples, layout.digests, self, self.length, self.overlap
-            ),
+            details=cut,
         )
 
     def _doubts(self, file: DataFile, blocks: Sequence[Block]) -> Iterable[Doubt]:

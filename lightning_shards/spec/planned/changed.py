@@ -29,6 +29,7 @@ class PlannedAfterChanges(PlannedData):
         self._now, self._options, self._seed, self._history = now, options, seed, history
         self.records, self.plan, self.sharding = now.records, now.plan, now.sharding
         self.decodes_randomly, self.weighs_tokens = now.decodes_randomly, now.weighs_tokens
+        self.weighs_records = now.weighs_records
         parts, mix = parts_of(data), mixture_of(data)
         arrived = {name: find_arrivals(history.arrivals[name], part) for name, part in parts.items()}
         names = mix.named if mix else [None]

@@ -21,6 +21,8 @@ class PlannedData(ABC):
     has_ids = True
     weighs_tokens = False
     """True if the plan is right only once it is made with the estimated lengths of its parts."""
+    weighs_records = False
+    """True if that is so where records are left out, with the share of each part's that is kept."""
     reads_by_step = False
     """True if reading several steps in one call would give their records in another order."""
 

@@ -25,14 +25,17 @@ class PlannedMix(PlannedData):
         options: Options,
         seed: int,
         advances: bool,
+        repeats: bool,
         lengths: Mapping[str, float] | None,
     ) -> None:
-        parts, self.weighs_tokens = layout.named, layout.by_tokens
-        counts = layout.counts_for(lengths) if layout.by_tokens and lengths else layout.counts
-        self._mix, self.records = mix, mix.records
-        self._parts = parts
+        parts = {name: part if repeats else part.without_weights() for name, part in layout.named.items()}
+        counts = layout.counts_for(lengths, repeats)
+        self._mix, self._parts, self._is_estimated, self.records = mix, parts, bool(lengths), sum(counts)
+        follows_weights = layout.has_weights and (repeats or self.records < layout.records_with_weight)
+        self.weighs_tokens = follows_weights and layout.by_tokens
+        self.weighs_records = follows_weights and not layout.by_tokens and sum(map(bool, layout.shares)) > 1
         buffer = options.buffer_bytes
-        self.plan = Plan(mix.records, None, buffer, True, options.shuffle, options.drop_last, seed)
+        self.plan = Plan(self.records, None, buffer, True, options.shuffle, options.drop_last, seed)
         self._counts, self._advances = tuple(counts), advances
         self._cycles = tuple(
             cycles_of(part, options, share_of_buffer(buffer, count, counts), key_of(seed, name))
@@ -62,7 +65,7 @@ class PlannedMix(PlannedData):
 
     def position_details(self, position: PassPosition) -> dict[str, Any]:
         """`drawn` is for people to read."""
-        details = {"counts": list(self._counts)} if self.weighs_tokens else {}
+        details = {"counts": list(self._counts)} if self._is_estimated else {}
         if 0 < len(position.buffers) < position.topology.world_size:
             return details
         return {
@@ -83,7 +86,7 @@ class PlannedMix(PlannedData):
         reasons, cost = [], 0.0
         for (name, (reason, times)), count in zip(self.explain_parts(topology).items(), self._counts, strict=True):
             reasons.append(f"{name!r} gives {count:,} records of its {self._parts[name].records:,}, and {reason}")
-            cost += times * count / self._mix.records
+            cost += times * count / self.plan.records
         return "; ".join(reasons), cost
 
     def _phase(self, position: PassPosition) -> MixPhase:

@@ -33,12 +33,14 @@ class OnRankZero(PlannedData):
     _order_options: dict[str, Any]
     _fingerprint: dict[str, Any]
     weighs_tokens: bool = False
+    weighs_records: bool = False
     decodes_randomly = False
 
     @classmethod
     def of(cls, data: PlannedData) -> "OnRankZero":
         plan = Plan(data.plan.records, None, None, True, data.plan.shuffle, False, 0)
-        return cls(data.records, plan, data.sharding, data.order_options(), data.fingerprint(), data.weighs_tokens)
+        weighs = data.weighs_tokens, data.weighs_records
+        return cls(data.records, plan, data.sharding, data.order_options(), data.fingerprint(), *weighs)
 
     def stored_files(self) -> list[StoredFile]:
         return []
@@ -95,7 +97,12 @@ def knows_its_length(opened: Opened) -> bool:
 
 
 def plan_data(
-    opened: Opened, options: Options, split: Split, seed: int, lengths: Mapping[str, float] | None = None
+    opened: Opened,
+    options: Options,
+    split: Split,
+    seed: int,
+    lengths: Mapping[str, float] | None = None,
+    plain_weights: bool = False,
 ) -> PlannedData:
     if isinstance(opened, OnRankZero):
         return replace(opened, plan=replace(opened.plan, seed=seed))
@@ -106,6 +113,7 @@ def plan_data(
         return PlannedFiles(opened, options, seed)
     if opened.index.open_ended:
         return PlannedStream(opened, options, seed)
+    repeats = split == "train" or plain_weights
     if mix := mixture_of(opened):
-        return PlannedMix(opened, mix, options, seed, split == "train", lengths)
-    return PlannedSource(opened, options, seed)
+        return PlannedMix(opened, mix, options, seed, split == "train", repeats, lengths)
+    return PlannedSource(opened if repeats else opened.without_weights(), options, seed)

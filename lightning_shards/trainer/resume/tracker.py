@@ -11,10 +11,10 @@ from lightning.pytorch.utilities import rank_zero_info
 
 from ...base.errors import START_AFRESH, ResumeError
 from ...plan import PassPosition
-from ...spec.estimates import warn_of_stale_lengths, with_saved_estimates
+from ...spec.estimates import with_saved_estimates
 from ...spec.spec import Spec
 from ...stream.loader import Loader
-from ...stream.state import FORMAT_KEY, FORMAT_VERSION, EpochPosition, check_format, dump_state
+from ...stream.state import FORMAT_KEY, FORMAT_VERSION, EpochPosition, check_format, dump_state, saved_estimates
 from ..agreement import TrainerAgreement
 from ..faults.failure import HALF_APPLIED
 from ..faults.guard import Guard
@@ -82,8 +82,8 @@ class Tracker:
         if self._loaded is None:
             return spec if self.loader is None else like_the_last(spec, self.loader.stream.spec)
         if self._loaded.get("data") == spec.fingerprint():
-            warn_of_stale_lengths(spec, saved := self._loaded.get("estimates", {}))
-            spec = with_saved_estimates(spec, saved)
+            # A Mix's lengths are measured anew, so that the load can tell whether the saved ones still hold.
+            spec = with_saved_estimates(spec, {**saved_estimates(self._loaded), "lengths": None})
         return spec.but(epoch_steps=steps_after_resume(self.trainer, self._loaded, spec))
 
     def begin_epoch(self, loader: TrainLoader, epoch: int) -> None:
