@@ -58,8 +58,9 @@ class IndexedSource:
         )
         self.counts = _as_ints(index.counts)
         self.sizes = None if index.sizes is None else _as_ints(index.sizes)
-        self.joined = np.zeros(len(self.counts), bool) if index.joined is None else np.array(index.joined, bool)
-        self.joined[:1] = False
+        self.joined = np.zeros(len(self.counts), bool) if index.joined is None else np.asarray(index.joined, bool)
+        if self.joined[:1].any():
+            self.joined = np.append(False, self.joined[1:])
         lengths = {len(array) for array in (self.counts, self.sizes, self.joined) if array is not None}
         if len(lengths) > 1 or self.counts.min(initial=1) < 1:
             raise DataError(

@@ -26,14 +26,14 @@ class FileOrder:
     """Records as they are stored."""
 
     def __init__(self, runs: Runs, buffer: int) -> None:
-        self._runs = runs
+        self._offsets = runs.offsets.astype(np.int64)
         self._bytes = offsets_of(np.diff(runs.offsets) * runs.weights)
         self._width = min(buffer, _UNSHUFFLED_WINDOW)
 
     def window_end(self, position: int) -> int:
-        run = find(self._runs.offsets, np.array([position]))
+        run = find(self._offsets, np.array([position]))
         after = np.maximum(find(self._bytes, self._bytes[run] + self._width), run + 1)
-        return int(self._runs.offsets[after[0]])
+        return int(self._offsets[after[0]])
 
     def ids(self, positions: Ints) -> Ints:
         return positions

@@ -16,7 +16,7 @@ def offsets_of(counts: Ints) -> Ints:
 
 
 def narrowed(values: Ints) -> Ints:
-    """Counts in half the memory, if they fit. NumPy's sums of them have 64 bits again, but not its products."""
+    """In half the memory, if they fit. NumPy's sums of them have 64 bits again, but not its products."""
     return values.astype(np.int32) if values.max(initial=0) < 1 << 31 else values
 
 

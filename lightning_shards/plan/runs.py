@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .hashing import Ints, Keys, key_of, permute, scramble, shuffled
-from .ranges import Ranges, find, offsets_of
+from .ranges import Ranges, find, narrowed, offsets_of
 
 # What Python spends to hold a record, so that a window of tiny records stays within its budget too.
 RECORD_OVERHEAD = 64
@@ -22,7 +22,7 @@ class Runs:
     """
 
     offsets: Ints
-    """The id of each run's first record, followed by the number of records."""
+    """The id of each run's first record, followed by the number of records. They may be `narrowed`."""
     weights: Ints
     """Bytes per record in each run."""
     joined: NDArray[np.bool_]
@@ -47,7 +47,7 @@ class Runs:
         weights = np.add.reduceat(sizes, first) // np.maximum(records, 1) + RECORD_OVERHEAD
         if len(weights) and weights.min() == weights.max():
             weights = np.broadcast_to(weights[0], len(weights))
-        return cls(offsets_of(records), weights, joined[first])
+        return cls(narrowed(offsets_of(records)), weights, joined[first])
 
     @property
     def records(self) -> int:
@@ -78,7 +78,8 @@ class ShuffledOrder:
             units = np.repeat(np.arange(len(first)), lengths)
             order = np.arange(len(runs.joined)) + (first[turn] - offsets_of(lengths)[:-1])[units]
         keys = scramble(np.arange(len(order)), key_of(key, "records"))
-        return cls(runs.offsets[order], np.diff(runs.offsets)[order], keys, runs.weights[order], units)
+        offsets = runs.offsets.astype(np.int64)
+        return cls(offsets[order], np.diff(offsets)[order], keys, runs.weights[order], units)
 
     @cached_property
     def offsets(self) -> Ints:

@@ -149,10 +149,9 @@ def _parts_of(spec: Spec) -> tuple[Table, tuple[str, ...]]:
         return (), ()
     explained, drawn = data.explain_parts(spec.topology), data.drawn_per_pass()
     reasons = tuple(dict.fromkeys(reason for reason, _ in explained.values()))
-    tokens = {name: drawn[name] * length for name, length in (lengths or {}).items()}
-    unit = "tokens" if data.weighs_tokens else "samples"
+    tokens = {name: drawn[name] * length for name, length in (lengths or {}).items() if data.weighs_tokens}
     rows: list[tuple[str, ...]] = [
-        ("part", "records", "in a pass", "share", *[f"share of {unit}"] * bool(tokens), "times seen", "reading")
+        ("part", "records", "in a pass", "share", *["share of tokens"] * bool(tokens), "times seen", "reading")
     ]
     for (name, (reason, _)), part in zip(explained.items(), opened.layout.parts().values(), strict=True):
         counts = f"{part.records:,}", f"{drawn[name]:,}", f"{drawn[name] / data.plan.records:.1%}"

@@ -35,7 +35,7 @@ class MixLayout(Layout):
         Unless it `repeats`, a part that has too few records gives them all, and the others make up for it.
         """
         shares = list(self.shares)
-        if lengths:
+        if lengths and (self.by_tokens or len(set(lengths.values())) > 1):
             shares = [share and share / lengths[name] for name, share in zip(self.named, shares, strict=True)]
         if repeats:
             return apportion(shares, sum(self.counts))

@@ -27,7 +27,7 @@ _MOST_DRIFT = 1.12
 
 def with_estimates(spec: Spec, ranks: Agreement | None = None) -> Spec:
     """Only what the spec lacks is estimated. The sample is fixed and seeded, so even lone processes get the same."""
-    weighs, split = spec.data.weighs_tokens, spec.hooks.split
+    weighs, split, under = spec.data.weighs_tokens, spec.hooks.split, _what_decides_rows(spec)
 
     def agree(question: Any, estimate: Callable[[], Any]) -> Any:
         key = key_of(split, split.name, json.dumps([spec.data.fingerprint(), question]))
@@ -40,10 +40,10 @@ def with_estimates(spec: Spec, ranks: Agreement | None = None) -> Spec:
         return measure_parts(spec, DEFAULT_RECORDS, sample_length, 'steps_per_epoch="auto"')
 
     if weighs and spec.estimates.lengths is None:
-        spec = spec.with_estimates(lengths=agree("lengths", lambda: _mean_lengths(spec, measured())))
+        spec = spec.with_estimates(lengths=agree(["lengths", under], lambda: _mean_lengths(spec, measured())))
     elif _weighs_what_is_kept(spec) and spec.estimates.lengths is None:
-        spec = spec.with_estimates(lengths=agree("kept", lambda: _kept_shares(spec)))
-    if spec.estimates_steps and spec.estimates.rows_under != (under := _what_decides_rows(spec)):
+        spec = spec.with_estimates(lengths=agree(["kept", under], lambda: _kept_shares(spec)))
+    if spec.estimates_steps and spec.estimates.rows_under != under:
         rows = agree(under, lambda: _some_rows(spec, measured()))
         spec = spec.with_estimates(rows=rows, rows_under=under)
     return spec
@@ -56,8 +56,8 @@ def with_saved_estimates(spec: Spec, saved: Mapping[str, Any]) -> Spec:
     spec = weighing_as_saved(spec, saved)
     if saved.get("lengths") or not spec.estimates.lengths:
         return spec.with_estimates(lengths=saved.get("lengths"))
-    # The state's run left no record out.
-    return spec.with_estimates(lengths=dict.fromkeys(spec.estimates.lengths, 1.0))
+    # The state's run left no record out, so it weighed all parts alike.
+    return spec.with_estimates(lengths=dict.fromkeys(spec.estimates.lengths, max(spec.estimates.lengths.values())))
 
 
 def weighing_as_saved(spec: Spec, saved: Mapping[str, Any]) -> Spec:
@@ -113,13 +113,13 @@ def _weighs_what_is_kept(spec: Spec) -> bool:
 
 
 def _kept_shares(spec: Spec) -> dict[str | None, float]:
-    """A part of which nothing is kept is like an empty one: the others keep their proportions, whatever it is given."""
+    """A part of which nothing is kept is read as its weight says, and the others keep their proportions."""
     # `transform` too may find a record bad.
     sample_length = None if spec.options.on_error == "raise" else lambda sample: 1
     if spec.options.batching and spec.options.batching.too_long == "skip":
         sample_length = spec.measure.sample_length
-    shares = {}
-    for name, part in measure_parts(spec, DEFAULT_RECORDS, sample_length, "Mix", _LEAST_KEPT).items():
+    shares, measured = {}, measure_parts(spec, DEFAULT_RECORDS, sample_length, "Mix", _LEAST_KEPT)
+    for name, part in measured.items():
         share = round(float(part.fitted(spec.collator.policy).shares.sum()), 9)
         if not share and part.sampled < part.records:
             raise DataError(
@@ -127,7 +127,15 @@ def _kept_shares(spec: Spec) -> dict[str | None, float]:
                 "batches. Give it a weight of 0, or write the records that are kept to files of their own."
             )
         shares[name] = share or 1.0
-    return shares
+    return _alike_if_by_chance(shares, np.array([part.sampled for part in measured.values()]))
+
+
+def _alike_if_by_chance(shares: dict[str | None, float], sampled: Ints) -> dict[str | None, float]:
+    """A filter that treats all parts alike needs no correction, which would only add the sample's noise."""
+    values = np.array(list(shares.values()))
+    common = float(np.average(values, weights=sampled))
+    is_by_chance = (np.abs(values - common) <= 3 * np.sqrt(abs(common * (1 - common)) / sampled)).all()
+    return dict.fromkeys(shares, common) if is_by_chance and values.max() <= _MOST_DRIFT * values.min() else shares
 
 
 def _mean_lengths(spec: Spec, measured: dict[str | None, Measured]) -> dict[str | None, float]:

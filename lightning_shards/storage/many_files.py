@@ -14,6 +14,8 @@ TINY = 64 << 10
 """The work on a smaller file is nearly all Python's, so threads spend their time handing over the interpreter lock."""
 # Threads do help once so many tiny files in a row have each taken so many seconds, as on a network file system.
 _SLOW_FILES, _SLOW_SECONDS = 16, 0.001
+# A disk may have been slow only for a moment.
+_TRY_AGAIN_EVERY = 4096
 
 _T = TypeVar("_T")
 
@@ -25,6 +27,7 @@ def map_files(
     done: dict[int, _T] = {}
     slow = 0
     for place, file in enumerate(files):
+        slow = slow if place % _TRY_AGAIN_EVERY else 0
         if (file.size < TINY or (is_quick and is_quick(file))) and file.concurrency == 1 and slow < _SLOW_FILES:
             began = time.perf_counter()
             done[place] = work(file)

@@ -88,7 +88,7 @@ def _knows_one_rank(state: Mapping[str, Any]) -> ResumeError:
 
 def _other_lengths(missed: str) -> ResumeError:
     return ResumeError(
-        f"The hooks or the batching make other samples of the Mix's records than at the checkpoint. {missed}. Undo the "
+        f"The hooks or the batching make other samples of the Mix's records than before. {missed}. Undo the "
         f'change, or pass on_change="continue" to go on with the parts weighed anew. {START_AFRESH}'
     )
 

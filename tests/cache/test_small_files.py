@@ -5,6 +5,7 @@ import os
 import signal
 import threading
 import time
+from types import SimpleNamespace
 
 import filelock
 import pytest
@@ -186,3 +187,15 @@ def test_tiny_files_go_to_threads_only_if_they_are_slow(slow, monkeypatch):
     names, inline = zip(*file_threads.map_files(work, files), strict=True)
     assert list(names) == [file.name for file in files]
     assert (inline[0], inline[3], inline[-1]) == (True, False, not slow)
+
+
+def test_after_a_slow_moment_tiny_files_come_back_from_the_threads(monkeypatch):
+    clock = [0.0]
+
+    def work(file):
+        clock[0] += 100 <= int(file.name) < 120
+        return threading.current_thread() is threading.main_thread()
+
+    monkeypatch.setattr(file_threads, "time", SimpleNamespace(perf_counter=lambda: clock[0]))
+    inline = file_threads.map_files(work, [StoredFile(str(number), 10, "") for number in range(20_000)])
+    assert 0 < inline.count(False) < 4096

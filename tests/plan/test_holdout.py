@@ -1,9 +1,14 @@
+import hashlib
+
 import numpy as np
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from lightning_shards.plan import holdout, id_set
 from lightning_shards.plan.hashing import scramble
-from lightning_shards.plan.holdout import Draw, FileShapes, by_position, by_value
+from lightning_shards.plan.holdout import Draw, FileShapes, Held, by_value
+from lightning_shards.plan.id_set import IdSet
 
 NONE = Draw(0.0, 0)
 # Each file is the records in its units, and the bytes of a record.
@@ -19,6 +24,10 @@ def shapes(files):
     sizes = np.array([sum(units) * size for units, size in files])
     units = np.array([count for units, _ in files for count in units])
     return FileShapes(units, np.array([len(units) for units, _ in files]), sizes, scramble(sizes, 7))
+
+
+def by_position(*arguments):
+    return Held(*(side.all() for side in holdout.by_position(*arguments)))
 
 
 def assert_disjoint(held, records):
@@ -80,6 +89,20 @@ def test_groups_stay_whole_and_strata_give_their_share(rows, val, test):
     for stratum in set(strata.tolist()):
         for ids, draw in zip(held, (val, test), strict=True):
             assert abs((strata[ids] == stratum).sum() - draw.share * (strata == stratum).sum()) <= 1.001
+
+
+@given(files, draws, draws, st.integers(100, 5000))
+@settings(max_examples=60)
+def test_a_set_of_ids_that_is_made_a_stretch_at_a_time_answers_as_their_list_does(files, val, test, at_once):
+    sides, records = holdout.by_position(shapes(files), val, test), int(shapes(files).units.sum())
+    listed = np.union1d(*(side.all() for side in sides))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(id_set, "_IDS_AT_ONCE", at_once)
+        ids = IdSet([sides[0], sides[1].all()], records)
+    assert ids.digest == hashlib.blake2b(listed.astype("<i8").data, digest_size=8).hexdigest()
+    assert np.array_equal(ids.at(np.arange(len(ids))), listed)
+    assert np.array_equal(ids.others_at(np.arange(records - len(ids))), np.setdiff1d(np.arange(records), listed))
+    assert np.array_equal(ids.below(np.arange(records + 1)), listed.searchsorted(np.arange(records + 1)))
 
 
 def test_the_draw_is_the_one_that_checkpoints_and_trained_models_refer_to():

@@ -170,8 +170,11 @@ def test_a_state_of_a_run_without_the_option_goes_on_with_one_message(folders, k
     assert [str(one.message) for one in told] == [
         "The training data has changed: 'tiny' is gone; 'large' goes from 75.1% to 49.8% of the records; 'large' has "
         "50 more records, in 1 new file(s); 'medium' goes from 24.9% to 49.8% of the records; 'dataset' is new, with "
-        "0.5% of the records. Each part goes on from its place. An epoch had 770 records and has 860, which a "
-        "scheduler's total steps do not follow."
+        "0.5% of the records. "
+        + "The weights are shares of what is kept, and a part's share of records need not follow its weight. "
+        * (kind is Keeps)
+        + "Each part goes on from its place. An epoch had 770 records and has 860, which a scheduler's total steps do "
+        "not follow."
     ]
     assert set(seen_in(first, second).values()) == {1}
 
@@ -297,12 +300,19 @@ def test_a_change_of_weights_by_tokens_says_that_its_shares_are_of_records(folde
         play(data, (1, 0), state=first.state, steps=1)
 
 
-def test_new_files_in_a_mix_by_tokens_come_with_a_warning_about_its_shares(folders):
-    first = play(Named(folders.mix({"large": 1, "tiny": 1}, by="tokens")), (1, 0), steps=2)
-    folders.add("large", 5, "z")
-    data = Named(folders.mix({"large": 1, "tiny": 1}, by="tokens"), on_change="continue")
-    with pytest.warns(UserWarning, match="share of tokens is off until it starts its next round"):
-        play(data, (1, 0), state=first.state, steps=1)
+class Longer(Named):
+    def sample_length(self, sample):
+        return 3 if sample[1] < 700 else 30
+
+
+def test_new_files_in_a_mix_by_tokens_are_refused_if_their_lengths_would_move_the_shares(folders):
+    data = Longer(folders.mix({"large": 1, "medium": 1}, by="tokens"), on_change="continue")
+    first = play(data, (1, 0), steps=2)
+    folders.add("large", 100, "y")
+    second = play(data, (1, 0), state=first.state, steps=1)
+    folders.add("large", 100, "z")
+    with pytest.raises(ResumeError, match=r"the part 'large'.*as a part of their own"):
+        play(data, (1, 0), state=second.state, steps=1)
 
 
 def test_the_option_is_named_and_checked(folders):

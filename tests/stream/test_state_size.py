@@ -2,6 +2,7 @@
 
 import json
 
+import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -52,6 +53,24 @@ def test_a_state_takes_under_a_byte_for_a_held_sample_and_loses_none_if_the_leng
     for state, ranks in (first.state, 2), (moved, 3):
         steps = [step for its in first.ranks + play(data, (ranks, 0), state=state).ranks for step in its]
         assert sorted(i for step in steps for i in step.ids) == list(range(20_000))
+
+
+class Long(ShardedDataModule):
+    def transform(self, record, split):
+        return np.arange(record)
+
+    def collate(self, samples, split):
+        return [[(int(piece[0]), len(piece)) for piece in pack] for pack in samples]
+
+
+def test_a_state_does_not_grow_with_the_length_of_documents_that_are_split():
+    sizes = []
+    for tokens in 2000, 200_000:
+        data = Long(FromDataset(range(tokens, tokens + 130)), batch_size=8, batching=Packing(512, "split"))
+        state = json.loads(text := json.dumps(play(data, (2, 0), steps=3).state))
+        assert play(data, (2, 0), state=state, steps=9).ranks == [its[3:] for its in play(data, (2, 0), steps=12).ranks]
+        sizes.append(len(text))
+    assert sizes[1] < 1.3 * sizes[0] < 20_000
 
 
 class Counted(JsonLines):

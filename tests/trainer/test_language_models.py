@@ -1,13 +1,13 @@
 """Split packs, per-token metrics and estimated lengths, under a real Trainer."""
 
+import math
 import random
-import re
 
 import lightning as L
 import pytest
 import torch
 
-from lightning_shards import Mix, Packing, TokenBudget
+from lightning_shards import Mix, Packing, ShardsError, TokenBudget
 from tests.documents import WIDTH, Documents, all_tokens, lengths_of, write_documents
 from tests.ranks import make_trainer, on_ranks, warnings_from, without_warnings
 from tests.trainer.test_resume import Stop
@@ -155,20 +155,20 @@ def test_weights_by_tokens_hold_over_a_pass_that_moves_from_2_ranks_to_3(tmp_pat
     assert shares.tolist() == pytest.approx([0.5, 0.3, 0.2], abs=0.015)
 
 
-def test_a_resume_is_warned_if_longer_rows_move_the_shares_of_tokens(tmp_path):
-    def drift(length, resume=tmp_path / "a.ckpt", books=0.5, **options):
-        mix = three_parts(tmp_path)
-        mix.weights["books"] = books
-        data = Documents(mix, batch_size=8, batching=Packing(length, "truncate"), **options)
-        trainer = make_trainer(max_steps=4 if resume else 2, limit_val_batches=0)
-        warned = warnings_from(lambda: trainer.fit(Notes(), data, ckpt_path=resume), "other lengths")
-        if not resume:
-            trainer.save_checkpoint(tmp_path / "a.ckpt")
-        return warned
+def test_a_resume_whose_longer_rows_would_move_the_shares_of_tokens_is_refused_or_weighs_anew(tmp_path):
+    def data(length, **options):
+        return Documents(three_parts(tmp_path), batch_size=8, batching=Packing(length, "truncate"), **options)
 
-    assert drift(16, None) == drift(16) == drift(256, books=0.51, on_change="continue") == []
-    (warned,) = drift(256)
-    assert re.search(r"'books' now gives [78]\d% of the tokens, and not 50%", warned)
+    def refused():
+        with pytest.raises(ShardsError, match=r"'books' would give [\d.]+ times the tokens.*on_change"):
+            make_trainer(limit_val_batches=0).fit(Notes(), data(256), ckpt_path=tmp_path / "a.ckpt")
+
+    told = "Truncated|The training data has changed"
+    fit(2, data(16), stop=(tmp_path / "a.ckpt", 2), allowed=told)
+    on_ranks(2, refused)
+    seen = tokens_in(fit(2, data(256, on_change="continue"), resume=tmp_path / "a.ckpt", allowed=told))
+    shares = torch.bincount(torch.tensor(seen) // WIDTH // 1000) / len(seen)
+    assert shares.tolist() == pytest.approx([0.5, 0.3, 0.2], abs=0.03)
 
 
 class Unruly(Documents):
@@ -197,16 +197,17 @@ def test_ranks_go_by_one_estimate_whatever_their_hooks_do(tmp_path):
 
 def test_a_resume_goes_by_the_estimates_in_the_checkpoint(tmp_path):
     class Edited(Documents):
-        longest = 300
+        share = 1
 
         def transform(self, record, split):
-            return super().transform(record, split)[: self.longest]
+            tokens = super().transform(record, split)
+            return tokens[: math.ceil(len(tokens) * self.share)]
 
     data = Edited(three_parts(tmp_path), batch_size=8, batching=TokenBudget(2400), steps_per_epoch="auto")
     unbroken = fit(1, data, Decays)[0]
     fit(1, data, Decays, stop=(tmp_path / "a.ckpt", 5))
-    data.longest = 20
-    resumed = fit(1, data, Decays, resume=tmp_path / "a.ckpt", allowed="other lengths")[0]
+    data.share = 0.9
+    resumed = fit(1, data, Decays, resume=tmp_path / "a.ckpt")[0]
     assert resumed["step"] == unbroken["step"] and resumed["rates"].items() <= unbroken["rates"].items()
     assert [{token // WIDTH for token in batch} for batch in resumed["batches"][:9]] == [
         {token // WIDTH for token in batch} for batch in unbroken["batches"][5:14]

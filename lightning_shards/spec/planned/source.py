@@ -1,7 +1,6 @@
 """One source with an index."""
 
 import os
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -55,9 +54,6 @@ def plan_of(source: IndexedSource, options: Options, buffer: int, seed: int) -> 
     else:
         finer = _FINER_RUNS if any(unpacks(leaf.core.source) for leaf in source.leaves()) else 1
         runs, window = Runs.of(source.counts, source.sizes, source.joined, buffer, finer), buffer
-        if len(runs.joined) == len(source.joined):
-            # Each block is a run, so one copy of these will do.
-            runs = replace(runs, offsets=source.offsets, joined=source.joined)
     stride = runs is None or options.sharding == "stride"
     return Plan(
         source.records,

@@ -72,7 +72,8 @@ def like_the_last(spec: Spec, last: Spec) -> Spec:
     """With its estimates and its length of an epoch, where those still hold."""
     same_data = last.fingerprint() == spec.fingerprint()
     if same_data:
-        spec = with_saved_estimates(spec, last.estimates._asdict())
+        lengths = last.estimates.lengths if last.options.batching == spec.options.batching else None
+        spec = with_saved_estimates(spec, last.estimates._replace(lengths=lengths)._asdict())
     if spec.options.steps_per_epoch == "auto" and not (same_data and last.options == spec.options):
         return spec
     is_alike = (last.options.steps_per_epoch, last.turns) == (spec.options.steps_per_epoch, spec.turns)
@@ -85,7 +86,8 @@ def carried_over(ranks: TrainerAgreement, last: Loader, loader: Loader, at: Epoc
     if not new.options.continues and _order_of(old) != _order_of(new):
         fresh = position.next_pass() if position.is_begun else position
         return at._replace(position=fresh.new_phase(new.topology))
-    loads, moved = new.options.continues or old.history, old.topology != new.topology or old.options != new.options
+    loads = new.options.continues or old.history or old.estimates.lengths != new.estimates.lengths
+    moved = old.topology != new.topology or old.options != new.options
     if (loads or moved) and position.buffers and ranks.only_first_saves:
         at = at._replace(position=position._replace(buffers=ranks.of_first(position.buffers)))
     if loads:
@@ -94,4 +96,4 @@ def carried_over(ranks: TrainerAgreement, last: Loader, loader: Loader, at: Epoc
 
 
 def _order_of(spec: Spec) -> object:
-    return spec.seed, order_options(spec), spec.fingerprint(), spec.estimates.lengths
+    return spec.seed, order_options(spec), spec.fingerprint()
