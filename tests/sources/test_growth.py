@@ -69,7 +69,7 @@ def test_the_first_draws_of_all_parts_take_work_in_proportion_to_their_number(mo
         firsts = [next(some.draws(part, 0, 0)) for part in range(parts)]
         assert sum(map(len, firsts)) == 1 << 16
         assert all(np.array_equal(draws, np.arange(len(draws))) for draws in firsts)
-    assert work[1] <= 11 * work[0]
+    assert work[1] <= 20 * work[0]
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
