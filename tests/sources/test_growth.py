@@ -73,7 +73,7 @@ def test_the_first_draws_of_all_parts_take_work_in_proportion_to_their_number(mo
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
-@pytest.mark.parametrize("kind", ["tokens", "dataset"])
+@pytest.mark.parametrize("kind", ["tokens", pytest.param("dataset", marks=pytest.mark.long)])
 def test_a_holdout_of_a_billion_records_fits_in_little_memory(tmp_path, kind):
     source = sparse_tokens(tmp_path / "a", 100, 1024 * 10**7) if kind == "tokens" else FromDataset(range(10**9))
 

@@ -71,7 +71,7 @@ def test_weights_by_records_are_shares_of_what_reaches_the_batches(kind, options
     assert share_of_a(ids_in(play(kind(halves(), batch_size=8, **options), (2, 0)))) == pytest.approx(0.5, abs=0.02)
 
 
-@pytest.mark.parametrize("sharding", ["auto", "dispatch"])
+@pytest.mark.parametrize("sharding", ["auto", pytest.param("dispatch", marks=pytest.mark.long)])
 def test_under_a_trainer_the_shares_hold_across_a_resume_and_validation_repeats_nothing(tmp_path, sharding):
     def fit(steps, resume=None):
         trainer, model = make_trainer(max_steps=steps), Evaluates()
