@@ -1,4 +1,5 @@
 import os
+import sys
 from contextlib import suppress
 
 import pytest
@@ -26,3 +27,5 @@ def private_environment(tmp_path_factory, monkeypatch):
     # Azure's default credential then reads its variables, and does not go on to a managed identity.
     monkeypatch.setenv("AZURE_TOKEN_CREDENTIALS", "EnvironmentCredential")
     monkeypatch.setenv("PL_GLOBAL_SEED", "0")
+    if torch := sys.modules.get("torch"):
+        torch.default_generator.manual_seed(0)

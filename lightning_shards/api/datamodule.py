@@ -44,12 +44,12 @@ class ShardedDataModule(DefaultHooks, Inspection, SafeHyperparameters, Lightning
         pin_memory: Whether to put batches in pinned memory, as `DataLoader` does.
         prefetch_factor: How many batches each worker prepares ahead. None means 2. Cheap batches are sent in groups of
             up to 32, and a group counts as one.
-        persistent_workers: Whether workers stay alive between epochs. If so, worker processes do not see later changes
-            to this object.
+        persistent_workers: Whether workers stay alive between epochs. They start again if an attribute of this object
+            has changed.
         multiprocessing_context: How worker processes start: "fork", "spawn" or "forkserver", as in `DataLoader`.
         shuffle: Whether to shuffle the training data, anew for each pass. The other splits are never shuffled.
-        seed: The seed for the shuffle and for random draws in hooks. None means rank 0's `seed_everything` seed, or 0
-            if there is none. On a resume, None means the checkpoint's seed.
+        seed: The seed for the shuffle and for random draws in hooks. None follows rank 0's `seed_everything` or
+            `torch.manual_seed`, and is 0 without those. On a resume, None means the checkpoint's seed.
         shuffle_buffer: How many bytes of undecoded records are shuffled together, such as "64MB". Each worker holds a
             buffer of its own.
         drop_last: Whether to leave out the training records that do not fill a last batch on every rank.
@@ -178,4 +178,4 @@ class ShardedDataModule(DefaultHooks, Inspection, SafeHyperparameters, Lightning
 
     def __getstate__(self) -> dict[str, Any]:
         """The hooks carry this object into spawned workers. Without this, the Trainer and the model go too."""
-        return {**vars(self), "trainer": None, "_shards_ties": Ties()}
+        return {**vars(self), "trainer": Wiring(self).trainer_for_worker(), "_shards_ties": Ties()}

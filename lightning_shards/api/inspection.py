@@ -14,7 +14,7 @@ from ..reports.summary import Summary, summarize
 from ..spec.estimates import with_estimates
 from ..spec.planned.opening import open_on_rank_zero
 from ..stream.loader import BatchInfo, Loader
-from ..stream.standalone import HandRankedLoader
+from ..trainer.by_hand import LoaderByHand
 from .wiring import Wiring
 
 
@@ -22,19 +22,20 @@ class Inspection:
     """A base of the DataModule."""
 
     def loader(
-        self, split: str, *, name: str | None = None, rank: int = 0, world_size: int = 1, epoch: int = 0
+        self, split: str, *, name: str | None = None, rank: int = 0, world_size: int | None = None, epoch: int = 0
     ) -> Loader:
         """Returns the loader of one rank, to look at batches or to train with Fabric or plain torch.
 
         Each loop over the loader is one epoch. It has `set_epoch`, `batch_info`, `state_dict`, `load_state_dict` and
-        `close`. Do not pass it to Fabric's `setup_dataloaders`. In a job of several processes, give the DataModule the
-        same `seed` on all of them.
+        `close`. Do not pass it to Fabric's `setup_dataloaders`. If you pass it to a Trainer, it gets its rank from
+        that.
 
         Args:
             split: "train", "val", "test" or "predict".
             name: The key of the set, if that split was given as a dict.
             rank: The data-parallel rank of this process. It is not detected.
-            world_size: The number of data-parallel ranks. If you leave it at 1, every process gets every record.
+            world_size: The number of data-parallel ranks. None means 1, but is an error for training in a job
+                of several processes, where each would get every record.
             epoch: The epoch to start with. Each epoch has its own shuffled order.
 
         Example:
@@ -45,13 +46,14 @@ class Inspection:
             >>> list(data.loader("train", rank=1, world_size=2))
             [tensor([4, 5]), tensor([6, 7])]
         """
+        is_ranked, world_size = world_size is not None, 1 if world_size is None else world_size
         spec = Wiring(self).spec_by_hand(split, name, rank, world_size)
         if spec.dispatches and (ranks := Agreement(rank, world_size)).group():
             data: Any = spec.given
             spec = replace(spec, given=open_on_rank_zero(data, spec.options, spec.hooks.split, ranks))
             spec = with_estimates(spec, ranks)
         warn_on_rank_zero([spec], Wiring(self).training_data)
-        return HandRankedLoader(spec, epoch)
+        return LoaderByHand(spec, epoch, is_ranked=is_ranked, may_have_all=split != "train")
 
     def plan(self, split: str = "train", *, name: str | None = None, world_size: int = 1) -> Summary:
         """Says what a run would do with a split: its records, its steps, and how it is read. Print the result.
@@ -125,9 +127,9 @@ class Inspection:
     def batch_info(self, batch_idx: int, dataloader_idx: int | None = None) -> BatchInfo:
         """Tells a `*_step` method which records its batch holds, and what weight the batch has in a mean.
 
-        If too few records are left for all ranks, a rank gets a batch that only repeats a record. To keep that out of a
-        metric, log with `self.log(..., sync_dist=True, batch_size=info.weight)`, or skip the update when
-        `info.is_padding`. This method works only while a Trainer runs. Without one, call the loader's `batch_info`.
+        Metrics are exact without it. If too few records are left for all ranks, a rank gets a batch that only repeats a
+        record, which is kept out of gradients, logs, torchmetrics and predictions. Check `info.is_padding` where you
+        collect results yourself. This method works only while a Trainer runs. Without one, call the loader's.
 
         Args:
             batch_idx: The `batch_idx` that the step was given.

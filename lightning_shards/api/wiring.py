@@ -1,10 +1,13 @@
 """What a DataModule does when Lightning calls it. It is kept apart, so that no name clashes with a subclass's."""
 
 from dataclasses import dataclass
+from multiprocessing.context import get_spawning_popen
+from types import SimpleNamespace
 from typing import Any
 
 from ..contract import Data
 from ..finding import listing_once
+from ..ranks.agreement import processes
 from ..reading.hooks import Hooks, Split
 from ..reports.doubts import warn_on_rank_zero
 from ..sources.holdout import Side
@@ -12,8 +15,8 @@ from ..spec.options import Options, default_seed
 from ..spec.planned.opening import prepare
 from ..spec.spec import Spec
 from ..stream.loader import Loader
-from ..stream.standalone import UnrankedLoader
 from ..stream.state import FORMAT_KEY
+from ..trainer.by_hand import LoaderByHand
 from ..trainer.faults.guard import Guard
 from ..trainer.internals.loops import is_reloading
 from ..trainer.internals.quirks import check_same_package, has_validation_step, package_of
@@ -80,7 +83,7 @@ class Wiring:
             run.check_ranks_agree()
         spec = self._spec(Split("train"), splits.required_sets(module, "train")[None], run)
         if run is None:
-            return UnrankedLoader(spec)
+            return LoaderByHand(spec, is_ranked=False)
         if reloads and not spec.options.continues:
             run.look_for_new_files(spec)
         if (tracker := self.ties.tracker) is None or not self._fits:
@@ -93,7 +96,7 @@ class Wiring:
         run, sets = self._run(), splits.required_sets(self.module, split)
         specs = {key: self._spec(Split(split, key), data, run) for key, data in sets.items()}
         loaders = {
-            key: run.adopt(Loader(run.with_estimates(spec))) if run else UnrankedLoader(spec)
+            key: run.adopt(Loader(run.with_estimates(spec))) if run else LoaderByHand(spec, is_ranked=False)
             for key, spec in specs.items()
         }
         return loaders.get(None, loaders)
@@ -123,7 +126,7 @@ class Wiring:
         if self.ties.guard is None or self.ties.guard.trainer is not self.trainer:
             check_same_package(self.module, package_of(self.trainer))
             store_safely(self.trainer, DefaultHooks)
-            self.ties.guard = Guard(self.trainer)
+            self.ties.guard = Guard.of(self.trainer)
         return self.ties.guard
 
     def spec_by_hand(self, split: str, name: str | None, rank: int = 0, world_size: int = 1) -> Spec:
@@ -132,6 +135,15 @@ class Wiring:
 
     def training_data(self) -> Data | None:
         return splits.training_data(self.module)
+
+    def trainer_for_worker(self) -> Any:
+        """Hooks in a spawned worker get a few of the Trainer's numbers in its place. Other copies get None."""
+        if self.trainer is None or get_spawning_popen() is None:
+            return None
+        names = "current_epoch", "global_step", "max_epochs", "max_steps", "global_rank", "local_rank", "world_size"
+        return SimpleNamespace(
+            state=SimpleNamespace(status=None), **{name: getattr(self.trainer, name) for name in names}
+        )
 
     def hides_training(self, trainer: Any) -> bool:
         """DeepSpeed asks for that loader in every stage, to learn the batch size."""
@@ -160,14 +172,16 @@ class Wiring:
             tracker = ties.tracker if ties.tracker and ties.tracker.trainer is trainer else None
             inherits = tracker is not None and self.module.seed is None
             ties.run = Run(trainer, tracker.seed_or(self._seed()) if tracker and inherits else self._seed())
+            if ties.guard is not None and ties.guard.trainer is trainer:
+                ties.guard.run = ties.run
             # An evaluation on another Trainer must leave the first one's place in the data alone.
             if self._fits:
                 ties.tracker = tracker or Tracker(trainer)
                 ties.tracker.begin_fit(self.guard(), ties.run.ranks, self.module.restore_position)
         return ties.run
 
-    def _seed(self) -> int:
-        return default_seed() if self.module.seed is None else int(self.module.seed)
+    def _seed(self, can_agree: bool = True) -> int:
+        return default_seed(can_agree) if self.module.seed is None else int(self.module.seed)
 
     def _options(self, split: str) -> Options:
         return splits.options_for(self.module, split, overfits=getattr(self.trainer, "overfit_batches", 0) > 0)
@@ -180,5 +194,5 @@ class Wiring:
     def _spec(self, split: Split, data: Data | Side, run: Run | None, rank: int = 0, world_size: int = 1) -> Spec:
         options, hooks = self._options(split), Hooks.of(self.module, DefaultHooks, split)
         if run is None:
-            return Spec(data, options, hooks, rank, world_size, self._seed())
+            return Spec(data, options, hooks, rank, world_size, self._seed(world_size == 1 or processes() > 1))
         return Spec(run.opened(split, data, options), options, hooks, run.ranks.rank, run.ranks.size, run.seed)

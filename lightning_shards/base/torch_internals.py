@@ -46,8 +46,3 @@ def without_worker_info() -> Iterator[None]:
         yield
     finally:
         worker._worker_info = info
-
-
-def last_stage_of(sequence: Any) -> tuple[int, Any]:
-    """Of a `SequentialLR`: the step at which its last scheduler takes over, and that scheduler."""
-    return max(sequence._milestones, default=0), sequence._schedulers[-1]

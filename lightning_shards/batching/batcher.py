@@ -44,6 +44,8 @@ class CollateJob(NamedTuple):
     """What its random draws are seeded from."""
     seeds: bool
     """Whether that goes for the global generators too."""
+    ids: Ints | None = None
+    epoch: int = 0
 
 
 @dataclass(frozen=True)
@@ -56,10 +58,10 @@ class Collator:
     hint: str | None = None
     """A note for the errors of the default collate."""
 
-    def __call__(self, rows: Rows, group: Group = ()) -> Any:
+    def __call__(self, rows: Rows, ids: Ints | None, group: Group = ()) -> Any:
         if self.hook is not None:
             try:
-                return self.hook(self.policy.arrange(rows.records(), group), self.split)
+                return self.hook(self.policy.arrange(rows.records(), group), self.split.for_call(None, lambda: ids))
             except BadRecord as error:
                 error.add_note("on_error cannot leave a record out in collate. For that, read it in transform.")
                 raise
@@ -75,7 +77,7 @@ class Collator:
         with borrowed_generators() if job.seeds else nullcontext():
             if job.seeds:
                 seed_generators(key_of(*job.place))
-            return self(job.rows, job.group)
+            return self(job.rows, job.ids, job.group)
 
 
 class Workers(Protocol):

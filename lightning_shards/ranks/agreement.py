@@ -2,12 +2,18 @@
 
 import json
 from collections.abc import Callable
+from contextlib import suppress
+from datetime import timedelta
 from typing import Any, TypeVar
+
+import torch.distributed as dist
 
 from ..base.torch_internals import default_store
 from .group import RankError, RankGroup, default_group
 
 T = TypeVar("T")
+
+_PATIENCE = timedelta(seconds=30)
 
 
 class Agreement:
@@ -45,8 +51,14 @@ class Agreement:
         """That of the rank that came first, as a JSON value. It is no collective, so a rank may ask on its own."""
         if self.name is None:
             return answer
-        key = f"lightning_shards/{self.name}/answers/{question}"
-        return json.loads(default_store().compare_set(key, "", json.dumps(answer)))
+        return json.loads(default_store().compare_set(self._key(question), "", json.dumps(answer)))
+
+    def answer_of_rank_zero(self, question: str, answer: Any) -> Any:
+        """As `first_answer`, but it gives rank 0 some time to come first."""
+        if self.rank and self.name is not None:
+            with suppress(RuntimeError):
+                default_store().wait([self._key(question)], _PATIENCE)
+        return self.first_answer(question, answer)
 
     def settled(self, question: int, work_out: Callable[[], Any], task: str, only_first_can: bool) -> Any:
         """One JSON value for all ranks, even if `work_out` gives another on each. It is worked out once."""
@@ -57,3 +69,11 @@ class Agreement:
                 else self.first_answer(question, work_out())
             )
         return self._settled[question]
+
+    def _key(self, question: int | str) -> str:
+        return f"lightning_shards/{self.name}/answers/{question}"
+
+
+def processes() -> int:
+    """In the default process group."""
+    return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1

@@ -8,11 +8,12 @@ from typing import Any, Self
 import numpy as np
 
 from ..base.errors import OptionError
-from ..base.generators import own_generator
+from ..base.generators import hook_context, own_generator
+from ..plan.hashing import Ints
 
 
 class Split(str):
-    r"""The `split` argument of the hooks: a string that is "train", "val", "test" or "predict", with two attributes.
+    r"""The `split` argument of the hooks: a string that is "train", "val", "test" or "predict", with a few attributes.
 
     Example:
         >>> _ = Path("words.txt").write_text("a\n")
@@ -25,11 +26,25 @@ class Split(str):
 
     name: str | None
     """The key of the evaluation set or `Mix` part that the record came from, or None."""
+    _ids: Callable[[], Ints] | None
 
     def __new__(cls, split: str, name: str | None = None) -> Self:
         self = super().__new__(cls, split)
-        self.name = name
+        self.name, self._ids = name, None
         return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Split, (str(self), self.name)
+
+    @property
+    def epoch(self) -> int:
+        """The epoch that the records are read for, from 0. In evaluation, it is that of training."""
+        return hook_context().epoch
+
+    @property
+    def ids(self) -> list[int] | None:
+        """The ids of the records of this call: one in `keep` and `transform`. None with `sharding="files"`."""
+        return self._ids().tolist() if self._ids and hook_context().has_ids else None
 
     @property
     def rng(self) -> np.random.Generator:
@@ -39,9 +54,11 @@ class Split(str):
         """
         return own_generator()
 
-    def of_part(self, part: str | None) -> "Split":
-        """For this package's own use: the same split, with a `Mix` part as its `name`."""
-        return self if part is None else Split(self, part)
+    def for_call(self, part: str | None, ids: Callable[[], Ints]) -> "Split":
+        """For this package's own use: the same split for some records, with their `Mix` part as its `name`."""
+        split = Split(self, self.name if part is None else part)
+        split._ids = ids
+        return split
 
 
 @dataclass(frozen=True)
@@ -73,6 +90,9 @@ class Hooks:
                     "rename it."
                 )
         return cls(split, **own)
+
+    def functions(self) -> list[Any]:
+        return [hook for field in fields(self)[1:] if (hook := getattr(self, field.name))]
 
     @property
     def any_overridden(self) -> bool:

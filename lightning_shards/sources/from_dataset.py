@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ..base.errors import OptionError
+from ..base.generators import hook_context
 from ..contract import Index, Source, decoder
 from ..storage import redact
 
@@ -29,6 +30,8 @@ class FromDataset(Source):
 
     def __init__(self, dataset: Callable[[], Any] | Any) -> None:
         self.dataset = dataset
+        self._epoch: tuple[int, int] | None = None
+        """The last that `set_epoch` was called with, and the process that did so."""
         _refuse_look_alikes(dataset)
         self._built = dataset if _is_dataset(dataset) else None
         if self._built is None and not callable(dataset):
@@ -42,19 +45,26 @@ class FromDataset(Source):
         return Index(counts=[length] if length else [], random_access=True)
 
     def _fetch_all(self, numbers: Sequence[int]) -> list[Any]:
-        items = self._items()
+        items = self._in_this_epoch()
         fetch_many = getattr(items, "__getitems__", None)
         return list(fetch_many(list(numbers))) if fetch_many else [items[number] for number in numbers]
 
     @decoder(bulk=_fetch_all)
     def decode(self, raw: int) -> Any:
-        return self._items()[raw]
+        return self._in_this_epoch()[raw]
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_built": self._built if self._built is self.dataset else None}
 
     def __repr__(self) -> str:
         return f"FromDataset({getattr(self.dataset, '__name__', type(self.dataset).__name__)})"
+
+    def _in_this_epoch(self) -> Any:
+        items, epoch = self._items(), hook_context().epoch
+        if hasattr(items, "set_epoch") and self._epoch != (os.getpid(), epoch):
+            items.set_epoch(epoch)
+            self._epoch = os.getpid(), epoch
+        return items
 
     def _items(self) -> Any:
         if self._built is None:

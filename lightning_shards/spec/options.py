@@ -13,11 +13,19 @@ from ..base.errors import OptionError
 from ..base.sizes import parse_bytes
 from ..batching.policy import Batching, policy_of
 from ..cache import cache_path
+from ..plan.hashing import key_of
 
 
-def default_seed() -> int:
-    """The seed that `seed_everything` left in the environment, else 0."""
-    return int(os.environ.get("PL_GLOBAL_SEED", 0))
+def default_seed(can_agree: bool) -> int:
+    """What `seed_everything` and `torch.manual_seed` were given, or 0.
+
+    Programs often give torch another seed on each rank, so that one counts only where the ranks can agree on it.
+    """
+    seeds = [int(os.environ["PL_GLOBAL_SEED"])] if "PL_GLOBAL_SEED" in os.environ else []
+    # Left to itself, torch takes a seed of 64 random bits.
+    if can_agree and (given := torch.initial_seed()) < 1 << 32 and given not in seeds:
+        seeds.append(given)
+    return key_of(*seeds) >> 32 if len(seeds) > 1 else sum(seeds)
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from ..base.checks import check_count
 from ..base.errors import OptionError
+from ..base.generators import HookContext
 from ..batching.batcher import Batcher, Collator, Turns, Workers
 from ..batching.planned import PlannedBatcher, Shrinking
 from ..batching.policy import policy_of
@@ -17,6 +18,7 @@ from ..contract import Data, IndexedSource
 from ..plan import PassPosition, Schedule, Topology
 from ..ranks.group import RankGroup, SingleRank
 from ..reading.hooks import Hooks
+from ..reading.reach import generators_in
 from ..reading.stages.decode import Decode, to_batch, to_columns, to_records
 from ..reading.stages.measure import Measure
 from ..reading.stages.runner import Skips, SkipsBad, Stage
@@ -238,6 +240,22 @@ class Spec:
     def seeds_steps(self) -> bool:
         """Threads share the global generators with training, so seeding them would only disturb it."""
         return not self.options.uses_threads and (self.data.decodes_randomly or self.hooks.any_overridden)
+
+    @property
+    def seeds_records(self) -> bool:
+        """In evaluation, so that a score does not depend on the ranks or the batch size."""
+        return self.hooks.split != "train" and bool(
+            self.hooks.keep or self.hooks.transform or self.data.decodes_randomly
+        )
+
+    @property
+    def user_code(self) -> list[Any]:
+        """The hooks, and the source if it may run code of the user's."""
+        return self.hooks.functions() + ([self.opened.source] if self.data.decodes_randomly else [])  # type: ignore[union-attr]
+
+    @cached_property
+    def context(self) -> HookContext:
+        return HookContext(0, self.data.has_ids, () if self.options.uses_threads else generators_in(self.user_code))
 
     @property
     def joins_windows(self) -> bool:

@@ -92,7 +92,7 @@ class Collate(Link):
         return spec.synced
 
     def start(self, batch: Batch) -> Callable[[], Any]:
-        return self.workers.collate(batch.value)
+        return self.workers.collate(batch.value._replace(ids=batch.ids, epoch=self.workers.tasks.epoch))
 
 
 class Pin(Link):

@@ -7,7 +7,7 @@ from typing import Any
 
 from ..base.errors import OptionError
 from ..spec.spec import Spec
-from .state import dump_state
+from .state import EpochPosition, dump_state
 from .stream import BatchStream
 
 
@@ -29,10 +29,9 @@ class BatchInfo:
     is_padding: bool
     """True if the batch only repeats a record, so that this rank takes as many steps as the others."""
     weight: int
-    """Pass it as `self.log(..., sync_dist=True, batch_size=info.weight)` for the exact mean over the split.
+    """The batch's weight in a mean over the split: the number of its records times the world size, or 0 for padding.
 
-    It is the number of records times the world size, because Lightning averages the counts over the ranks
-    and rounds down. Padding weighs 0.
+    `self.log` needs it only where the first axis of the batch does not count records, as with `Packing`.
     """
     _world_size = 1  # Not a field, so that `astuple` and `==` see the three above.
 
@@ -53,8 +52,8 @@ class BatchInfo:
 class Loader:
     """One rank's batches, as `ShardedDataModule.loader` returns them. Each loop over it is one epoch.
 
-    After a loop that ran to its end, the next loop gives the next epoch. After a `break`, it gives the same batches
-    again. `len` raises `TypeError` if the number of batches depends on the data, as it does with `keep` or `batching`.
+    The next loop gives the next epoch, also after a `break`. A look at only the first batch changes nothing.
+    `len` raises `TypeError` if the number of batches depends on the data, as it does with `keep` or `batching`.
 
     Example:
         >>> np.save("x.npy", np.arange(6))
@@ -70,6 +69,8 @@ class Loader:
     def __init__(self, spec: Spec, epoch: int = 0) -> None:
         self.stream = BatchStream(spec, epoch)
         """For this package's own use."""
+        self._is_spent = self._is_in_loop = False
+        """Whether a loop has taken more than a look at the epoch, and whether it may still take more."""
 
     @property
     def batch_sampler(self) -> Any:
@@ -85,13 +86,13 @@ class Loader:
     def set_epoch(self, epoch: int) -> None:
         """Chooses the epoch of the next loop. If a loaded state is in that epoch, the loop still continues from it."""
         stream = self.stream
-        stream.expects_more = True
+        stream.expects_more, self._is_spent = True, False
         if epoch != stream.start.epoch:
             follows = epoch == stream.reached.epoch + 1 and stream.reached.done
             stream.move_to(stream.next_epoch(stream.reached) if follows else stream.start_of(epoch))
 
     def __len__(self) -> int:
-        steps = self.stream.steps_left(self.stream.start)
+        steps = self.stream.steps_left(self.stream.start if self._is_in_loop else self._next_start())
         return self.stream.spec.length() if steps is None else steps
 
     def __bool__(self) -> bool:
@@ -99,10 +100,16 @@ class Loader:
 
     def __iter__(self) -> Iterator[Any]:
         stream = self.stream
-        stream.move_to(stream.start)
-        yield from stream.batches(stream.steps_left(stream.start))
+        stream.move_to(self._next_start())
+        self._is_spent, count = False, stream.steps_left(stream.start)
+        try:
+            for taken, batch in enumerate(stream.batches(count), 1):
+                self._is_spent, self._is_in_loop = taken > 1, taken != count
+                yield batch
+        finally:
+            self._is_in_loop = False
         stream.move_to(stream.next_epoch(stream.reached))
-        stream.expects_more = True
+        stream.expects_more, self._is_spent = True, False
 
     def batch_info(self, batch_idx: int) -> BatchInfo:
         """Returns the `ids`, `is_padding` and `weight` of a recent batch of the current epoch.
@@ -136,7 +143,11 @@ class Loader:
         options, are an error.
         """
         self.stream.move_to(self.stream.load(state))
+        self._is_spent = False
 
     def close(self) -> None:
         """Stops the workers now, and not when the loader is garbage collected. The next loop starts them again."""
         self.stream.close()
+
+    def _next_start(self) -> EpochPosition:
+        return self.stream.next_epoch(self.stream.reached) if self._is_spent else self.stream.start

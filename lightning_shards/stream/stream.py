@@ -12,6 +12,7 @@ from ..base.errors import START_AFRESH, OptionError, ResumeError
 from ..batching.batcher import Batch
 from ..plan import Ints, PassPosition
 from ..ranks.group import RankGroup, default_group
+from ..reading.reach import condition_of
 from ..reading.stats import Stats
 from ..spec.estimates import with_estimates
 from ..spec.spec import Spec
@@ -33,7 +34,10 @@ class BatchStream:
         """By batch index: the epoch's last batches, without their values."""
         self.expects_more = False
         """Whether another epoch is likely to follow, so that it is worth reading ahead into."""
+        self.ends_with_pass = False
+        """For the last epoch of `steps_per_epoch="auto"`: it goes on to the nearest end of a pass, and no further."""
         self._chain: Chain | None = None
+        self._condition: list[Any] | None = None
         self.move_to(self.start_of(epoch))
 
     def move_to(self, start: EpochPosition) -> None:
@@ -42,11 +46,18 @@ class BatchStream:
     @property
     def epoch_steps(self) -> int | None:
         """The number of batches in a whole epoch, if that is known."""
-        return self.spec.steps_per_epoch or self.spec.steps
+        return None if self.ends_with_pass else self.spec.steps_per_epoch or self.spec.steps
 
     def steps_left(self, at: EpochPosition) -> int | None:
         per_epoch = self.spec.steps_per_epoch
+        if self.ends_with_pass:
+            return None
         return max(per_epoch - at.done, 0) if per_epoch else self.spec.steps_left(at.position)
+
+    @property
+    def _trains(self) -> bool:
+        """If not, every epoch is the first pass, with the same batches and the same random draws."""
+        return self.spec.hooks.split == "train"
 
     def fresh_pass(self, epoch: int) -> EpochPosition:
         history = self.spec.history
@@ -55,7 +66,7 @@ class BatchStream:
                 f"The data has changed in this run, so where epoch {epoch} starts cannot be worked out. Go through the "
                 "epochs in order, or load a state of that epoch."
             )
-        return EpochPosition(epoch, 0, PassPosition(epoch, self.spec.topology))
+        return EpochPosition(epoch, 0, PassPosition(epoch * self._trains, self.spec.topology))
 
     def start_of(self, epoch: int) -> EpochPosition:
         check_count("epoch", epoch, 0)
@@ -71,6 +82,8 @@ class BatchStream:
         return EpochPosition(epoch, 0, PassPosition(pass_number, self.spec.topology, step // self.spec.turns))
 
     def next_epoch(self, at: EpochPosition) -> EpochPosition:
+        if not self._trains:
+            return self.fresh_pass(at.epoch + 1)
         carries_on = self.spec.steps_per_epoch
         return EpochPosition(at.epoch + 1, 0, at.position if carries_on else at.position.next_pass())
 
@@ -80,8 +93,10 @@ class BatchStream:
         self.recent.clear()
         if not options.persistent_workers:
             self._stop_workers()
+        elif options.num_workers:
+            self._catch_up_with_hooks(start.epoch)
         remembered = _REMEMBERED_IDS // (options.batch_size + 32) + 8
-        steps = self.stats.timed(islice(self._through_passes(start.position, count), count))
+        steps = self.stats.timed(islice(self._through_passes(start, count), count))
         for done, (batch, position) in enumerate(steps, start.done):
             self.recent[done] = batch[1:4]
             if len(self.recent) > remembered:
@@ -111,11 +126,11 @@ class BatchStream:
             chain.batcher.report()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_chain": None, "stats": Stats(), "find_group": _default_group}
+        return {**vars(self), "_chain": None, "_condition": None, "stats": Stats(), "find_group": _default_group}
 
-    def _through_passes(self, position: PassPosition, count: int | None) -> Iterator[tuple[Batch, PassPosition]]:
+    def _through_passes(self, start: EpochPosition, count: int | None) -> Iterator[tuple[Batch, PassPosition]]:
         """Batches to the end of the pass, or with `steps_per_epoch` through pass after pass."""
-        spec, options = self.spec, self.spec.options
+        spec, options, position = self.spec, self.spec.options, start.position
         if position.carried() and not spec.collator.policy.splits:
             raise ResumeError(
                 'This pass has trained on the start of some documents, and only Packing(..., too_long="split") can '
@@ -124,8 +139,11 @@ class BatchStream:
         chain = self._chain = self._chain or self._new_chain()
         tasks, share = chain.workers.tasks, 1 / spec.turns
         tasks.left_in_epoch = math.inf if count is None else count * share
+        tasks.epoch, tasks.pass_of_epoch = start.epoch, None if spec.steps_per_epoch else position.pass_number
+        # Threads share a dataset, which can be in only one epoch at a time.
+        may_read_on = options.persistent_workers and not (options.uses_threads and spec.data.decodes_randomly)
         while True:
-            ahead = self.expects_more and options.persistent_workers and spec.hooks.split == "train"
+            ahead = self.expects_more and may_read_on and self._trains
             tasks.last_pass = math.inf if spec.steps_per_epoch else position.pass_number + ahead
             for step in chain.batches(position):
                 position = step[1]
@@ -133,7 +151,17 @@ class BatchStream:
                 yield step
             if not spec.steps_per_epoch or not position.is_begun:
                 return
+            if self.ends_with_pass and 2 * self.reached.done >= spec.steps_per_epoch:
+                return
             position = position.next_pass()
+
+    def _catch_up_with_hooks(self, epoch: int) -> None:
+        """Workers have run ahead, or on copies. If what the hooks go by has changed since, they start again."""
+        # Where an epoch is a pass, a worker knows each task's epoch beforehand.
+        last, self._condition = self._condition, condition_of(self.spec.user_code, self.spec.steps_per_epoch and epoch)
+        if last != self._condition:
+            # The samples that the ranks hold stay, as they do without workers.
+            self._stop_workers() if self.spec.synced else self.close()
 
     def _new_chain(self) -> Chain:
         batcher, workers = self.spec.batcher(partial(Prefetcher, self.spec, self.stats), lambda: self.find_group(self))

@@ -1,7 +1,7 @@
 """The agreement of a Trainer's ranks."""
 
 from collections.abc import Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -32,6 +32,17 @@ class TrainerAgreement(Agreement):
 
     def of_first(self, value: T) -> T:
         return self._trainer.strategy.broadcast(value)
+
+    def of_each(self, value: T) -> list[T]:
+        """One for each data-parallel rank. Of tensor-parallel partners, the last counts."""
+        trainer = self._trainer
+        told: list[Any] = [None] * trainer.world_size
+        if has_process_group(trainer):
+            with torch.inference_mode(False):
+                dist.all_gather_object(told, (self.rank, value))
+        else:
+            told = [trainer.strategy.broadcast((self.rank, value), source) for source in range(len(told))]
+        return list(dict(told).values())
 
     def on_all(self, truths: Sequence[bool]) -> list[bool]:
         """Whether each holds in every process."""

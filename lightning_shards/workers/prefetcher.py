@@ -10,6 +10,7 @@ from itertools import cycle, islice
 from time import perf_counter, thread_time
 from typing import Any
 
+from ..base.generators import enter_context
 from ..batching.batcher import CollateJob
 from ..batching.messages import pack
 from ..plan import PassPosition
@@ -42,6 +43,9 @@ class Tasks:
         self.most_steps = _MOST_PER_TASK
         self.left_in_epoch: float = math.inf
         """Without workers, hooks see changes to the DataModule, so a task must stay within the epoch."""
+        self.epoch = 0
+        self.pass_of_epoch: int | None = None
+        """If each pass is an epoch: the one that is `epoch`."""
 
     def starting_at(self, position: PassPosition, rank: int, workers: Sequence[int]) -> Iterator[Task]:
         """Each of the rank's readers has one of these workers. If it has one reader, all of them take turns at it."""
@@ -50,12 +54,20 @@ class Tasks:
             steps, readers = self._data.schedule(position).steps, position.topology.workers
             step, aligned = position.step, self._aligns and position.topology.world_size > 1
             while step < steps:
+                later = 0 if self.pass_of_epoch is None else position.pass_number - self.pass_of_epoch
                 each = int(max(min(self.steps, self.left_in_epoch), 1)) if self._inline else self.steps
                 period = 1 << (each.bit_length() - 1)
                 end = min(step + (period - step % period if aligned else each * readers), steps)
                 for first in range(step, min(step + readers, end)):
                     worker = next(turns) if readers == 1 else workers[first % readers]
-                    yield Task(position.at(first), len(range(first, end, readers)), rank, worker, self.are_timed)
+                    yield Task(
+                        position.at(first),
+                        len(range(first, end, readers)),
+                        rank,
+                        worker,
+                        self.are_timed,
+                        self.epoch + later,
+                    )
                 step = end
             position = position.next_pass()
 
@@ -141,13 +153,13 @@ class Prefetcher:
     def read_again(self, position: PassPosition, rank: int, steps: list[int]) -> Iterator[Any]:
         with closing(Worker(self._spec)) as worker:
             for step in steps:
-                yield worker.output_at(position.at(step), rank)
+                yield worker.output_at(position.at(step), rank, self.tasks.epoch)
 
     def collate(self, job: CollateJob) -> Callable[[], Any]:
         if not self.collates_ahead:
             return partial(self._collate_here, job)
         sent = job if self._spec.options.uses_threads else pack(job, share=False)
-        task = CollateTask(sent, next(self._collators), self._stats.is_timed)
+        task = CollateTask(sent, next(self._collators), self._stats.is_timed, job.epoch)
         return partial(self._collated, task, self.executor.submit(task), self._closes)
 
     def waited_for_ranks(self, seconds: float) -> None:
@@ -160,6 +172,7 @@ class Prefetcher:
 
     def _collate_here(self, job: CollateJob) -> Any:
         began, busy = perf_counter(), self._stats.is_timed and thread_time()
+        enter_context(self._spec.context._replace(epoch=job.epoch))
         value = self._spec.collator.run(job)
         self._stats.add({"collate": perf_counter() - began}, {"collate": busy and thread_time() - busy})
         return value

@@ -10,7 +10,7 @@ from time import perf_counter, process_time, thread_time
 from typing import Any, NamedTuple
 
 from ..base.errors import DataError
-from ..base.generators import borrowed_generators, seed_generators, set_place
+from ..base.generators import borrowed_generators, enter_context, seed_generators, set_place
 from ..batching.batcher import CollateJob, StepChunks
 from ..batching.messages import Message
 from ..batching.planned import batches_of
@@ -73,12 +73,14 @@ class Task(NamedTuple):
     worker: int = 0
     is_timed: bool = False
     """Whether a `DataMonitor` wants CPU times and the slowest records."""
+    epoch: int = 0
 
 
 class CollateTask(NamedTuple):
     job: CollateJob | Message
     worker: int
     is_timed: bool
+    epoch: int
 
 
 @dataclass
@@ -103,8 +105,9 @@ class Worker:
     def __init__(self, spec: Spec, status: WorkerStatus | None = None) -> None:
         self._spec, self._status = spec, status
         self._seeds, self._joins, self._pads = spec.seeds_steps, spec.joins_windows, not spec.synced
+        self._seeds_records = spec.seeds_records
         self._stages, self._skips, self._finish = spec.stages, spec.skips, spec.batcher_type.in_worker
-        self._at_once = spec.steps_at_once
+        self._at_once, self._context = spec.steps_at_once, spec.context
         self._readers: dict[int, StepReader] = {}
         self._times, self._cpu_clock = RecordTimes(), thread_time if spec.options.uses_threads else process_time
 
@@ -115,6 +118,7 @@ class Worker:
         self._decoding: IndexedSource | None = None
         self._write_status = partial(self._status.write, task.worker) if self._status else lambda text: None
         set_status_writer(self._write_status)
+        enter_context(self._context._replace(epoch=task.epoch))
         try:
             if isinstance(task, CollateTask):
                 self._write_status("in the collate hook")
@@ -142,11 +146,12 @@ class Worker:
 
     def run_here(self, task: Task | CollateTask) -> Result:
         """Works in the training process, and leaves its generators as they were."""
+        enter_context(self._context)
         with borrowed_generators() if self._seeds else nullcontext():
             return self.run(task)
 
-    def output_at(self, position: PassPosition, rank: int) -> Any:
-        result = self.run_here(Task(position, 1, rank))
+    def output_at(self, position: PassPosition, rank: int, epoch: int) -> Any:
+        result = self.run_here(Task(position, 1, rank, epoch=epoch))
         if result.error is not None:
             raise result.error
         return result.outputs[0]
@@ -187,6 +192,7 @@ class Worker:
         self._lap("read")
         skips = self._skips()
         skips.times = None if self._busy_until is None else self._times
+        skips.seed_record = self._seed_record if self._seeds_records else None
         chunks, is_padding = self._samples(chunks, skips), not size
         if self._pads and not chunks:
             chunks, is_padding = [self._stand_in(reader, step, skips)], True
@@ -195,6 +201,12 @@ class Worker:
         )
         self._lap("collate")
         return output
+
+    def _seed_record(self, stage: str, record_id: int) -> None:
+        split = self._spec.hooks.split
+        set_place(*(place := (self._spec.seed, split, split.name, stage, record_id)))
+        if self._seeds:
+            seed_generators(key_of(*place))
 
     def _samples(self, chunks: list[Chunk], skips: Skips) -> list[Chunk]:
         return [done for chunk in chunks if len((done := self._through_stages(chunk, skips)).ids)]

@@ -175,8 +175,6 @@ def test_what_would_go_unnoticed_is_said(path, tmp_path):
     def rank():
         with pytest.raises(ShardsError, match="2 val loaders, so say which"):
             make_trainer().validate(Forgets(), ShardedDataModule(val={"a": path, "b": path}))
-        with pytest.warns(UserWarning, match="ended after 6 steps.*skips its validation"):
-            run(Keeps(path, path, batch_size=4), val_check_interval=7)
         (tmp_path / "bad.jsonl").write_text("oops\n" + path.read_text())
         with pytest.warns(UserWarning, match=r"(?s)Skipped 1 bad.*bad\.jsonl, line 1"):
             run(ShardedDataModule(tmp_path / "bad.jsonl", batch_size=4, shuffle=False, on_error="skip"), max_steps=2)
@@ -188,7 +186,7 @@ def test_loaders_without_a_trainer_notice_a_missing_rank_and_different_seeds(pat
     def rank():
         number = int(os.environ["LOCAL_RANK"])
         torch.distributed.init_process_group("gloo", rank=number, world_size=2)
-        with pytest.warns(UserWarning, match="gets every record"):
+        with pytest.raises(ShardsError, match="would get every record"):
             iter(ShardedDataModule(path).loader("train"))
         iter(ShardedDataModule(path, seed=3).loader("train", rank=number, world_size=2))
         try:

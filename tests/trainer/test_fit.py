@@ -81,8 +81,8 @@ def test_validation_sees_each_record_once_and_logs_the_exact_mean(tmp_path, worl
 def test_one_prompt_on_four_ranks(tmp_path):
     data = ShardedDataModule(predict=write_records(tmp_path / "prompts.jsonl", 1), batch_size=1)
     ranks = on_ranks(4, without_warnings(lambda: make_trainer().predict(Evaluates(), data)))
-    assert [(batch["text"], batch["id"].tolist()) for ((batch, _),) in ranks] == [(["record 0"], [0])] * 4
-    assert [(info.is_padding, info.weight) for ((_, info),) in ranks] == [(False, 4), *[(True, 0)] * 3]
+    ((batch, info),), *others = ranks
+    assert (batch["text"], info.is_padding, info.weight) == (["record 0"], False, 4) and not any(others)
 
 
 class Pairs(ShardedDataModule):
@@ -215,13 +215,10 @@ def test_a_bad_line_on_one_rank_ends_the_job_and_gives_the_limit_back(tmp_path):
     assert any("train.jsonl, line 151: not valid JSON" in outcome.text for outcome in outcomes)
 
 
-def test_ranks_with_different_data_or_no_rank_are_refused(tmp_path):
+def test_ranks_with_different_data_are_refused(tmp_path):
     paths = [write_records(tmp_path / f"{rank}.jsonl", 20, start=rank) for rank in range(2)]
     outcomes = on_ranks(2, lambda: fit(ShardedDataModule(paths[int(os.environ["LOCAL_RANK"])])), may_fail=True)
     assert "sees other train data than rank 0" in outcomes[1].text
-    loader = ShardedDataModule(paths[0]).train_dataloader()
-    outcomes = on_ranks(2, lambda: make_trainer().fit(Trains(), loader), may_fail=True)
-    assert all("every process would get every record" in outcome.text for outcome in outcomes)
 
 
 def test_a_missing_split_is_skipped_in_fit_and_an_error_by_name(data):

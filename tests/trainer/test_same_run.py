@@ -232,14 +232,15 @@ def test_an_estimated_epoch_follows_new_files_only_where_a_reload_would(tmp_path
     def fit(epochs, **resume):
         trainer = make_trainer(max_epochs=epochs, reload_dataloaders_every_n_epochs=reloads)
         options = {"steps_per_epoch": "auto", "on_change": "continue", "canonical_ranks": canonical_ranks}
-        trainer.fit(Evaluates(), Odd(f"{tmp_path}/*.jsonl", batch_size=5, **options), **resume)
+        trainer.fit(model := Evaluates(), Odd(f"{tmp_path}/*.jsonl", batch_size=5, **options), **resume)
         trainer.save_checkpoint(tmp_path / "last.ckpt")
-        return trainer.global_step
+        return [sum(step["epoch"] == epoch for step in model.steps) for epoch in range(epochs)]
 
     write_records(tmp_path / "a.jsonl", 100)
-    assert fit(1) == 10
+    assert fit(1) == [10]
     write_records(tmp_path / "b.jsonl", 100, 100)
-    assert fit(3, ckpt_path=tmp_path / "last.ckpt") == 10 + 2 * steps
+    # The last epoch ends with the second pass.
+    assert fit(3, ckpt_path=tmp_path / "last.ckpt") == [0, steps, 30 - steps]
 
 
 def test_a_second_fit_with_another_datamodule_says_that_it_has_no_place(tmp_path):

@@ -104,9 +104,9 @@ def test_resume_on_the_same_and_on_another_topology(tmp_path, kind, steps_per_ep
     stop, epochs = SaveAndStop(tmp_path / "stop.ckpt", "step", 0), {"max_epochs": 3 if steps_per_epoch else 2}
 
     def rank():
-        warnings.filterwarnings("ignore", "Skipp.* bad|.*estimated_stepping_batches is -1")
+        warnings.filterwarnings("ignore", "Skipp.* bad")
         whole, before = run(data, **epochs), run(data, stop=stop)
-        after = run(data, stop.path, estimates=True, **epochs)
+        after = run(data, stop.path, estimates=steps_per_epoch or kind not in ("stream", "files"), **epochs)
         assert assert_continues(whole, before, after) == 0 and after["validations"] == whole["validations"]
         return before["steps"]
 
@@ -193,5 +193,4 @@ def test_under_dispatch_no_other_rank_touches_the_source(tmp_path, length):
 
     steps, predicted = zip(*on_ranks(3, rank), strict=True)
     assert ids_of(steps) == list(range(50)) and {len(rank) for rank in steps} == {5}
-    texts = sorted((info.is_padding, *batch["text"]) for ((batch, info),) in predicted)
-    assert texts[:2] == [(False, "record 0"), (False, "record 1")] and texts[2][0]
+    assert sorted(text for rank in predicted for batch, _ in rank for text in batch["text"]) == ["record 0", "record 1"]

@@ -5,26 +5,26 @@ from itertools import groupby
 
 import numpy as np
 
-from ...contract import Chunk, Rows
+from ...contract import Chunk
 from ...plan import Ints
 
 _WITNESSES = 8
 _FILES_SHOWN, _RECORDS_SHOWN = 5, 3
 
 
-def record_at_fault(rows: Rows, call: Callable[[Rows], object], error: Exception) -> int | None:
+def record_at_fault(chunk: Chunk, call: Callable[[Chunk], object], error: Exception) -> int | None:
     """Calls the hook again on fewer and fewer records. None unless one record is seen to cause the error."""
     if isinstance(error, MemoryError):
         return None
 
     def outcome(some: Ints) -> type[Exception] | None:
         try:
-            call(rows.take(some))
+            call(chunk.take(some))
         except Exception as again:
             return type(again)
         return None
 
-    everyone = suspects = np.arange(len(rows))
+    everyone = suspects = np.arange(len(chunk))
     while len(suspects) > 1:
         failing = next((half for half in np.array_split(suspects, 2) if outcome(half) is type(error)), None)
         if failing is None:

@@ -48,16 +48,26 @@ class Skips:
     def __init__(self) -> None:
         self.counts = SkipCounts()
         self.times: RecordTimes | None = None
+        self.seed_record: Callable[[str, int], None] | None = None
+        """In evaluation: makes what a stage draws for the record with this id depend on nothing else."""
 
     def records_of(self, chunk: Chunk) -> Iterable[Any]:
         """For the hooks that take one record at a time."""
-        records = chunk.rows.records()
+        records: Iterable[Any] = chunk.rows.records()
+        if self.seed_record is not None:
+            records = _each_seeded(chunk, records, self.seed_record)
         return records if self.times is None else self.times.timing(chunk, records)
 
     def bad(self, chunk: Chunk, row: int, error: Exception) -> None:
         """If this returns, the record is left out."""
         cure = ' To go on without such records, pass on_error="shrink".' * isinstance(error, BadRecord)
         raise DataError(f"{chunk.locate(row)}: {cause_of(error)}{cure}") from error
+
+
+def _each_seeded(chunk: Chunk, records: Iterable[Any], seed: Callable[[str, int], None]) -> Iterator[Any]:
+    for record_id, record in zip(chunk.ids.tolist(), records, strict=True):
+        seed("hooks", record_id)
+        yield record
 
 
 class SkipsBad(Skips):

@@ -34,9 +34,10 @@ class PerRecord(Stage):
     timed_as = "transform"
 
     def __call__(self, chunk: Chunk, skips: Skips) -> Chunk:
-        keep, transform, measure, split = self.keep, self.transform, self.measure, self.split.of_part(chunk.part)
+        keep, transform, measure = self.keep, self.transform, self.measure
         if transform and not (keep or measure):
-            return _transformed(chunk, transform, split, skips)
+            return _transformed(chunk, transform, self.split, skips)
+        split = self.split.for_call(chunk.part, lambda: chunk.ids[row : row + 1])
         separator, splits = (measure.separator, measure.too_long == "split") if measure else (None, False)
         counts = skips.counts
         kept: list[int] = []
@@ -95,7 +96,8 @@ def _cannot_be_split(place: str, sample: Any, length: float) -> HookError:
 
 def _transformed(chunk: Chunk, transform: Callable[[Any, Split], Any], split: Split, skips: Skips) -> Chunk:
     """The commonest case, with the least work for each record."""
-    samples, bad = [], list[int]()
+    samples, bad = list[Any](), list[int]()
+    split = split.for_call(chunk.part, lambda: chunk.ids[len(samples) + len(bad) :][:1])
     for record in skips.records_of(chunk):
         try:
             samples.append(transform(record, split))
@@ -120,15 +122,14 @@ class TransformBatch(Stage):
     timed_as = "transform"
 
     def __call__(self, chunk: Chunk, skips: Skips) -> Chunk:
-        split = self.split.of_part(chunk.part)
         try:
-            result = self._result(chunk.rows, split)
+            result = self._result(chunk)
         except BadValuesError:
             raise
         except Exception as error:
-            if isinstance(error, BadRecord) and (causes := self._bad_alone(chunk.rows, split)):
+            if isinstance(error, BadRecord) and (causes := self._bad_alone(chunk)):
                 raise BadValuesError(causes) from None
-            row = record_at_fault(chunk.rows, lambda rows: self._result(rows, split), error)
+            row = record_at_fault(chunk, self._result, error)
             place = describe_records(chunk) if row is None else chunk.locate(row)
             error.add_note(f"Raised by `transform_batch` on {place}.")
             raise
@@ -139,19 +140,19 @@ class TransformBatch(Stage):
         except ValueError as error:
             raise HookError(f"`transform_batch` returned {error}. It was given {describe_records(chunk)}.") from None
 
-    def _bad_alone(self, rows: Rows, split: Split) -> dict[int, Exception]:
+    def _bad_alone(self, chunk: Chunk) -> dict[int, Exception]:
         causes: dict[int, Exception] = {}
-        for row in range(len(rows)):
+        for row in range(len(chunk)):
             try:
-                self._result(rows.take(np.array([row])), split)
+                self._result(chunk.take(np.array([row])))
             except BadRecord as error:
                 causes[row] = error
             except Exception:
                 continue  # It shows again once the bad records are gone, unless it comes of being alone.
         return causes
 
-    def _result(self, rows: Rows, split: Split) -> Any:
-        result = self.hook(rows.columns(), split)
+    def _result(self, chunk: Chunk) -> Any:
+        result = self.hook(chunk.rows.columns(), self.split.for_call(chunk.part, lambda: chunk.ids))
         if is_arrow_table(result):
             result = as_rows(result).columns()
         # Columns that were passed through are converted now, and may fail like those that the hook asked for.

@@ -38,6 +38,8 @@ class StepWatch:
         self.yielded: Callable[[], int] = int
         self.step = TrainingStep(loops.counts(trainer), finished=True)
         self.steps_finished = 0
+        self.batches_at_update = 0
+        """How many batches were trained on once the last step of an optimizer was counted."""
         wrappers.wrap(loops.training_step(trainer), self._advance)
         wrappers.wrap(loops.end_of_step(trainer), self._end)
         wrappers.wrap(loops.after_backward(trainer), self._after_backward)
@@ -64,6 +66,13 @@ class StepWatch:
         if step.finished or self.is_counted:
             return False
         return step.updating or 0 < len(step.updated) < len(self._trainer.optimizers)
+
+    def accumulated_by_hand(self, batches: int) -> int:
+        """Under manual optimization: how many of so many batches have only gone into gradients."""
+        weights = (
+            one for optimizer in self._trainer.optimizers for group in optimizer.param_groups for one in group["params"]
+        )
+        return batches - self.batches_at_update if any(weight.grad is not None for weight in weights) else 0
 
     def unfinished(self) -> dict[str, Any]:
         """What a resume has to make up for."""
@@ -98,6 +107,7 @@ class StepWatch:
         trainer, step = self._trainer, self.step
         step.global_step = trainer.global_step + loops.counts_update(trainer)
         step.scheduler_epochs = _scheduler_epochs(trainer)
+        self.batches_at_update = step.before.batches + 1
         step.updated.add(id(optimizer))
         step.updating = False
         return result

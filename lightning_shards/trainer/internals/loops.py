@@ -6,6 +6,8 @@ states: at the start of an epoch, or between two batches of one.
 """
 
 import math
+import sys
+import traceback
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import IO, Any, NamedTuple
@@ -227,10 +229,70 @@ def step_takes_iterator(trainer: Trainer) -> bool:
     return is_param_in_hook_signature(trainer.lightning_module.training_step, "dataloader_iter", explicit=True)
 
 
-def never_validates(trainer: Trainer, steps: int) -> bool:
-    """Whether an epoch of so many steps ends before the batch after which Lightning would validate."""
-    interval = trainer.val_check_batch or 0
-    return trainer.enable_validation and trainer.check_val_every_n_epoch is not None and steps < interval < math.inf
+def ends_before_validation(trainer: Trainer) -> bool:
+    """Whether the epoch is at its last batch, and has not come to the batch after which Lightning would validate."""
+    loop, interval = trainer.fit_loop.epoch_loop, trainer.val_check_batch or 0
+    is_short = is_last_batch(trainer) and loop.batch_idx + 1 < interval
+    return is_short and trainer.check_val_every_n_epoch is not None and loop._should_check_val_epoch()
+
+
+def is_last_step(trainer: Trainer) -> bool:
+    return trainer.fit_loop.epoch_loop._num_ready_batches_reached()
+
+
+def batches_begun(trainer: Trainer) -> int:
+    """In this epoch."""
+    return int(_batch_progress(trainer).current.ready)
+
+
+def counts_on_a_length(trainer: Trainer) -> bool:
+    """If not, Lightning reads a batch ahead to learn which is the last."""
+    fetcher = trainer.fit_loop._data_fetcher
+    return fetcher is not None and fetcher.length is not None
+
+
+def announce_last_batch(trainer: Trainer) -> None:
+    """Of the one that is being fetched, where that comes before the length that Lightning counts on."""
+    fetcher: Any = trainer.fit_loop._data_fetcher
+    fetcher.length = fetcher.fetched + 1
+
+
+def drop_length(trainer: Trainer) -> None:
+    """Has this epoch go on until the loader ends."""
+    fit_loop: Any = trainer.fit_loop
+    fit_loop.max_batches = math.inf
+    fit_loop._combined_loader.limits = [math.inf]
+    if isinstance(trainer.val_check_interval, float) and trainer.val_check_interval == 1:
+        trainer.val_check_batch = math.inf
+
+
+def evaluated_loader(trainer: Trainer, dataloader_idx: int) -> Any:
+    """None if a batch comes from several."""
+    loop: Any = trainer._active_loop
+    loaders = loop._combined_loader.flattened
+    loader = loaders[dataloader_idx] if len(loaders) == 1 or loop._combined_loader._mode == "sequential" else None
+    return loader.loader if isinstance(loader, DeviceLoader) else loader
+
+
+def kept_predictions(trainer: Trainer, dataloader_idx: int) -> list[Any]:
+    return trainer.predict_loop._predictions[dataloader_idx]
+
+
+def trainer_that_sets_up() -> Trainer | None:
+    """A loader that was passed to a Trainer gets no other sign of it than this call of `iter`, on the stack."""
+    frame = sys._getframe(2)
+    if frame.f_code.co_name != "_check_dataloader_iterable" or frame.f_back is None:
+        return None
+    trainer: Trainer = frame.f_back.f_locals.get("trainer") or frame.f_back.f_locals["self"].trainer
+    return trainer
+
+
+def saved_state_of(trainer: Trainer, loader: Any) -> dict[str, Any] | None:
+    """What the checkpoint holds for a training loader that Lightning is setting up."""
+    frame: Any = next(frame for frame, _ in traceback.walk_stack(None) if frame.f_code.co_name == "setup_data")
+    stateful = [one for one in frame.f_locals["combined_loader"].flattened if hasattr(one, "load_state_dict")]
+    states = trainer.fit_loop._combined_loader_states_to_load or loader_states_in_checkpoint(trainer)
+    return states[stateful.index(loader)] if len(states) == len(stateful) else None
 
 
 def strategy_timeout(trainer: Trainer) -> timedelta | None:
@@ -270,6 +332,35 @@ def end_of_step(trainer: Trainer) -> Method:
 
 def validation_step(trainer: Trainer) -> Method:
     return Method(trainer.fit_loop.epoch_loop.val_loop, "_evaluation_step")
+
+
+def evaluation_steps(trainer: Trainer) -> list[Method]:
+    """Each takes the batch, its index and that of its loader, and includes the hooks around the step."""
+    evaluations = trainer.fit_loop.epoch_loop.val_loop, trainer.validate_loop, trainer.test_loop
+    return [*(Method(loop, "_evaluation_step") for loop in evaluations), Method(trainer.predict_loop, "_predict_step")]
+
+
+def training_epoch(trainer: Trainer) -> Method:
+    """All its batches, after `on_train_epoch_start`."""
+    return Method(trainer.fit_loop, "advance")
+
+
+def optimization(trainer: Trainer) -> Method:
+    """From the forward pass to the optimizer's step."""
+    return Method(trainer.fit_loop.epoch_loop.automatic_optimization, "run")
+
+
+def validation_choice(trainer: Trainer) -> Method:
+    return Method(trainer.fit_loop.epoch_loop, "_should_check_val_fx")
+
+
+def end_of_batches(trainer: Trainer) -> Method:
+    """All ranks come here after a loader's last batch, and before anything asks for the epoch's metrics."""
+    return Method(trainer._logger_connector, "epoch_end_reached")
+
+
+def optimizer_restore(trainer: Trainer) -> Method:
+    return Method(trainer._checkpoint_connector, "restore_optimizers_and_schedulers")
 
 
 def after_backward(trainer: Trainer) -> Method:

@@ -69,13 +69,15 @@ def has_validation_step(trainer: Trainer) -> bool:
 
 def is_scaling_batch_size() -> bool:
     """Whether the Tuner is trying batch sizes. It leaves no sign of that on the Trainer."""
-    callers = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(None))
-    return any(caller.endswith(".tuner.batch_size_scaling") for caller in callers)
+    return _is_called_from(".tuner.batch_size_scaling")
 
 
-def is_estimating_steps() -> bool:
-    """Whether Lightning wants the training loader for `estimated_stepping_batches`."""
-    return any(frame.f_code.co_name == "estimated_stepping_batches" for frame, _ in traceback.walk_stack(None))
+def is_tuning() -> bool:
+    return _is_called_from(".tuner.batch_size_scaling", ".tuner.lr_finder")
+
+
+def _is_called_from(*modules: str) -> bool:
+    return any(frame.f_globals.get("__name__", "").endswith(modules) for frame, _ in traceback.walk_stack(None))
 
 
 def overrides_strategy(trainer: Trainer, method: str) -> bool:
@@ -100,3 +102,8 @@ def accumulated_by_strategy(trainer: Trainer) -> int | None:
     if batches is None or not trainer.strategy.handles_gradient_accumulation:
         return None
     return int(batches % trainer.accumulate_grad_batches)
+
+
+def accumulation_schedulers(trainer: Any) -> list[Any]:
+    kind = lightning_module(trainer, "callbacks").GradientAccumulationScheduler
+    return [callback for callback in trainer.callbacks if isinstance(callback, kind)]

@@ -1,6 +1,7 @@
 """Wraps methods of a Trainer's parts for one run, where Lightning has no hook."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -13,7 +14,7 @@ class Method(NamedTuple):
 
 
 class Wrappers:
-    """Only the given objects change, never their classes."""
+    """Only the given objects change, until `undo`."""
 
     def __init__(self) -> None:
         self._before: list[tuple[Any, str, Any]] = []
@@ -30,6 +31,7 @@ class Wrappers:
         while self._before:
             owner, name, value = self._before.pop()
             if value is _UNSET:
-                vars(owner).pop(name, None)
+                with suppress(AttributeError):
+                    delattr(owner, name)
             else:
                 setattr(owner, name, value)

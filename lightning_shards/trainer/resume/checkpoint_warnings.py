@@ -6,18 +6,17 @@ from typing import Any
 
 from lightning.pytorch import Trainer
 
-from ..internals.quirks import lightning_module
+from ..internals.quirks import accumulation_schedulers
 
 
 def warn_of_another_global_batch(trainer: Trainer, state: Mapping[str, Any], world_size: int) -> None:
     """With `canonical_ranks`. On the same ranks, another accumulation is taken to be meant."""
     saved = state.get("canonical", {})
-    schedules = lightning_module(trainer, "callbacks").GradientAccumulationScheduler
     if (
         "accumulate" not in saved
         or saved["world_size"] == world_size
         or not trainer.lightning_module.automatic_optimization
-        or any(isinstance(callback, schedules) for callback in trainer.callbacks)  # type: ignore[attr-defined]
+        or accumulation_schedulers(trainer)
     ):
         return
     had, has = saved["world_size"] * saved["accumulate"], world_size * trainer.accumulate_grad_batches

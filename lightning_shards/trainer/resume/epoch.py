@@ -11,6 +11,9 @@ from ..internals import loops
 from ..internals.loops import Progress
 from ..internals.quirks import accumulated_by_strategy
 
+# Batches, under manual optimization.
+MOST_REWOUND = 4096
+
 
 @dataclass
 class Epoch:
@@ -40,7 +43,9 @@ class Epoch:
         return next(reversed(self.trail), self.start.done)
 
     def position_after(self, steps: int) -> EpochPosition:
-        return self.trail[self.start.done + steps] if steps else self.start
+        """Beside a longer loader, the epoch may go on after this one has ended."""
+        done = self.start.done + steps
+        return self.trail[min(done, self.yielded())]._replace(done=done) if steps else self.start
 
     def checkpoint(self) -> tuple[EpochPosition, Progress, bool]:
         """Where a resume goes on. The last value is true if that is back inside an epoch that has ended."""
@@ -49,7 +54,9 @@ class Epoch:
         progress = self._progress(at, steps)
         # Gradients that are still being accumulated are in no checkpoint, so their batches are not trained on.
         lost = accumulated_by_strategy(self.trainer)
-        if lost is None:
+        if lost is None and not self.trainer.lightning_module.automatic_optimization:
+            lost = 0 if progress.ended else min(self.watch.accumulated_by_hand(progress.batches), steps, MOST_REWOUND)
+        elif lost is None:
             lost = 0 if progress.ended else min(at.done % self.trainer.accumulate_grad_batches, steps)
         if not lost:
             return at, progress, False

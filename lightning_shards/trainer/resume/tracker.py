@@ -20,11 +20,12 @@ from ..faults.failure import HALF_APPLIED
 from ..faults.guard import Guard
 from ..internals import loops
 from ..internals.loops import Progress
-from ..internals.quirks import accumulated_by_strategy, is_scaling_batch_size
+from ..internals.quirks import accumulated_by_strategy, accumulation_schedulers, is_scaling_batch_size, is_tuning
+from .attributes import Attributes
 from .carrying_over import EpochLength, carried_over, length_to_keep, like_the_last, steps_after_resume
 from .checkpoint_warnings import warn_of_another_global_batch
 from .epoch import Epoch
-from .schedules import warn_of_short_schedules
+from .pace import Pace
 from .train_loader import TrainLoader
 
 _NOT_STARTED = {FORMAT_KEY: FORMAT_VERSION}
@@ -37,6 +38,10 @@ class Tracker:
         self._epoch: Epoch | None = None
         self._scheduled_epoch: int | None = None
         """An epoch whose last batches come again, and whose schedulers have had their step."""
+        self._wrapped: Guard | None = None
+        self._attributes: Attributes | None = None
+        self._saved_pace: dict[str, Any] | None = None
+        """From a resume until its first batch."""
         self._is_training = self._was_tuned = self._was_offered_a_place = False
 
     @property
@@ -45,7 +50,25 @@ class Tracker:
 
     def begin_fit(self, guard: Guard, ranks: TrainerAgreement, restores: bool) -> None:
         self.restores, self._guard, self._ranks, self._is_training = restores, guard, ranks, False
-        guard.wrappers.wrap(loops.datamodule_restore(self.trainer), self._restore)
+        if guard is self._wrapped:
+            return
+        trainer, wrap, self._wrapped = self.trainer, guard.wrappers.wrap, guard
+        wrap(loops.datamodule_restore(trainer), self._restore)
+        wrap(loops.training_epoch(trainer), self._before_batches)
+        wrap(
+            loops.validation_choice(trainer),
+            lambda is_due, *args: is_due(*args) or loops.ends_before_validation(trainer),
+        )
+        guard.pace = guard.pace or Pace(trainer, guard.wrappers, ranks, self._spec_in_use)
+
+    def begin_late(self, guard: Guard, ranks: TrainerAgreement, state: Mapping[str, Any] | None) -> None:
+        """For a loader that was made by hand. Lightning has loaded the checkpoint, which has this state for it."""
+        self.begin_fit(guard, ranks, restores=True)
+        if state is not None and FORMAT_KEY in state:
+            self.forget()
+            check_format(state)
+            _check_is_whole(state)
+            self._loaded = dict(state)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.forget()
@@ -70,6 +93,10 @@ class Tracker:
             state["epoch_length"] = EpochLength.of(self.trainer, spec)._asdict()
         if "canonical" in state:
             state["canonical"]["accumulate"] = int(self.trainer.accumulate_grad_batches)
+        if self._attributes and (changes := self._attributes.changes()):
+            state["attributes"] = changes
+        if self._saved_pace or self._guard.pace:
+            state["pace"] = dict(self._saved_pace or self._guard.pace.state(spec, at.done))  # type: ignore[union-attr]
         unfinished = epoch.watch.unfinished()
         if epoch.watch.is_half_applied:
             unfinished = {"half_applied": True}
@@ -88,19 +115,15 @@ class Tracker:
 
     def begin_epoch(self, loader: TrainLoader, epoch: int) -> None:
         trainer = self.trainer
-        if len(loops.loaders_in_use(trainer)["train"]) > 1:
-            warnings.warn(
-                "The training loader is combined with others, and limit_train_batches holds them all to its length. "
-                "To train on several sources, use Mix.",
-                stacklevel=1,
-            )
+        if self._attributes is None or not self._is_training:
+            self._attributes = Attributes(loader.stream.spec)
         resumes = loops.was_restored(trainer) and (
             (self._loaded or {}).keys() != _NOT_STARTED.keys() or loops.batches_processed(trainer)
         )
+        if not resumes:
+            self._end_with_pass_if_last(loader, epoch)
         start, resumed = self._resume(loader, epoch) if resumes else (self._follow(loader, epoch), None)
         self._attach(loader, start, resumed)
-        if loader.stream.epoch_steps is None:
-            loops.fetch_anew(trainer)
 
     def rejoin(self, loader: TrainLoader) -> bool:
         """Takes up the epoch that the Tuner interrupted, if it did."""
@@ -127,6 +150,34 @@ class Tracker:
         if state and self.restores and self._loaded is None:
             self.load_state_dict(state)
 
+    def _before_batches(self, train: Callable[[], None]) -> None:
+        """The hooks at the epoch's start have run, and may have changed the DataModule or the accumulation."""
+        if (epoch := self._epoch) is not None and self._is_training:
+            stream, saved, self._saved_pace = epoch.loader.stream, self._saved_pace, None
+            assert self._guard.pace is not None
+            self._guard.pace.begin_epoch(stream.spec, epoch.start.done, saved, stream.ends_with_pass)
+            if stream.epoch_steps is None:
+                loops.fetch_anew(self.trainer)
+        train()
+
+    def _spec_in_use(self) -> Spec | None:
+        """None if the loader is wrapped, or is not ours."""
+        ours = (loader for loader in loops.loaders_in_use(self.trainer)["train"] if isinstance(loader, TrainLoader))
+        return next((loader.stream.spec for loader in ours), None)
+
+    def _end_with_pass_if_last(self, loader: TrainLoader, epoch: int) -> None:
+        """An estimate of the steps in a pass is a little off, so the run would leave some records out."""
+        trainer, stream = self.trainer, loader.stream
+        is_whole = trainer.num_training_batches in (stream.spec.steps_per_epoch, math.inf) and not is_tuning()
+        is_alone = loops.loaders_in_use(trainer)["train"] == [loader]
+        stream.ends_with_pass = (
+            stream.spec.estimates_steps and epoch + 1 == trainer.max_epochs and is_whole and is_alone
+        )
+        if stream.ends_with_pass:
+            loops.drop_length(trainer)
+            if self._guard.run is not None:
+                self._guard.run.limit.give_back()
+
     def _attach(self, loader: TrainLoader, start: EpochPosition, resumed: Progress | None = None) -> None:
         trainer, watch, last = self.trainer, self._guard.watch, self._epoch
         if last is not None and last.loader is not loader:
@@ -140,6 +191,7 @@ class Tracker:
         allowed = trainer.num_training_batches - start.done
         loader.begin(start, int(allowed) if count is not None and 0 <= allowed < count else count, epoch.trail)
         loader.stream.expects_more = not self._is_last_epoch(start)
+        self._guard.batch.training_loader = loader
 
     def _follow(self, loader: TrainLoader, epoch: int) -> EpochPosition:
         before = self._epoch
@@ -159,6 +211,10 @@ class Tracker:
 
     def _resume(self, loader: TrainLoader, epoch: int) -> tuple[EpochPosition, Progress | None]:
         trainer, state = self.trainer, self._loaded or {}
+        if "epoch" in state and "trainer" not in state:
+            # Of a loader that no Trainer had charge of.
+            ended = state["epoch"] < loops.epochs_ended(trainer)
+            state = {**state, "trainer": asdict(replace(loops.current_progress(trainer), ended=ended, closed=ended))}
         if not (self.restores and _has_a_place(state)):
             if self.restores and not is_scaling_batch_size():
                 warnings.warn(
@@ -177,6 +233,8 @@ class Tracker:
             loops.rewrite_loops(trainer, epoch, 0, loops.current_progress(trainer))
             return loader.stream.fresh_pass(epoch), None
         progress = Progress(**state["trainer"])
+        if self._attributes is not None:
+            self._attributes.restore(state.get("attributes", {}))
         try:
             at = loader.stream.load(state, next_epoch=progress.closed)
         except ResumeError:
@@ -185,6 +243,10 @@ class Tracker:
             # The unbroken run, too, would have started afresh on the data that it reloaded for this epoch.
             at = EpochPosition(state["epoch"] + 1, 0, PassPosition(state["pass"] + 1, loader.stream.spec.topology))
         spec = loader.stream.spec
+        self._end_with_pass_if_last(loader, at.epoch)
+        for callback in accumulation_schedulers(trainer) if at.done else ():
+            # Lightning leaves that hook out in a resumed epoch.
+            trainer.accumulate_grad_batches = callback.get_accumulate_grad_batches(at.epoch)
         if (saved := length_to_keep(trainer, state, spec)) and not spec.options.canonical_ranks:
             now = EpochLength.of(trainer, spec)
             at = at._replace(done=saved.done_on(now, at.done))
@@ -193,7 +255,7 @@ class Tracker:
             progress = Progress(progress.batches, progress.logged_steps)
         left = 0 if progress.ended else loader.stream.steps_left(at)
         whole, total = loader.stream.epoch_steps, trainer.num_training_batches
-        if whole is not None and left is not None:
+        if whole is not None and left is not None and total <= whole:
             if total < whole:
                 # A share of the epoch is a share of the records, whereas a number of steps stays one.
                 done = whole - left if isinstance(trainer.limit_train_batches, float) else at.done
@@ -203,7 +265,13 @@ class Tracker:
             progress = replace(progress, ended=True, owes_validation=True)
         loops.rewrite_loops(trainer, at.epoch, at.done, progress)
         self._make_up_for(state.get("unfinished", {}), state["epoch"])
-        warn_of_short_schedules(trainer, at.epoch, at.done)
+        self._saved_pace = pace = dict(state.get("pace", {}))
+        if pace:
+            owed = (
+                trainer.lr_scheduler_configs[number] for number in state.get("unfinished", {}).get("schedulers", ())
+            )
+            has_ticked = pace["is_on"] and any(config.interval == "step" for config in owed)
+            pace["ticks"] = pace["ticks"] + has_ticked if at.epoch == state["epoch"] else 0
         if spec.options.canonical_ranks and trainer.is_global_zero:
             warn_of_another_global_batch(trainer, state, spec.world_size)
         return at, progress

@@ -1,0 +1,125 @@
+"""What the user's hooks can reach: their objects' attributes, and the globals that their code names.
+
+A worker has a copy of all that, or runs ahead of it. So a loader has to notice when it changes, and has to keep the
+random generators in it from giving every worker the same draws.
+"""
+
+from collections import deque
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from functools import partial
+from itertools import islice
+from types import CodeType, FunctionType, MethodType, ModuleType
+from typing import Any
+
+import numpy as np
+import torch
+from isal import isal_zlib
+
+from ..base.generators import is_generator, state_of
+from ..plan import key_of
+
+# The search is breadth first, so these limits leave out only what lies deep, or within the data itself.
+_MOST_OBJECTS, _MOST_ITEMS, _MOST_HASHED, _MOST_BYTES = 5000, 128, 100_000, 64 << 20
+_PLAIN = (type(None), bool, int, float, complex, str, bytes, np.generic)
+# Of a DataModule. Most of the run can be reached through these, and changes all the time.
+_OF_THE_RUN = "trainer", "_shards_ties"
+# The code of these packages reads no global that a user changes.
+_LIBRARIES = "builtins", "lightning", "lightning_shards", "numpy", "pytorch_lightning", "torch", "transformers"
+
+
+def generators_in(roots: Iterable[Any]) -> tuple[tuple[Any, int], ...]:
+    """Each with a key that follows from the seed that the user gave it."""
+    found = filter(is_generator, _reachable(roots, set()))
+    return tuple((one, key_of(number, _digest(state_of(one)))) for number, one in enumerate(found))
+
+
+def condition_of(roots: Iterable[Any], epoch: int | None) -> list[Any]:
+    """Values that differ once anything within reach has changed. The epoch counts as that, if code may look at it."""
+    names: set[str] = set()
+    condition = list(map(_summary, _reachable(roots, names)))
+    return [*condition, epoch if names & {"epoch", "set_epoch"} else None]
+
+
+def _reachable(roots: Iterable[Any], names: set[str]) -> Iterator[Any]:
+    """It adds to `names` those that the code on the way uses."""
+    waiting, seen = deque(roots), dict[int, Any]()
+    while waiting and len(seen) < _MOST_OBJECTS:
+        if isinstance(value := waiting.popleft(), _PLAIN):
+            yield value
+        elif id(value) not in seen:
+            seen[id(value)] = value
+            yield value
+            waiting += _inside(value, names)
+
+
+def _inside(value: Any, names: set[str]) -> list[Any]:
+    if isinstance(value, dict | list | tuple | set | deque):
+        return list(islice(value.values() if isinstance(value, dict) else value, _MOST_ITEMS))
+    if isinstance(value, partial):
+        return [value.func, *value.args, *value.keywords.values()]
+    if isinstance(value, MethodType):
+        return [value.__self__, *_used_by(value.__func__, value.__self__, names, set())]
+    if isinstance(value, FunctionType):
+        return _used_by(value, None, names, set())
+    if isinstance(value, type | ModuleType) or _knows_the_epoch(value):
+        return []
+    if hasattr(type(value), "set_epoch"):
+        names.add("set_epoch")
+    return [item for name, item in list(getattr(value, "__dict__", {}).items()) if name not in _OF_THE_RUN]
+
+
+def _used_by(function: Any, holder: Any, names: set[str], done: set[Any]) -> list[Any]:
+    """What a function names, of its globals and of its holder's class. The holder's other methods are followed."""
+    if (
+        not isinstance(function, FunctionType)
+        or function in done
+        or str(function.__module__).split(".")[0] in _LIBRARIES
+    ):
+        return []
+    done.add(function)
+    names.update(own := _names_in(function.__code__))
+    used = [function.__globals__[name] for name in own if name in function.__globals__]
+    for cell in function.__closure__ or ():
+        with suppress(ValueError):  # The variable has no value yet.
+            used.append(cell.cell_contents)
+    for name in own if holder is not None else ():
+        member = getattr(holder, name, None) if name == "trainer" else getattr(type(holder), name, None)
+        member = member.fget if isinstance(member, property) else member
+        used += _used_by(member, holder, names, done) if isinstance(member, FunctionType) else [member]
+    return used
+
+
+def _names_in(code: CodeType) -> list[str]:
+    inner = (name for constant in code.co_consts if isinstance(constant, CodeType) for name in _names_in(constant))
+    return [*code.co_names, *inner]
+
+
+def _knows_the_epoch(value: Any) -> bool:
+    """A Trainer or a LightningModule."""
+    return hasattr(type(value), "current_epoch") and hasattr(type(value), "global_step")
+
+
+def _summary(value: Any) -> Any:
+    if isinstance(value, _PLAIN):
+        return value if value == value else "NaN"
+    if _knows_the_epoch(value):
+        return value.current_epoch, value.global_step
+    if isinstance(value, torch.Tensor | np.ndarray):
+        with suppress(TypeError, ValueError, RuntimeError):
+            if value.nbytes <= _MOST_BYTES and not isinstance(value, np.memmap):
+                return isal_zlib.crc32(
+                    np.asarray(value.detach() if isinstance(value, torch.Tensor) else value).tobytes()
+                )
+    elif isinstance(value, dict | list | tuple | set | deque):
+        with suppress(TypeError):
+            if len(value) <= _MOST_HASHED:
+                return hash(tuple(value.items() if isinstance(value, dict) else value))
+        return len(value)
+    return None if isinstance(value, MethodType) else id(value)
+
+
+def _digest(state: Any) -> str:
+    if isinstance(state, dict | tuple):
+        return " ".join(map(_digest, state.values() if isinstance(state, dict) else state))
+    return str(state.tolist() if hasattr(state, "tolist") else state)
