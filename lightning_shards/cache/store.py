@@ -19,6 +19,7 @@ from typing import BinaryIO, NamedTuple
 
 import filelock
 
+from ..base.cancelling import LOOK_EVERY, stop_if_unwanted
 from .checksums import Checksums, EntryReader
 from .folder import CachedFile, Kind, default_cache_dir, files_under
 from .modes import read_bits
@@ -192,16 +193,21 @@ class Draft:
 
 
 def _acquire(lock: filelock.BaseFileLock, subject: str | None) -> None:
-    try:
-        lock.acquire(timeout=_PATIENCE, poll_interval=0.05 if subject else 0.002)
-    except filelock.Timeout:
-        if subject:
-            warnings.warn(
-                f"Waiting for another process, which has been {subject} for over {_PATIENCE:.0f} seconds and holds "
-                f"{lock.lock_file}. If that job is suspended or stuck, resume or end it, or use another cache_dir.",
-                stacklevel=1,
-            )
-            lock.acquire()
+    def within(seconds: float) -> bool:
+        until = time.monotonic() + seconds
+        while not lock.is_locked and time.monotonic() < until:
+            stop_if_unwanted()
+            with suppress(filelock.Timeout):
+                lock.acquire(timeout=min(seconds, LOOK_EVERY), poll_interval=0.05 if subject else 0.002)
+        return lock.is_locked
+
+    if not within(_PATIENCE) and subject:
+        warnings.warn(
+            f"Waiting for another process, which has been {subject} for over {_PATIENCE:.0f} seconds and holds "
+            f"{lock.lock_file}. If that job is suspended or stuck, resume or end it, or use another cache_dir.",
+            stacklevel=1,
+        )
+        within(float("inf"))
 
 
 def _paths(folder: str, key: EntryKey) -> tuple[str, str]:

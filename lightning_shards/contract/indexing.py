@@ -9,6 +9,7 @@ import msgspec
 import numpy as np
 from tqdm import tqdm
 
+from ..base.cancelling import stop_if_unwanted
 from ..base.errors import DataError
 from ..plan import offsets_of
 from ..storage.datafile import DataFile, LoadedFile
@@ -82,6 +83,7 @@ def _scan(stored: StoredFile, scan: Scan, codec_of: CodecOf, cache: IndexCache, 
     file = DataFile(stored, codec, cache) if whole is None or codec else LoadedFile(stored, None, cache, content=whole)
     blocks, shown = [], 0
     for block in scan(file):
+        stop_if_unwanted()
         if block.records:
             blocks.append(block)
         # Compressed bytes are not in sight here, so guess how many a block took.

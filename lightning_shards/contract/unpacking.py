@@ -6,6 +6,7 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
+from ..base.cancelling import stop_if_unwanted
 from ..base.errors import DataError
 from ..cache import UNPACKED_COPIES, Store
 from ..storage.datafile import DataFile
@@ -42,6 +43,7 @@ def unpack_files(
     def shown(pieces: Content) -> Content:
         with closing(pieces):
             for data in pieces:
+                stop_if_unwanted()
                 bar.update(len(data))
                 yield data
 

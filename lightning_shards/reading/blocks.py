@@ -2,11 +2,11 @@
 
 from collections import OrderedDict
 from collections.abc import Callable, Generator, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from ..contract import IndexedSource
 from ..plan import OPEN_UNITS
+from ..storage.remote.waiting import RequestPool
 
 
 class BlockReader:
@@ -15,7 +15,7 @@ class BlockReader:
     def __init__(self, source: IndexedSource, threads: int = 1) -> None:
         self._source, threads = source, max(source.index.concurrency, threads)
         self.has_threads = threads > 1 and not source.index.random_access
-        self._threads = ThreadPoolExecutor(threads) if self.has_threads else None
+        self._threads = RequestPool(threads) if self.has_threads else None
         # By the end of the unit: the next block, and the stream that gives it.
         self._open: OrderedDict[int, tuple[int, Generator[Any, None, None]]] = OrderedDict()
 

@@ -1,7 +1,7 @@
 """From the plan's ids to chunks of raw records. A reader holds one window at a time."""
 
 from collections.abc import Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from itertools import chain
 from typing import Any, NamedTuple, Protocol
 
@@ -10,6 +10,7 @@ import numpy as np
 from ..base.errors import printable
 from ..contract import Chunk, IndexedSource, NarrowRows, Records, Rows, rows_of
 from ..plan import Ints
+from ..storage.remote.waiting import RequestPool
 from .blocks import BlockReader
 from .stats import decoding_status, status_writer
 from .window import NarrowWindow, Window, WindowMemory, window_of
@@ -58,6 +59,7 @@ class WindowReader:
         self._upcoming = self._plan_next()
         self._kept: dict[int, Any] = {}
         self._ahead: tuple[_Wanted, Future[list[Rows] | Window]] | None = None
+        self._thread = RequestPool(1)
         self._window, self._at = _NO_WINDOW, 0
 
     def read(self, count: int, plan_index: int) -> list[Chunk]:
@@ -74,8 +76,7 @@ class WindowReader:
         self._at += count
 
     def close(self) -> None:
-        if self._ahead is not None:
-            self._ahead[1].exception()
+        self._thread.shutdown(cancel_futures=True)
         self._blocks.close()
 
     def _take(self, most: int, plan_index: int) -> Chunk:
@@ -93,9 +94,8 @@ class WindowReader:
         self._window = self._next_window()
         if self._blocks.has_threads and self._upcoming is not None:
             # Only the reading goes to a thread. The many short calls of the rest would fight for the interpreter lock.
-            wanted, thread = self._pop_wanted(), ThreadPoolExecutor(1)
-            self._ahead = wanted, thread.submit(self._load, wanted)
-            thread.shutdown(wait=False)
+            wanted = self._pop_wanted()
+            self._ahead = wanted, self._thread.submit(self._load, wanted)
 
     def _next_window(self) -> Window:
         (wanted, ahead), self._ahead = self._ahead or (self._pop_wanted(), None), None

@@ -31,7 +31,7 @@ def map_files(
             slow = slow + 1 if time.perf_counter() - began > _SLOW_SECONDS else 0
     pool = RequestPool(max(min(os.cpu_count() or 1, 8), *(file.concurrency for file in files)))
     try:
-        others = pool.map(work, [file for place, file in enumerate(files) if place not in done])
+        others = iter(pool.results(work, [file for place, file in enumerate(files) if place not in done]))
         return [done[place] if place in done else next(others) for place in range(len(files))]
     finally:
         pool.shutdown(cancel_futures=True)

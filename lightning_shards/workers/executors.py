@@ -10,6 +10,7 @@ from queue import SimpleQueue
 
 import torch
 
+from ..base.cancelling import ENDS, EXITING
 from ..base.generators import THIS_THREAD
 from ..spec.options import Options
 from .process import WorkerProcess, stop
@@ -84,13 +85,14 @@ class _WorkerThread(threading.Thread):
         # A hook that uses the GPU would otherwise get the first one on every rank.
         self._device = torch.cuda.current_device() if torch.cuda.is_initialized() else None
         self.jobs: SimpleQueue[tuple[Task | CollateTask, Future[Result]] | None] = SimpleQueue()
-        self.is_wanted = True
+        self.unwanted = threading.Event()
 
     def run(self) -> None:
         THIS_THREAD.is_worker = True
+        ENDS.set((EXITING, self.unwanted))
         if self._device is not None:
             torch.cuda.set_device(self._device)
-        while (job := self.jobs.get()) and self.is_wanted:
+        while (job := self.jobs.get()) and not self.unwanted.is_set():
             try:
                 job[1].set_result(self._worker.run(job[0]))
             except BaseException as error:
@@ -101,7 +103,7 @@ class _WorkerThread(threading.Thread):
 
 def _stop_threads(threads: list[_WorkerThread]) -> None:
     for thread in threads:
-        thread.is_wanted = False
+        thread.unwanted.set()
         thread.jobs.put(None)
     for thread in threads:
         if thread is not threading.current_thread():

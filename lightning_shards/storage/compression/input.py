@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from typing import Any, BinaryIO, NamedTuple
 
+from ...base.cancelling import stop_if_unwanted
+
 _READ_AT_ONCE = 1 << 16
 
 
@@ -67,6 +69,7 @@ class CompressedInput:
         return CorruptError("the file ends in the middle of a stream")
 
     def _fill(self) -> bool:
+        stop_if_unwanted()
         # A read that reaches past the expected bytes may cost a remote file another request.
         fresh = self._raw.read(min(self._expected, _READ_AT_ONCE) if self._expected > 0 else _READ_AT_ONCE)
         self._expected -= len(fresh)

@@ -10,6 +10,7 @@ from collections.abc import Awaitable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, ClassVar, NamedTuple, TypeVar
 
+from ...base.cancelling import result_if_wanted
 from .failures import Changed, Refused
 from .replies import Entry, Part, first_version, in_time, version_of
 from .urls import split_query
@@ -105,7 +106,7 @@ class Backend:
     def _run_within(self, seconds: float | None, work: Awaitable[_T]) -> _T:
         future = asyncio.run_coroutine_threadsafe(in_time(work, seconds), self._loop)
         try:
-            return future.result()
+            return result_if_wanted(future)
         finally:
             future.cancel()
 

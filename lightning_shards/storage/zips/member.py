@@ -9,6 +9,7 @@ from typing import BinaryIO, cast
 
 from isal import isal_zlib
 
+from ...base.cancelling import stop_if_unwanted
 from ...base.errors import DataError
 from ..compression.codecs import DECODER_ERRORS
 from ..compression.seeking import CompressedFile
@@ -121,6 +122,7 @@ class ZipMember(_InZip):
         crc = 0
         with self.open(0, self.size) as stream:
             while data := stream.read(_CHUNK):
+                stop_if_unwanted()
                 crc = isal_zlib.crc32(data, crc)
         if crc != self.entry.crc:
             raise self.corrupt("it fails its checksum")
