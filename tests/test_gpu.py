@@ -51,9 +51,18 @@ def test_batches_are_pinned_and_descriptors_stay_level(num_workers, worker_type)
     assert pinned == [True] * 128 and growth <= 2
 
 
+class WithState(Counting):
+    """Under FSDP, Lightning cannot load an optimizer that has no state."""
+
+    def configure_optimizers(self):
+        optimizers, schedulers = super().configure_optimizers()
+        optimizers[0].param_groups[0]["momentum"] = 1e-12  # Too small to change a count.
+        return optimizers, schedulers
+
+
 def fit(data, folder, *callbacks, strategy="ddp", ckpt_path=None):
     os.environ["NCCL_SOCKET_IFNAME"] = "lo"
-    saver, model = ModelCheckpoint(folder, save_on_exception=True, save_last=True), Counting(RECORDS)
+    saver, model = ModelCheckpoint(folder, save_on_exception=True, save_last=True), WithState(RECORDS)
     trainer = make_trainer(accelerator="cuda", strategy=strategy, max_epochs=2, callbacks=[saver, *callbacks])
     trainer.fit(model, data, ckpt_path=ckpt_path)
     counts = trainer.strategy.lightning_module_state_dict().get("counts")

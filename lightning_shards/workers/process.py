@@ -5,6 +5,7 @@ killed, and it reports a dead worker from a signal handler, which may interrupt 
 pipes of its own, and a death shows when the rank next asks that worker for a result.
 """
 
+import gc
 import os
 import pickle
 import signal
@@ -25,10 +26,13 @@ from typing import Any
 import psutil
 import torch
 
+from ..base.cancelling import ENDS, Unwanted
 from ..base.errors import OptionError, ShardsError
 from ..base.generators import seed_generators
 from ..base.torch_internals import set_worker_info
 from ..batching.messages import Message, pack
+from ..storage.many_files import gc_paused
+from .forks import keep_from_children
 from .ring import Ring
 from .worker import CollateTask, Result, Task, Worker
 
@@ -87,7 +91,8 @@ class WorkerProcess:
         arguments = worker, ring, number, count, os.getpid(), its_tasks, its_results
         self.process = context.Process(target=_work, args=arguments, name="lightning-shards-worker", daemon=True)
         try:
-            self.process.start()
+            with gc_paused():
+                self.process.start()
         except (pickle.PicklingError, AttributeError, TypeError) as error:
             raise OptionError(
                 f"Workers that start by {context.get_start_method()!r} get a pickled copy of the DataModule and its "
@@ -159,6 +164,10 @@ def _why_it_ended(pid: int, code: int) -> str:
 def _work(
     worker: Worker, ring: Ring, number: int, count: int, rank: int, tasks: Connection, results: Connection
 ) -> None:
+    # The rank's garbage may hold pinned or GPU tensors, and freeing one in a fork is a CUDA error.
+    gc.freeze()
+    gc.enable()
+    keep_from_children(tasks, results)
     for signum in (getattr(signal, name) for name in _SIGNALS_FOR_THE_RANK if hasattr(signal, name)):
         if signal.getsignal(signum) != signal.SIG_IGN:
             # Not SIG_IGN, which the programs that a hook runs would inherit.
@@ -173,12 +182,14 @@ def _work(
     todo, done, ended = SimpleQueue[Any](), SimpleQueue[Any](), threading.Event()
     threading.Thread(target=_take_tasks, args=(tasks, todo, ended, rank), daemon=True).start()
     threading.Thread(target=_send_results, args=(done, results), daemon=True).start()
-    while (job := todo.get()) and not ended.is_set():
-        slot, task = job
-        message = pack_result(worker.run(task))
-        message.body = ring.put(slot, message.body)
-        done.put(ForkingPickler.dumps(message))
-        del message
+    ENDS.set((ended,))
+    with suppress(Unwanted):
+        while (job := todo.get()) and not ended.is_set():
+            slot, task = job
+            message = pack_result(worker.run(task))
+            message.body = ring.put(slot, message.body)
+            done.put(ForkingPickler.dumps(message))
+            del message
 
 
 def _take_tasks(tasks: Connection, todo: SimpleQueue[Any], ended: threading.Event, rank: int) -> None:
