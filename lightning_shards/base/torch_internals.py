@@ -3,7 +3,7 @@
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from types import SimpleNamespace
 from typing import Any
 
@@ -51,3 +51,12 @@ def without_worker_info() -> Iterator[None]:
 def last_stage_of(sequence: Any) -> tuple[int, Any]:
     """Of a `SequentialLR`: the step at which its last scheduler takes over, and that scheduler."""
     return max(sequence._milestones, default=0), sequence._schedulers[-1]
+
+
+def collectives_begun() -> dict[str, int]:
+    """How many this process has begun in each of its process groups, by name. Only gloo, NCCL and UCC count them."""
+    counts = {}
+    for group, name in list(sys.modules["torch.distributed"].distributed_c10d._world.pg_names.items()):
+        with suppress(RuntimeError):
+            counts[name] = group._get_sequence_number_for_group()
+    return counts

@@ -11,6 +11,7 @@ import psutil
 import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.strategies import DDPStrategy
 from torch.distributed.optim import ZeroRedundancyOptimizer
 
 from lightning_shards import ShardedDataModule
@@ -47,10 +48,10 @@ def fail(trainer):
     raise ZeroDivisionError("the first error")
 
 
-def fit(data, folder, *callbacks, model=Counting, resumes=False):
-    saver = ModelCheckpoint(folder, save_on_exception=True, save_last=True)
+def fit(data, folder, *callbacks, model=Counting, resumes=False, every=None, **options):
+    saver = ModelCheckpoint(folder, save_on_exception=True, save_last=True, every_n_train_steps=every)
     model = model(RECORDS)
-    trainer = make_trainer(max_epochs=2, callbacks=[saver, *callbacks])
+    trainer = make_trainer(max_epochs=2, callbacks=[saver, *callbacks], **options)
     trainer.fit(model, data, ckpt_path=folder / "last.ckpt" if resumes else None, weights_only=True)
     return model.outcome()
 
@@ -157,6 +158,54 @@ def test_a_rank_that_no_broken_connection_wakes_is_ended(train, tmp_path, monkey
     log = (tmp_path / "log").read_text()
     assert "Rank 0 has failed: ZeroDivisionError" in log and "Rank 1 ends, because the job cannot go on" in log
     assert_resumes(data, tmp_path)
+
+
+def test_a_rank_zero_that_stays_in_its_collective_says_that_it_saves_nothing(train, tmp_path, monkeypatch):
+    """As under NCCL. The last checkpoint of the interval serves."""
+    monkeypatch.setattr(failure_notices, "END_AFTER", 1.0)
+    data = ShardedDataModule(train, batch_size=4)
+
+    def act(trainer):
+        return fail(trainer) if trainer.global_rank else threading.Event().wait()
+
+    def job():
+        logging.getLogger("lightning_shards").addHandler(logging.FileHandler(tmp_path / "log"))
+        fit(data, tmp_path, At([0, 1], act), every=5)
+
+    assert on_ranks(2, job, may_fail=True)[0].text == "died"
+    assert "and saves no checkpoint. Rank 1 failed first: ZeroDivisionError" in (tmp_path / "log").read_text()
+    assert torch.load(tmp_path / "last.ckpt")["global_step"] == 5
+    assert_resumes(data, tmp_path)
+
+
+class Layers(Counting):
+    """Each rank runs out of memory at another layer of one backward pass."""
+
+    def __init__(self, records):
+        super().__init__(records)
+        self.layers = torch.nn.ParameterList(torch.ones(1000) for _ in range(4))
+
+    def training_step(self, batch, batch_idx):
+        loss = super().training_step(batch, batch_idx)
+        for number, layer in enumerate(self.layers):
+            loss = loss + 0 * layer.sum()
+            if self.global_step == 7 and number == 2 * self.global_rank and not self.trainer.ckpt_path:
+                loss.register_hook(self.run_out)
+        return loss
+
+    def run_out(self, gradient):
+        raise torch.OutOfMemoryError("out of memory")
+
+
+def test_errors_at_different_layers_of_one_backward_pass(train, tmp_path):
+    def job(resumes=False):
+        return fit(data, tmp_path, model=Layers, resumes=resumes, strategy=DDPStrategy(bucket_cap_mb=0.001))
+
+    data = ShardedDataModule(train, batch_size=4)
+    for outcome in on_ranks(2, job, may_fail=True):
+        assert "OutOfMemoryError" in outcome.text and "During handling" not in outcome.text
+    assert torch.load(tmp_path / "last.ckpt")["global_step"] == 7
+    assert on_ranks(2, lambda: job(resumes=True)) == [RIGHT, RIGHT]
 
 
 class InParts(Counting):

@@ -5,15 +5,16 @@ import random
 import signal
 import threading
 import time
+from datetime import timedelta
 
 import psutil
 import pytest
 from lightning.pytorch.plugins.environments import SLURMEnvironment
 
-from lightning_shards import ShardedDataModule
+from lightning_shards import PredictionWriter, ShardedDataModule
 from tests.counting import Counting
 from tests.ranks import make_trainer, on_ranks, write_records
-from tests.trainer.test_failure import RECORDS, RIGHT, At, assert_resumes, fit
+from tests.trainer.test_failure import RECORDS, RIGHT, At, assert_resumes, fail, fit
 
 
 @pytest.fixture
@@ -124,3 +125,75 @@ def test_sigterm_in_the_last_step_saves_and_ends(data, tmp_path):
     for outcome in on_ranks(2, job, may_fail=True):
         assert outcome.text.endswith("SIGTERMException\n")
     assert on_ranks(2, lambda: fit(data, tmp_path, resumes=True)) == [RIGHT] * 2
+
+
+class Keeps(ShardedDataModule):
+    def keep(self, record, split):
+        return True
+
+
+@pytest.mark.parametrize(
+    ("stage", "size", "ranks", "kind"),
+    [
+        ("predict", 1, [0], ShardedDataModule),
+        ("predict", 2, [1], ShardedDataModule),
+        ("predict", 2, [0], Keeps),
+        pytest.param("predict", 2, [0, 1], Keeps, marks=pytest.mark.long),
+        pytest.param("validate", 2, [1], Keeps, marks=pytest.mark.long),
+        pytest.param("test", 2, [0], ShardedDataModule, marks=pytest.mark.long),
+    ],
+)
+def test_sigterm_outside_fit_stops_after_the_step(data, tmp_path, stage, size, ranks, kind):
+    class Terminated(Counting):
+        def predict_step(self, batch, batch_idx):
+            if batch_idx == 3 and self.global_rank in ranks:
+                signal.raise_signal(signal.SIGTERM)
+            time.sleep(0.05)
+            self.last = batch_idx
+            return batch["id"]
+
+        validation_step = test_step = predict_step
+
+    def job():
+        model, trainer = Terminated(RECORDS), make_trainer(callbacks=[PredictionWriter(tmp_path / "out.jsonl")])
+        with pytest.raises(SystemExit) as stop:
+            getattr(trainer, stage)(model, datamodule=kind(None, many, many, many, batch_size=1))
+        return stop.typename, stop.value.code, model.last
+
+    many = write_records(tmp_path / "many.jsonl", 2000)
+    for rank, (name, code, last) in enumerate(on_ranks(size, job)):
+        assert (name, code) == ("SIGTERMException", None)
+        assert last == 3 if ranks == [rank] else last < 999
+    assert not (tmp_path / "out.jsonl").exists()
+
+
+class Timed(Counting):
+    """For rank 1 alone, an hour passes in steps 4 and 11."""
+
+    validated = ()
+
+    def on_train_batch_end(self, *args):
+        if self.global_rank == 1 and self.global_step in (4, 11) and not self.trainer.ckpt_path:
+            self.trainer._last_val_time -= 3600
+
+    def validation_step(self, batch, batch_idx):
+        self.log("mean", batch["id"].float().mean(), sync_dist=True)
+
+    def on_validation_end(self):
+        self.validated += (self.global_step,)
+
+    def outcome(self):
+        return super().outcome(), self.validated, self.trainer.fit_loop.epoch_loop._batches_that_stepped
+
+
+BY_THE_CLOCK = {"model": Timed, "val_check_interval": timedelta(hours=1), "num_sanity_val_steps": 0}
+
+
+def test_ranks_validate_together_when_one_clock_says_so(data, tmp_path):
+    assert on_ranks(2, lambda: fit(data, tmp_path, **BY_THE_CLOCK)) == [(RIGHT, (5, 12), 40)] * 2
+
+
+def test_a_validation_by_the_clock_that_was_cut_short_runs_after_the_resume(data, tmp_path):
+    stop = At([0, 1], fail, "on_validation_batch_end", step=5)
+    on_ranks(2, lambda: fit(data, tmp_path, stop, **BY_THE_CLOCK), may_fail=True)
+    assert on_ranks(2, lambda: fit(data, tmp_path, resumes=True, **BY_THE_CLOCK)) == [(RIGHT, (5,), 40)] * 2

@@ -13,6 +13,7 @@ from typing import Any
 
 from lightning.pytorch import Trainer
 
+from ...base.torch_internals import collectives_begun
 from ..internals import loops
 from ..internals.quirks import has_process_group, saves_in_parts
 from ..internals.wrappers import Method, Wrappers
@@ -54,6 +55,11 @@ class FailureHandler:
                 # The launcher may kill this process before Python gets to print it.
                 _LOG.error("Rank %d has failed: %s", self._trainer.global_rank, text)
 
+    @property
+    def another_was_terminated(self) -> bool:
+        """Whether SIGTERM has stopped a rank. The news takes up to a second, unless this rank has failed."""
+        return self._notices is not None and (self._notices.outcome or "").endswith(".SIGTERMException")
+
     def close(self) -> None:
         notices, self._notices, self._error = self._notices, None, None
         if notices is not None:
@@ -90,7 +96,9 @@ class FailureHandler:
         lines = [line for _, line in traceback.walk_tb(self._error.__traceback__)]
         # The outer frames depend on when this is asked.
         place = type(self._error).__name__, lines[-3:], loops.counts(self._trainer), self._watch.is_half_applied
-        return not self._notices.all_failed_at(repr(place))
+        # One line may stand for many collectives, as a backward pass does for those of each layer.
+        begun = {f"group {name}": str(count) for name, count in collectives_begun().items()}
+        return not self._notices.all_failed_at({"place": repr(place), **begun})
 
     def _may_save(self) -> bool:
         if self._watch.is_half_applied:

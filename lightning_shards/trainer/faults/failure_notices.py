@@ -7,7 +7,7 @@ import logging
 import os
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -34,7 +34,7 @@ class FailureNotices:
         # A connection of its own, since a rank that waits in the store holds the shared one.
         self._store = dist.PrefixStore(f"lightning_shards/{run_name}", getattr(store, "clone", lambda: store)())
         self._has_failed, self._stopped = False, threading.Event()
-        self._outcome: str | None = None
+        self.outcome: str | None = None
         """The first error, or that the run has finished. Kept, since the store may go."""
         self._thread = threading.Thread(target=self._watch, name="lightning-shards-failures", daemon=True)
         self._thread.start()
@@ -44,13 +44,13 @@ class FailureNotices:
         self._has_failed, mine = True, f"Rank {self._rank} failed first: {error}"
         with suppress(RuntimeError):
             self.set_status("failed")
-            self._outcome = self._store.compare_set("outcome", "", mine).decode()
-        return None if self._outcome in (mine, _FINISHED) else self._outcome
+            self.outcome = self._store.compare_set("outcome", "", mine).decode()
+        return None if self.outcome in (mine, _FINISHED) else self.outcome
 
-    def all_failed_at(self, place: str) -> bool:
-        """Whether every rank has failed at this same place. All that ask get one answer."""
+    def all_failed_at(self, place: Mapping[str, str]) -> bool:
+        """Whether every rank has failed, and none with another value for one of these. All that ask get one answer."""
         with suppress(RuntimeError):
-            if self._store.compare_set("place", "", place).decode() == place:
+            if all(self._store.compare_set(key, "", value).decode() == value for key, value in place.items()):
                 if self._store.add("at that place", 1) == self._size:
                     self._store.compare_set("together", "", "yes")
                 _wait_until(lambda: self._read("together"), MEET_WITHIN)
@@ -86,16 +86,16 @@ class FailureNotices:
     def _watch(self) -> None:
         """Ends a rank that waits for a failed one. NCCL's collectives would wait until their time-out."""
         with suppress(RuntimeError):
-            while not self._outcome and not self._stopped.wait(_LOOK_EVERY):
-                self._outcome = self._read("outcome") or self._outcome
+            while not self.outcome and not self._stopped.wait(_LOOK_EVERY):
+                self.outcome = self._read("outcome") or self.outcome
             self._store.add("not watching", 1)
-        outcome = self._outcome or "Rank 0 or its launcher has gone. Its output has the cause, unless it was killed."
+        outcome = self.outcome or "Rank 0 or its launcher has gone. Its output has the cause, unless it was killed."
         if outcome == _FINISHED or self._stopped.wait(END_AFTER):
             return
         with suppress(RuntimeError):
             _wait_until(lambda: self._stopped.is_set() or self._read("status") != "writing", float("inf"))
         if not (self._has_failed or self._stopped.is_set()):
-            _LOG.error("Rank %d ends, because the job cannot go on. %s", self._rank, outcome)
+            _LOG.error("Rank %d ends, because the job cannot go on, and saves no checkpoint. %s", self._rank, outcome)
             os._exit(1)
 
 

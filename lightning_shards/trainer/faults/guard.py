@@ -11,6 +11,7 @@ from ...stream.loader import Loader
 from ..internals import loops
 from ..internals.device_loader import DeviceLoader
 from ..internals.quirks import accumulated_by_strategy, overrides_strategy
+from ..internals.spawned import handle_exceptions_in_rank
 from ..internals.wrappers import Method, Wrappers
 from .failure import FailureHandler
 from .signals import Signals
@@ -26,7 +27,8 @@ class Guard:
         self.wrappers = wrappers = Wrappers()
         self.watch = StepWatch(trainer, wrappers)
         self.failures = FailureHandler(trainer, wrappers, self.watch)
-        self._signals = Signals(trainer, wrappers, self.watch)
+        self._signals = Signals(trainer, wrappers, self.watch, self.failures)
+        handle_exceptions_in_rank(trainer, wrappers)
         self.listings = Listings()
         """What `prepare_data` has listed."""
         self._device_loaders: WeakSet[DeviceLoader] = WeakSet()

@@ -1,4 +1,4 @@
-"""Has all ranks act on a signal together, between two steps.
+"""Has all ranks act together, between two steps, on what reaches each at its own time: a signal, or a clock.
 
 Lightning's handlers run wherever the signal finds each rank. Those for SIGTERM and for SLURM's requeue call a
 collective there, which hangs unless every rank is at the same line.
@@ -10,7 +10,8 @@ import signal
 import threading
 import time
 from collections.abc import Callable
-from typing import Any
+from functools import partial
+from typing import Any, NoReturn
 
 from lightning.pytorch import Trainer
 
@@ -19,6 +20,7 @@ from ..agreement import TrainerAgreement
 from ..internals import loops
 from ..internals.quirks import has_process_group, lightning_module
 from ..internals.wrappers import Wrappers
+from .failure import FailureHandler
 from .step import StepWatch
 
 PATIENCE = 10.0
@@ -30,9 +32,10 @@ _LOG = logging.getLogger("lightning_shards")
 
 
 class Signals:
-    def __init__(self, trainer: Trainer, wrappers: Wrappers, watch: StepWatch) -> None:
+    def __init__(self, trainer: Trainer, wrappers: Wrappers, watch: StepWatch, failures: FailureHandler) -> None:
         self._trainer, self._wrappers, self._watch, self._pid = trainer, wrappers, watch, os.getpid()
-        self._several = False
+        self._failures = failures
+        self._several = self._validates_after_step = False
         self._terminated_at: float | None = None
         self._requeue: Callable[..., None] | None = None
         self._requeue_signal, self._requeued_at = 0, -_SAME_REQUEUE_WITHIN
@@ -50,7 +53,12 @@ class Signals:
             return register()  # XLA's ranks have no means to agree.
         wrap(loops.sigterm_handler(trainer), self._on_sigterm)
         if trainer.state.fn != "fit":
+            for step in loops.steps_outside_fit(trainer):
+                wrap(step, self._before_step_outside_fit)
+            wrap(loops.all_loops(trainer), self._run_outside_fit)
             return register()
+        if choice := loops.timed_validation_choice(trainer):
+            wrap(choice, self._choose_validation)
         self._requeue = getattr(*loops.requeue_handler(trainer))
         wrap(loops.requeue_handler(trainer), self._on_requeue)
         wrap(loops.sigterm_broadcast(trainer), lambda broadcast: None)
@@ -68,8 +76,6 @@ class Signals:
             notify(signum, frame)
         elif self._trainer.state.fn == "fit":
             _LOG.warning("Rank %d got SIGTERM. All ranks stop after this step.", self._trainer.global_rank)
-        else:
-            loops.set_received_sigterm(self._trainer)
 
     def _on_requeue(self, requeue: Callable[..., None], signum: int, frame: Any) -> None:
         if time.monotonic() - self._requeued_at >= _SAME_REQUEUE_WITHIN:
@@ -86,8 +92,13 @@ class Signals:
             _LOG.warning("Stopping after this step. Press Ctrl-C again to stop at once.")
 
     def _before_step(self, step: Callable[..., None], *args: Any) -> None:
-        self._act(self._terminated_at is not None)
+        is_time = loops.is_time_to_validate(self._trainer)
+        self._validates_after_step = self._act(self._terminated_at is not None, is_time)
         step(*args)
+
+    def _choose_validation(self, choose: Callable[..., bool], *args: Any) -> bool:
+        is_time = self._validates_after_step if self._several else loops.is_time_to_validate(self._trainer)
+        return loops.choose_validation(self._trainer, partial(choose, *args), is_time)
 
     def _before_validation_step(self, step: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         # Only with our loaders do all ranks come here equally often.
@@ -108,18 +119,41 @@ class Signals:
             raise KeyboardInterrupt
         return result
 
-    def _act(self, terminates: bool) -> None:
-        """With several ranks this is a collective. It takes the place of one that Lightning makes at each step."""
-        trainer, wishes = (
-            self._trainer,
-            [self._requeue_signal, int(terminates), int(self._second_interrupt is not None)],
-        )
-        requeue_signal, stops, interrupts = self._ranks.highest(wishes)
+    def _before_step_outside_fit(self, step: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        self._stop_if_terminated()
+        step(*args, **kwargs)
+
+    def _run_outside_fit(self, run: Callable[[], Any]) -> Any:
+        try:
+            result = run()
+        except Exception:
+            if self._failures.another_was_terminated:
+                self._terminate()  # This rank was in a collective with that one.
+            raise
+        self._stop_if_terminated()
+        return result
+
+    def _stop_if_terminated(self) -> None:
+        """With nothing to save, the ranks need not stop at one step. A collective would tie each to the slowest."""
+        if self._terminated_at is not None or self._failures.another_was_terminated:
+            self._terminate()
+
+    def _act(self, terminates: bool, validates: bool = False) -> bool:
+        """Returns whether any rank `validates`.
+
+        With several ranks this is a collective. It takes the place of one that Lightning makes at each step.
+        """
+        wishes = [self._requeue_signal, int(terminates), int(self._second_interrupt is not None), int(validates)]
+        requeue_signal, stops, interrupts, any_validates = self._ranks.highest(wishes)
         if requeue_signal and self._requeue is not None:
             self._requeue_signal, self._requeued_at = 0, time.monotonic()
             self._requeue(requeue_signal, None)
         if interrupts:
             raise KeyboardInterrupt
         if stops:
-            loops.set_received_sigterm(trainer)
-            raise lightning_module(trainer, "utilities.exceptions").SIGTERMException
+            self._terminate()
+        return bool(any_validates)
+
+    def _terminate(self) -> NoReturn:
+        loops.set_received_sigterm(self._trainer)
+        raise lightning_module(self._trainer, "utilities.exceptions").SIGTERMException

@@ -6,6 +6,8 @@ states: at the start of an epoch, or between two batches of one.
 """
 
 import math
+import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import IO, Any, NamedTuple
@@ -16,6 +18,7 @@ from lightning.pytorch.loops.loop import _Loop
 from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
 
 from .device_loader import DeviceLoader
+from .quirks import lightning_module
 from .wrappers import Method
 
 
@@ -308,3 +311,57 @@ def requeue_handler(trainer: Trainer) -> Method:
 
 def sigterm_broadcast(trainer: Trainer) -> Method:
     return Method(trainer.fit_loop.epoch_loop, "_broadcast_sigterm_tensor")
+
+
+def steps_outside_fit(trainer: Trainer) -> list[Method]:
+    evaluations = [Method(loop, "_evaluation_step") for loop in (trainer.validate_loop, trainer.test_loop)]
+    return [*evaluations, Method(trainer.predict_loop, "_predict_step")]
+
+
+# Validation by the clock.
+
+
+def timed_validation_choice(trainer: Trainer) -> Method | None:
+    """None unless `val_check_interval` is a time."""
+    is_timed = vars(trainer).get("_val_check_time_interval") is not None
+    return Method(trainer.fit_loop.epoch_loop, "_should_check_val_fx") if is_timed else None
+
+
+def is_time_to_validate(trainer: Trainer) -> bool:
+    """By this process's clock."""
+    interval, last = (vars(trainer).get(name) for name in ("_val_check_time_interval", "_last_val_time"))
+    return interval is not None and last is not None and time.monotonic() - last >= interval
+
+
+def choose_validation(trainer: Trainer, choose: Callable[[], bool], is_time: bool) -> bool:
+    """Lightning's choice, with `is_time` in place of its clock. Just after a resume, the checkpoint decides."""
+    loop, settings = trainer.fit_loop.epoch_loop, vars(trainer)
+    is_time = loop.val_loop.restarted_mid_evaluation if loop.restarting else is_time
+    interval, settings["_val_check_time_interval"] = settings["_val_check_time_interval"], 0 if is_time else math.inf
+    try:
+        return choose()
+    finally:
+        settings["_val_check_time_interval"] = interval
+
+
+# Ranks that `multiprocessing` has started.
+
+
+def is_spawned(trainer: Trainer) -> bool:
+    launchers = lightning_module(trainer, "strategies.launchers")
+    return type(trainer.strategy.launcher) is launchers._MultiProcessingLauncher
+
+
+def whole_run(trainer: Trainer) -> Method:
+    """From setting up the strategy to the `teardown` hooks."""
+    return Method(trainer, "_run")
+
+
+def result_for_parent(trainer: Trainer) -> Method:
+    return Method(trainer.strategy.launcher, "_collect_rank_zero_results")
+
+
+def end_after(trainer: Trainer, error: BaseException) -> None:
+    """Calls the `on_exception` hooks, and tears down."""
+    lightning_module(trainer, "trainer.call")._interrupt(trainer, error)
+    trainer._teardown()
