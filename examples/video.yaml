@@ -15,4 +15,3 @@ data:
   batch_size: 4
   on_error: shrink
   num_workers: 1
-  worker_type: thread # PyAV can hang in a forked worker, once the training process has used it.

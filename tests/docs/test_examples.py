@@ -74,7 +74,7 @@ def test_a_media_example_learns(run, tmp_path, name, folder):
         write = runpy.run_path(str(EXAMPLES / "make_media.py"))[f"write_{folder}"]
         write(tmp_path / "sample_data" / folder, np.random.default_rng(0))
 
-    on_ranks(1, make)  # This process forks for other tests, so it must not use PyAV.
+    on_ranks(1, make)
     run(name, "fit")
     if name == "images":
         assert losses(name="accuracy")[-1] == 1

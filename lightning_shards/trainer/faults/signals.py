@@ -74,8 +74,8 @@ class Signals:
         self._terminated_at = self._terminated_at or time.monotonic()
         if not self._several:
             notify(signum, frame)
-        elif self._trainer.state.fn == "fit":
-            _LOG.warning("Rank %d got SIGTERM. All ranks stop after this step.", self._trainer.global_rank)
+        else:
+            _LOG.warning("Rank %d got SIGTERM. All ranks stop after their step.", self._trainer.global_rank)
 
     def _on_requeue(self, requeue: Callable[..., None], signum: int, frame: Any) -> None:
         if time.monotonic() - self._requeued_at >= _SAME_REQUEUE_WITHIN:
