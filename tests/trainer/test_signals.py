@@ -193,6 +193,7 @@ def test_ranks_validate_together_when_one_clock_says_so(data, tmp_path):
     assert on_ranks(2, lambda: fit(data, tmp_path, **BY_THE_CLOCK)) == [(RIGHT, (5, 12), 40)] * 2
 
 
+@pytest.mark.long
 def test_a_validation_by_the_clock_that_was_cut_short_runs_after_the_resume(data, tmp_path):
     stop = At([0, 1], fail, "on_validation_batch_end", step=5)
     on_ranks(2, lambda: fit(data, tmp_path, stop, **BY_THE_CLOCK), may_fail=True)
