@@ -140,7 +140,7 @@ def compare(case, folder):
     if case.resumed_on:
         on_ranks(case.ranks, interrupted)
     ranks = on_ranks(case.resumed_on or case.ranks, without_warnings(ours, but=f"{ADVICE}|Skipp.* bad|The train and"))
-    for its_logged, its_counts, predicted in ranks:
+    for its_logged, its_counts, _ in ranks:
         assert its_logged == pytest.approx(logged, rel=1e-5)
         assert its_counts == [pytest.approx(row, abs=1e-5) for row in counts]
     # Where the data decides the steps, a rank that runs out takes records from another.

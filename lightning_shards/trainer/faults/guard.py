@@ -13,6 +13,7 @@ from ..exact.logs import ExactLogs
 from ..internals import loops
 from ..internals.device_loader import DeviceLoader
 from ..internals.quirks import accumulated_by_strategy, overrides_strategy
+from ..internals.spawned import handle_exceptions_in_rank
 from ..internals.wrappers import Method, Wrappers
 from ..resume.pace import Pace
 from ..run import Run
@@ -37,7 +38,8 @@ class Guard:
         self.wrappers = wrappers = Wrappers()
         self.watch = StepWatch(trainer, wrappers)
         self.failures = FailureHandler(trainer, wrappers, self.watch)
-        self._signals = Signals(trainer, wrappers, self.watch)
+        self._signals = Signals(trainer, wrappers, self.watch, self.failures)
+        handle_exceptions_in_rank(trainer, wrappers)
         self.batch = BatchInHand(trainer, wrappers)
         self._logs = ExactLogs(trainer, wrappers, self.batch)
         self.pace: Pace | None = None
