@@ -1,15 +1,18 @@
-"""Puts what `save_hyperparameters` caught into checkpoints in a safe form, and leaves the live values alone."""
+"""Saves a DataModule's arguments in a safe form, in checkpoints, logs and configs, and leaves the live values alone."""
 
 import os
+import sys
+from argparse import Namespace
 from collections.abc import Callable
 from copy import copy
 from functools import partial
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import IO, Any, Self
 
 from lightning.pytorch import LightningDataModule, Trainer
 
 from ..contract import holds_objects, restored, storable
+from ..storage.remote.credentials import hidden_options
 from ..trainer.internals import loops
 
 _VALUES = LightningDataModule.CHECKPOINT_HYPER_PARAMS_KEY
@@ -47,6 +50,12 @@ def store_safely(trainer: Trainer, kind: type) -> None:
     owner, name = loops.checkpoint_dump(trainer)
     if getattr(getattr(owner, name), "func", None) is not _dump:
         setattr(owner, name, partial(_dump, trainer, kind, getattr(owner, name)))
+    for cli in filter(None, map(sys.modules.get, ["lightning.pytorch.cli", "pytorch_lightning.cli"])):
+        for callback in trainer.callbacks:  # type: ignore[attr-defined]
+            if isinstance(callback, cli.SaveConfigCallback) and isinstance(callback.config, Namespace):
+                callback.config = config = copy(callback.config)
+                if "data" in vars(config):
+                    config.data = _safe_config(config.data)
 
 
 def safe_copy(values: Any, as_text: bool = False) -> Any:
@@ -68,6 +77,20 @@ def saved_objects(path: Any, weights_only: bool | None, given: dict[str, Any]) -
         saved = {name: saved}
     made = {name: restored(value, name) for name, value in saved.items() if name not in given}
     return {name: value for name, value in made.items() if holds_objects(saved[name])}
+
+
+def _safe_config(value: Any, name: str = "") -> Any:
+    """A copy of what LightningCLI has parsed, in the same types, since its parser checks them when it saves."""
+    if name == "storage_options":
+        return hidden_options(value)
+    if isinstance(value, Namespace):
+        vars(safe := copy(value)).update(_safe_config(vars(value)))
+        return safe
+    if type(value) is dict:
+        return {key: _safe_config(item, key) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(map(_safe_config, value))
+    return type(value)(storable(value)) if type(value) is str or isinstance(value, PurePath) else value
 
 
 def _dump(trainer: Any, kind: type, dump: Callable[..., dict[str, Any]], *args: Any, **kwargs: Any) -> dict[str, Any]:

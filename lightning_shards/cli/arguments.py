@@ -1,9 +1,10 @@
 """The command line's grammar. It imports only the standard library, so that `--help` answers at once."""
 
 import json
+import re
 from argparse import ArgumentParser, ArgumentTypeError, BooleanOptionalAction
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
 
 # The flags that are passed to the source. A format takes those that its constructor has.
 SOURCE_OPTIONS = (
@@ -37,8 +38,33 @@ def flag_hint(message: str) -> str:
     return f"On the command line: {', '.join(flags)}." if flags else ""
 
 
+def without_credentials(message: str, arguments: Sequence[str]) -> str:
+    """Any argument may be a signed URL or the JSON of --storage-options, and any message may quote it."""
+    from ..storage import redact
+
+    for argument in arguments:
+        for value in argument, argument.partition("=")[2] * argument.startswith("-"):
+            safe = "{***}" if re.match(r"\s*\{.*:", value, re.DOTALL) else redact(value)
+            if safe != value:
+                message = message.replace(value, safe).replace(repr(value)[1:-1], safe)
+                # As it comes out of a path.
+                message = message.replace(value.replace("//", "/"), safe)
+    return message
+
+
+class _Parser(ArgumentParser):
+    _given: Sequence[str] = ()
+
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+        self._given = args
+        return super().parse_known_args(args, namespace)
+
+    def error(self, message: str) -> NoReturn:
+        super().error(without_credentials(message, self._given or ()))
+
+
 def parser() -> ArgumentParser:
-    root = ArgumentParser("lightning-shards", description="Look at your data and your machine before a job starts.")
+    root = _Parser("lightning-shards", description="Look at your data and your machine before a job starts.")
     commands = root.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
     def command(name: str, purpose: str) -> ArgumentParser:

@@ -9,18 +9,19 @@ from collections.abc import Sequence
 from importlib import import_module
 
 from ..base.errors import OptionError, ShardsError, printable
-from .arguments import flag_hint, parser
+from .arguments import flag_hint, parser, without_credentials
 from .output import Report, say
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Runs the command with these arguments, by default the process's own, and returns its exit status."""
+    arguments = sys.argv[1:] if arguments is None else arguments
     try:
         args = parser().parse_args(arguments)
     except SystemExit as stop:
         return int(stop.code or 0)
     try:
-        status = _run(args)
+        status = _run(args, arguments)
         sys.stdout.flush()
     except KeyboardInterrupt:
         return 130
@@ -31,7 +32,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     return status
 
 
-def _run(args: Namespace) -> int:
+def _run(args: Namespace, arguments: Sequence[str]) -> int:
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: say(f"warning: {_with_flags(message)}", sys.stderr)
@@ -39,7 +40,7 @@ def _run(args: Namespace) -> int:
     except Exception as error:
         if args.traceback or isinstance(error, BrokenPipeError):
             raise
-        message = _explained(error)
+        message = without_credentials(_explained(error), arguments)
         say(f"error: {message}", sys.stderr)
         if args.json:
             say(json.dumps({"error": message}))

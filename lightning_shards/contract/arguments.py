@@ -9,7 +9,9 @@ from typing import Any, Self
 
 import numpy as np
 
+from ..base.errors import OptionError
 from ..storage import redact
+from ..storage.remote.credentials import HIDDEN, hidden_among, hidden_options, is_hidden
 
 _OBJECT, _WITHHELD = "lightning_shards_object", "withheld"
 # The attribute. It is missing if an argument is no plain value, such as a function or a dataset.
@@ -30,10 +32,7 @@ class KeepsArguments:
                 if kind in (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.POSITIONAL_ONLY):
                     return self
                 named |= value if kind == inspect.Parameter.VAR_KEYWORD else {name: value}
-            arguments = storable(cls._in_plain_values(named), only_plain=True)
-            if named.get("storage_options"):
-                arguments[_WITHHELD] = True
-            object.__setattr__(self, _KEPT, arguments)
+            object.__setattr__(self, _KEPT, storable(cls._in_plain_values(named), only_plain=True))
         return self
 
     @classmethod
@@ -49,11 +48,12 @@ def storable(value: Any, *, as_text: bool = False, only_plain: bool = False) -> 
 
     def convert(value: Any) -> Any:
         if type(value) is dict:
-            return {key: None if key == "storage_options" else convert(item) for key, item in value.items()}
+            return {key: (hidden_options if key == "storage_options" else convert)(item) for key, item in value.items()}
         if type(value) in (list, tuple):
             return type(value)(map(convert, value))
         if type(value) is str or isinstance(value, os.PathLike):
-            return redact(os.fspath(value))
+            text = os.fspath(value)
+            return redact(text) if ":/" in text or "storage_options" in text else text
         if isinstance(value, KeepsArguments):
             arguments = vars(value).get(_KEPT)
             if arguments is not None and not as_text:
@@ -68,22 +68,28 @@ def storable(value: Any, *, as_text: bool = False, only_plain: bool = False) -> 
 
 
 def restored(value: Any, name: str) -> Any:
-    """The way back, with a warning for what is missing. `name` is the argument's."""
+    """The way back, with early word of what is missing, which is an error once it is used. `name` is the argument's."""
     if type(value) is dict and _OBJECT in value:
         # Only classes that are imported already: a checkpoint must not choose code to run.
         kind = next((kind for kind in _kinds(KeepsArguments) if _name_of(kind) == value[_OBJECT]), None)
         if kind is None:
-            _warn(name, f"holds a {value[_OBJECT]}, and no such class has been imported")
-            return value
-        arguments = restored(value["arguments"], name)
+            raise OptionError(
+                f"In this checkpoint, {name} holds a {value[_OBJECT]}, and no such class has been imported. Import it "
+                f"first, or pass the argument again: load_from_checkpoint(path, {name}=...)."
+            )
+        arguments = dict(value["arguments"])
+        # Earlier checkpoints say only that there were options.
         if arguments.pop(_WITHHELD, False):
-            _warn(name, "had storage_options, which are never saved")
+            arguments["storage_options"] = {_WITHHELD: HIDDEN}
+        arguments = restored(arguments, name)
         return kind(**arguments)
     if type(value) is dict:
+        if hidden_among(value.get("storage_options")):
+            _warn(name, "had storage_options, whose credentials are never saved")
         return {key: restored(item, name) for key, item in value.items()}
     if type(value) in (list, tuple):
         return type(value)(restored(item, name) for item in value)
-    if type(value) is str and ("***@" in value or "?***" in value):
+    if type(value) is str and value != HIDDEN and is_hidden(value):
         _warn(name, f"is {value}, whose login and query are never saved")
     elif type(value) is str and any(value.startswith(f"{kind.__name__}(") for kind in _kinds(KeepsArguments)):
         _warn(name, f"was {value}, of which only this text is saved")

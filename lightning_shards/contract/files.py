@@ -80,7 +80,6 @@ class FileSource(PathSource):
         max_record_bytes: The size of the largest record to accept, such as "256MB". The built-in formats refuse a file
             with a larger one, so that it cannot use up the memory.
         storage_options: For URLs: the arguments of their fsspec file system, such as credentials or an endpoint.
-            LightningCLI copies its config to the log folder, so with it, put credentials in environment variables.
         remote_cache: For URLs: how much of what is downloaded to keep in the cache folder, such as "20GB". None keeps
             nothing. All sources and processes that use the folder share that space, so give them the same limit.
         retry_for: For URLs: for how many seconds to retry a request while the server is down or throttling. None means

@@ -10,10 +10,12 @@ from pathlib import Path
 import lightning as L
 import pytest
 import yaml
+from jsonargparse._util import get_import_path
 from lightning.pytorch.cli import LightningCLI
 
 import lightning_shards as shards
 from lightning_shards import ShardedDataModule
+from tests.ranks import Trains
 
 OPTIONS = {
     "batch_size": 3,
@@ -237,3 +239,45 @@ def test_a_function_named_on_the_command_line_is_called():
     """Older versions of jsonargparse hand over the text, whose letters would be the records."""
     data = build("--data.train=lightning_shards.FromDataset", f"--data.train.dataset={FACTORY}").datamodule
     assert sorted(next(iter(data.loader("train")))) == sorted(sysconfig.get_path_names())
+
+
+class Saves(ShardedDataModule):
+    def __init__(self, prompt: str = "Is a?b=c", **options):
+        super().__init__(**options)
+        self.save_hyperparameters()
+
+
+def fit(*flags):
+    defaults = {"accelerator": "cpu", "max_steps": 1, "enable_progress_bar": False, "enable_model_summary": False}
+    return LightningCLI(Trains, Saves, args=["fit", *flags], trainer_defaults=defaults, auto_configure_optimizers=False)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_the_saved_config_holds_no_credential_and_a_run_from_it_says_what_to_supply(store, tmp_path):
+    url = store.put("a.jsonl", b'{"id": 1}\n')
+    options = {"headers": {"X-Token": "HUSH"}, "timeout": 60, "ssl": False}
+    signed = url.replace("//", "//me:HUSH HUSH@") + "?sig=HUSH"
+    parts = {"a": {"class_path": "JsonLines", "init_args": {"paths": url, "storage_options": options}}, "b": signed}
+    fit(saved({"data": {"train": spec("Mix", parts=parts), "test": {"a": [signed]}}}))
+    assert {"HUSH", ""} == {request.header("X-Token") for request in store.server.requests}
+    written = {path.suffix: path for path in (tmp_path / "lightning_logs").rglob("*.*")}
+    assert ".ckpt" in written and not any(b"HUSH" in path.read_bytes() for path in Path("lightning_logs").rglob("*.*"))
+    data = yaml.safe_load(Path(config := "lightning_logs/version_0/config.yaml").read_text())["data"]
+    first = (parts := data["train"]["init_args"]["parts"])["a"]
+    assert (data["train"]["class_path"], first["class_path"]) == ("lightning_shards.Mix", "lightning_shards.JsonLines")
+    assert first["init_args"]["storage_options"] == options | {"headers": {"X-Token": "***"}}
+    assert data["prompt"] == "Is a?b=c"
+    with pytest.raises(
+        shards.ShardsError, match=r"a\.jsonl comes from a saved config.*storage_options.headers.X-Token"
+    ):
+        fit(f"--config={config}")
+    first["init_args"]["storage_options"] = options
+    with pytest.raises(shards.ShardsError, match="Supply the URL's login and the URL's query"):
+        fit(saved({"data": data}))
+    parts["b"] = signed
+    fit(saved({"data": data}))
+
+
+@pytest.mark.parametrize("name", CLASSES)
+def test_a_class_given_by_its_name_is_saved_by_its_public_path(name):
+    assert get_import_path(getattr(shards, name)) == f"lightning_shards.{name}"

@@ -4,7 +4,7 @@ import pytest
 import torch
 from lightning.pytorch.loggers import CSVLogger
 
-from lightning_shards import FromDataset, JsonLines, Mix, ShardedDataModule, TextLines, TokenBudget
+from lightning_shards import FromDataset, JsonLines, Mix, ShardedDataModule, ShardsError, TextLines, TokenBudget
 from tests.ranks import Trains, make_trainer, write_records
 from tests.storage.http_server import HttpServer
 
@@ -51,8 +51,10 @@ def test_secrets_stay_live_and_are_never_stored(tmp_path):
     written = [path, *tmp_path.rglob("hparams.yaml")]
     assert len(written) == 2 and not any(b"hunter2" in file.read_bytes() for file in written)
     with pytest.warns(UserWarning, match="Pass it again") as caught:
-        Saves.load_from_checkpoint(path)
+        loaded = Saves.load_from_checkpoint(path)
     assert "train had storage_options" in str(caught[0].message) and "extra is http" in str(caught[1].message)
+    with pytest.raises(ShardsError, match=r"Supply storage_options\.headers\.X-Token"):
+        loaded.plan("train")
     assert Saves.load_from_checkpoint(path, train=train, extra=None).train is train
 
 

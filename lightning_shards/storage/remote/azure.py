@@ -16,6 +16,8 @@ _T = TypeVar("_T")
 class AzureBackend(BucketBackend):
     """Each request has `retry_total=0`, since the client's retries would multiply ours."""
 
+    uses = ("service_client._pipeline", "_timeout_kwargs")
+
     def read(self, entry: Entry, part: Part) -> None:
         key = self._key(entry.url)
         blob = self._fs.service_client.get_blob_client(key.bucket, key.name)

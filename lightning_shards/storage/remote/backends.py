@@ -6,8 +6,10 @@ subclasses make the request with the file system's client, which lets it both fe
 
 import asyncio
 import threading
+import warnings
 from collections.abc import Awaitable, Iterator, Mapping
 from contextlib import contextmanager
+from operator import attrgetter
 from typing import Any, ClassVar, NamedTuple, TypeVar
 
 from .failures import Changed, Refused
@@ -37,6 +39,8 @@ class Backend:
 
     lists_trees: ClassVar[bool] = False
     """Whether it has `tree_page`, and rations requests so that one for each folder may be too many."""
+    uses: ClassVar[tuple[str, ...]] = ()
+    """The file system's attributes that it needs, and that fsspec does not promise."""
 
     def __init__(self, kind: Any, options: Mapping[str, Any], loop: asyncio.AbstractEventLoop) -> None:
         self._loop = loop
@@ -47,6 +51,20 @@ class Backend:
         self._slots = threading.Semaphore(_BLOCKING_CONNECTIONS)
         self._own_timeout: float | None = None
         """The one in the user's options, which may allow a slow server more than `TIMEOUT`."""
+
+    def or_generic(self, options: Mapping[str, Any]) -> "Backend":
+        """This one, unless the library has changed under it."""
+        try:
+            for name in self.uses:
+                attrgetter(name)(self._fs)
+        except AttributeError:
+            warnings.warn(
+                f"This version of {type(self._fs).__module__.partition('.')[0]} has no {name}, so each read takes two "
+                "requests. A newer lightning_shards may be faster with it.",
+                stacklevel=1,
+            )
+            return Backend(type(self._fs), options, self._loop)
+        return self
 
     def stat(self, url: str) -> Entry:
         return _entry(url, self._call("info", url, TIMEOUT))

@@ -35,6 +35,8 @@ class BucketBackend(Backend, ABC):
             try:
                 found = Entry(url, False, *self._look_up(key))
             except BadStatus as error:
+                if error.status == 403:
+                    return self._by_listing(url, key, error)
                 if error.status != 404:
                     raise
         # Some tools mark the folder "a/" with an empty object "a".
@@ -66,15 +68,26 @@ class BucketBackend(Backend, ABC):
         folders = [(name[cut:-1], Entry(address + name[cut:] + query, True)) for name in prefixes if name[cut:]]
         return Page(files + folders, token)
 
+    def _by_listing(self, url: str, key: Key, denial: BadStatus) -> Entry:
+        """Under a policy for "team/*", a store denies the object "team", and S3 also any that it does not have."""
+        try:
+            if self._has_keys_below(key):
+                return Entry(url, is_folder=True)
+            exists = key.version or key.name in self._first_keys(key)
+        except BadStatus as error:
+            raise (error if error.passing else denial) from None
+        raise denial if exists else FileNotFoundError
+
     def _has_keys_below(self, key: Key) -> bool:
-        prefix, token = key._replace(name=key.name.removesuffix("/") + "/"), None
+        return bool(self._first_keys(key._replace(name=key.name.removesuffix("/") + "/")))
+
+    def _first_keys(self, prefix: Key) -> list[str]:
+        token = None
         while True:
             objects, prefixes, token = self._keys(prefix, token, 1)
             # A page may be empty and not the last.
-            if objects or prefixes:
-                return True
-            if not token:
-                return False
+            if objects or prefixes or not token:
+                return [name for name, _, _ in objects] + prefixes
 
     def _keys(self, prefix: Key, token: Any, most: int | None) -> KeyPage:
         try:

@@ -12,9 +12,10 @@ from ...base.errors import DataError, OptionError
 from . import waiting
 from .backends import Backend, Page
 from .connections import Route, connections
+from .credentials import refuse_hidden, scrub
 from .failures import Changed, Diagnosis, RangeIgnored, diagnose
 from .replies import LEAST_PROGRESS, Entry, Part
-from .urls import public_name, redact, scrub, split_query
+from .urls import public_name, redact, split_query
 
 RETRY_FOR = 600.0
 RETRY_UNANSWERED_FOR = 30.0
@@ -51,6 +52,7 @@ class Client:
                 f"{redact(url)} is a chained URL, which is not supported. Give the plain URL; "
                 "to keep a local copy, set remote_cache."
             )
+        refuse_hidden(url, options)
         self._route, self._retry_for = Route.to(url, options), retry_for
         self._store = f"{self._route.key} {public_name(url).partition('://')[2].partition('/')[0]}"
 

@@ -69,7 +69,8 @@ class _Connections:
                 self._loop = asyncio.new_event_loop()
                 threading.Thread(target=self._loop.run_forever, name="lightning-shards-io", daemon=True).start()
             if route.key not in self._backends:
-                self._backends[route.key] = route.backend_class(_file_system(route.scheme), route.options, self._loop)
+                backend = route.backend_class(_file_system(route.scheme), route.options, self._loop)
+                self._backends[route.key] = backend.or_generic(route.options)
             return self._backends[route.key]
 
     def forget(self, route: Route, backend: Backend | None) -> None:

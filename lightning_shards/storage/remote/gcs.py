@@ -12,15 +12,19 @@ from yarl import URL
 
 from .buckets import BucketBackend, Key, KeyPage
 from .failures import BadStatus
+from .proxies import Proxies
 from .replies import Entry, Part, body_of, first_version, receive_reply, version_of
 
 _T = TypeVar("_T")
 
 
 class GcsBackend(BucketBackend):
+    uses = ("split_path", "_get_headers", "_get_params", "_location", "_set_session")
+
     def __init__(self, kind: Any, options: Mapping[str, Any], loop: asyncio.AbstractEventLoop) -> None:
         # The class that gcsfs registers with fsspec uses gRPC, which crashes or hangs in a forked worker.
         super().__init__(GCSFileSystem, options, loop)
+        self._proxies = Proxies(options.get("session_kwargs") or {})
         timeout = options.get("requests_timeout")
         self._own_timeout = timeout.sock_read or timeout.total if isinstance(timeout, ClientTimeout) else timeout
 
@@ -55,7 +59,7 @@ class GcsBackend(BucketBackend):
         async def fetch() -> _T:
             session = await self._fs._set_session()
             options = {"headers": headers, "auto_decompress": not span, "timeout": ClientTimeout()}
-            async with session.get(URL(url, encoded=True), **options) as reply:
+            async with session.get(URL(url, encoded=True), proxy=self._proxies.of(url), **options) as reply:
                 if reply.status in (200, 206, 416):
                     return await use(reply)
                 message = _message_in(await reply.read()) or reply.reason or ""

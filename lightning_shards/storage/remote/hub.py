@@ -3,11 +3,9 @@
 import asyncio
 import json
 import re
-from collections import OrderedDict
-from collections.abc import Awaitable, Mapping
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 from urllib.parse import quote, unquote, urljoin, urlsplit
-from urllib.request import getproxies, proxy_bypass
 
 from fsspec.implementations.http import HTTPFileSystem
 from huggingface_hub import constants
@@ -15,7 +13,8 @@ from huggingface_hub.utils import get_token_to_send
 
 from .backends import Page
 from .failures import BadStatus, Refused
-from .replies import Entry, Part, body_of, in_time, receive_reply, version_of
+from .redirects import MOST_REDIRECTS, REDIRECTS
+from .replies import Entry, Part, body_of, receive_reply, version_of
 from .web import HttpBackend
 
 _URL = re.compile(
@@ -23,12 +22,7 @@ _URL = re.compile(
     r"(?:@(?P<revision>refs/convert/[\w.-]+|refs/pr/\d+|[^/]+))?(?:/(?P<path>.*))?",
     re.DOTALL,
 )
-_REDIRECTS = (301, 302, 303, 307, 308)
-_MOST_REDIRECTS = 10
-_LOCATIONS_KEPT = 4096
 _LOG_IN = 'give a token that may read it, with `hf auth login`, HF_TOKEN or storage_options={"token": ...}'
-
-_T = TypeVar("_T")
 
 
 class _Repo(NamedTuple):
@@ -44,9 +38,8 @@ class HubBackend(HttpBackend):
         super().__init__(HTTPFileSystem, {}, loop)
         settings = kind(**{**options, "skip_instance_cache": True})
         self._endpoint, self._token = settings.endpoint.rstrip("/"), settings.token
-        # Only the event loop uses these two.
+        # Only the event loop uses it.
         self._batches: dict[_Repo, tuple[set[str], asyncio.Task[tuple[str, dict[str, Any]]]]] = {}
-        self._locations: OrderedDict[str, asyncio.Task[str]] = OrderedDict()
 
     def stat(self, url: str) -> Entry:
         (repo, path), token = _parse(url), self._current_token()
@@ -76,26 +69,14 @@ class HubBackend(HttpBackend):
         kind = "" if repo.kind == "models" else f"{repo.kind}/"
         url = f"{self._endpoint}/{kind}{repo.name}/resolve/{entry.commit}/{quote(path)}"
 
-        async def fetch(may_have_expired: bool) -> None:
-            if (task := self._locations.get(url)) is None:
-                task = self._locations[url] = self._shared(self._locate(url, token))
-                if len(self._locations) > _LOCATIONS_KEPT:
-                    self._locations.popitem(last=False)
-            self._locations.move_to_end(url)
-            may_have_expired &= task.done()
-            try:
-                reply = await self._send("GET", await asyncio.shield(task), token, part.header)
-            except Exception as error:
-                refused = isinstance(error, BadStatus) and not error.passing
-                if (refused or task.exception()) and self._locations.get(url) is task:
-                    del self._locations[url]
-                if refused and may_have_expired:
-                    return await fetch(False)
-                raise
-            async with reply:
+        async def get(target: str) -> Any:
+            return await self._send("GET", target, token, part.header)
+
+        async def fetch() -> None:
+            async with await self._targets.ask(url, lambda: self._shared(self._locate(url, token)), get) as reply:
                 await receive_reply(reply, entry, "", part)
 
-        self._run(fetch(True))
+        self._run(fetch())
 
     async def _look_up(self, repo: _Repo, token: str | None) -> tuple[str, dict[str, Any]]:
         """The commit, and the facts of all paths that were asked for until the commit was known."""
@@ -128,9 +109,9 @@ class HubBackend(HttpBackend):
 
     async def _locate(self, url: str, token: str | None) -> str:
         """Where a file's bytes are, which mostly is a signed URL on another host. It is asked for with no range."""
-        for _ in range(_MOST_REDIRECTS):
+        for _ in range(MOST_REDIRECTS):
             async with await self._send("HEAD", url, token, allow_redirects=False) as reply:
-                if reply.status not in _REDIRECTS:
+                if reply.status not in REDIRECTS:
                     return url
                 url = urljoin(url, reply.headers["Location"])
             if not self._is_hub(url):
@@ -139,22 +120,13 @@ class HubBackend(HttpBackend):
 
     async def _send(self, method: str, url: str, token: str | None, span: str | None = None, **options: Any) -> Any:
         headers = {"Authorization": f"Bearer {token}"} if token and self._is_hub(url) else {}
-        # As the Hub's own client does. aiohttp's `trust_env` would also read ~/.netrc, and then refuse the token.
-        target = urlsplit(url)
-        proxy = None if proxy_bypass(target.netloc) else getproxies().get(target.scheme)
-        reply = await self._request(method, url, span, headers=headers, proxy=proxy, **options)
-        if reply.status in (200, 206, 416) or (method == "HEAD" and reply.status in _REDIRECTS):
+        reply, _ = await self._request(method, url, span, None, headers=headers, **options)
+        if reply.status in (200, 206, 416) or (method == "HEAD" and reply.status in REDIRECTS):
             return reply
         reply.release()
         code, message = reply.headers.get("X-Error-Code", ""), reply.headers.get("X-Error-Message", reply.reason or "")
         error = BadStatus(reply.status, code, message.replace(token, "***") if token else message, reply.headers)
         raise _explained(error) if self._is_hub(str(reply.url)) else error
-
-    def _shared(self, work: Awaitable[_T]) -> asyncio.Task[_T]:
-        """A request for which several callers wait. It has its own deadline, and may outlast them all."""
-        task = asyncio.create_task(in_time(work, self._timeout))
-        task.add_done_callback(lambda done: done.cancelled() or done.exception())  # Or asyncio would log it.
-        return task
 
     def _current_token(self) -> str | None:
         if constants.HF_HUB_OFFLINE:

@@ -28,6 +28,8 @@ class Entry(NamedTuple):
     version: str = ""
     commit: str = ""
     """On the Hugging Face Hub, the commit at which it was listed, and at which it is read."""
+    redirects: bool = False
+    """On the web, whether its URL led to another."""
 
 
 class Part(NamedTuple):

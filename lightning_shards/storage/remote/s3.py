@@ -16,6 +16,8 @@ _EXPIRED = ("ExpiredToken", "TokenRefreshRequired")
 
 
 class S3Backend(BucketBackend):
+    uses = ("split_path", "set_session", "get_s3", "req_kw", "_get_s3_method_kwargs")
+
     def __init__(self, kind: Any, options: Mapping[str, Any], loop: asyncio.AbstractEventLoop) -> None:
         # botocore's retries would multiply ours.
         config = {"max_pool_connections": _CONNECTIONS, "retries": {"total_max_attempts": 1}, "read_timeout": TIMEOUT}

@@ -2,45 +2,37 @@
 
 import hashlib
 import re
-from collections.abc import Iterator, Mapping
-from urllib.parse import unquote
+
+HIDDEN = "***"
 
 _SCHEME = re.compile(r"(?:\w+::)*([a-z][a-z0-9+.-]+)://", re.IGNORECASE)
-# A password may hold "/" and "@". A name without one is a token on the web, but a container in abfs://name@account.
-# One slash is what pathlib leaves of a URL's two.
+# A password may hold "/", "@" and spaces. A name without one is a token on the web, but a container in
+# abfs://name@account. One slash is what pathlib leaves of a URL's two.
 _LOGIN = re.compile(
-    r"(?P<start>\b[\w+.-]+://?)[^/\s:@?\[]*:(?!\d+[/?])[^\s@]*@(?:[^/\s?]*@)?|(?P<web>\bhttps?://?)[^/\s?]*@",
+    r"(?P<start>\b[\w+.-]+://?)[^/\n:@?\['\"]*:(?!\d+[/?])[^\n@]*@(?:[^/\n?]*@)?|(?P<web>\bhttps?://?)[^/\s?]*@",
     re.IGNORECASE,
 )
 # Off the web, a "?" that no "name=" follows is a wildcard.
 _NAMED_QUERY = r"\?[\w.%-]+="
 _QUERY = re.compile(rf"""(?:(?P<web>\bhttps?:/[^\s?]*)\?|{_NAMED_QUERY})(?:\S*[^\s'",)\]}}])?""", re.IGNORECASE)
+_QUOTED_URL = re.compile(r"""(['"])(\w+://.*?)\1""")
+_OPTIONS = re.compile(r"""(storage_options['"]?\s*:\s*\{).*""", re.DOTALL)
 _SIGNING = re.compile(
     r"x-(amz|goog)-.*|awsaccesskeyid|googleaccessid|signature|expires|policy|key-pair-id|(access_)?token"
     r"|sig|s[eprstv]|spr|srt|sip|sk(oid|tid|[estv])",
     re.IGNORECASE,
 )
-_SHORTEST_SECRET = 4
 
 
 def redact(text: str) -> str:
-    """A URL, or a text with URLs in it, with "***" for each `user:password` and query string."""
-    text = _LOGIN.sub(lambda match: f"{match['start'] or match['web']}***@", text)
-    return _QUERY.sub(lambda match: f"{match['web'] or ''}?***", text)
+    """A URL, or a text with URLs in it, with "***" for each `user:password` and query string.
 
-
-def scrub(text: str, url: str, options: Mapping[str, object]) -> str:
-    """A library's message, without anything from the URL's login and query or from the storage options."""
-    address, query = split_query(url)
-    login = _LOGIN.match(address)
-    words = [pair.partition("=")[2] or pair for pair in query[1:].split("&")]
-    words += login[0].partition("://")[2].removesuffix("@").split(":", 1) if login else []
-    words += [*map(unquote, words), *_strings(options)]
-    text = redact(text)
-    for word in sorted(words, key=len, reverse=True):
-        if len(word) >= _SHORTEST_SECRET:
-            text = text.replace(word, "***")
-    return text
+    A query may hold spaces. So it is hidden to the end of a text that starts with its URL, or to the closing quote.
+    """
+    text = _LOGIN.sub(lambda match: f"{match['start'] or match['web']}{HIDDEN}@", text)
+    address, query = split_query(text)
+    text = _QUOTED_URL.sub(lambda match: match[1] + redact(match[2]) + match[1], address + (query and f"?{HIDDEN}"))
+    return _OPTIONS.sub(rf"\1{HIDDEN}", _QUERY.sub(lambda match: f"{match['web'] or ''}?{HIDDEN}", text))
 
 
 def scheme_of(path: str) -> str | None:
@@ -55,6 +47,12 @@ def is_web(url: str) -> bool:
 
 def has_login(url: str) -> bool:
     return _LOGIN.match(url) is not None
+
+
+def login_of(url: str) -> str:
+    """The "user:password", if it has one."""
+    login = _LOGIN.match(url)
+    return login[0].partition("://")[2].removesuffix("@") if login else ""
 
 
 def split_query(url: str) -> tuple[str, str]:
@@ -74,15 +72,6 @@ def public_name(url: str) -> str:
     # What is left may choose the object, as in "download?id=7", or be a secret under a name that we do not know.
     rest = "&".join(pair for pair in query[1:].split("&") if not _SIGNING.fullmatch(pair.partition("=")[0]))
     return f"{address}?query={hashlib.blake2b(rest.encode(), digest_size=8).hexdigest()}" if rest else address
-
-
-def _strings(value: object) -> Iterator[str]:
-    if isinstance(value, str):
-        # A message may quote the token of "Bearer <token>" alone.
-        yield from (value, *value.split()[-1:])
-    elif isinstance(value, Mapping | list | tuple):
-        for item in value.values() if isinstance(value, Mapping) else value:
-            yield from _strings(item)
 
 
 def is_remote(path: str) -> bool:

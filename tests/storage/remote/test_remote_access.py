@@ -64,7 +64,7 @@ def test_authorization_does_not_follow_a_redirect_to_another_host(store, given_a
 def test_redirects_in_a_circle_are_not_tried_again(store, clock):
     file = store.file("a", b"1")
     store.server.fault_for = lambda request: Fault(302, headers={"Location": "/a"})
-    with pytest.raises(ShardsError, match="TooManyRedirects"):
+    with pytest.raises(ShardsError, match="redirects in a circle"):
         read(file)
     assert not clock.pauses
 
@@ -104,7 +104,8 @@ def test_a_refusal_gives_its_cause_at_once(store, clock, fault, requests, cause)
         store.server.requests.clear()
         with pytest.raises(ShardsError, match=f"/data.* cannot be read.*{cause}") as caught:
             attempt()
-        assert len(store.server.requests) == requests
+        # An object that is denied may be a folder, which one more request tells.
+        assert requests <= len(store.server.requests) <= requests + (fault.status == 403)
         assert not re.search("dummy(?!/bucket)", str(caught.value))
     assert not clock.pauses
 

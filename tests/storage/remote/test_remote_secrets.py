@@ -4,8 +4,10 @@ import traceback
 
 import pytest
 
-from lightning_shards import JsonLines, ShardsError
+from lightning_shards import JsonLines, ShardedDataModule, ShardsError
 from lightning_shards.cache.folder import default_cache_dir
+from lightning_shards.cli import main
+from lightning_shards.contract import storable
 from lightning_shards.storage import redact
 from tests.reading import indexed_of, read_all
 from tests.storage.http_server import Fault
@@ -113,3 +115,33 @@ def test_s3_keys_show_nowhere(store):
         indexed_of(JsonLines(url.replace("//", f"//{key}:{secret}@"), storage_options=store.options))
     shown = everything_in(denied.value) + everything_in(misplaced.value) + repr([indexed.source, indexed.index])
     assert "dummy" not in shown
+
+
+def test_a_password_with_a_space_and_a_header_in_bytes_show_nowhere(store):
+    url = store.put("a.jsonl", JSONL).replace("://", "://user:HUSH HUSH@") + "?name=a b&sig=HUSH"
+    source = JsonLines(url, storage_options={"headers": {"X-Token": b"HUSH-token"}})
+    assert read_all(source) == RECORDS
+    store.server.fault_for = lambda request: Fault(403)
+    with pytest.raises(ShardsError, match="cannot be read") as caught:
+        read_all(source)
+    shown = [everything_in(caught.value), source, str(ShardedDataModule([url])), storable([url, source])]
+    assert "HUSH" not in repr(shown)
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ["doctor", "{url}"],
+        ["{url}"],
+        ["cache", "{url}"],
+        ["plan", "a.txt", "--ranks", "{url}"],
+        ["plan", "a.txt", "--other={url}"],
+        ["doctor", "--storage_options", '{"secret": "HUSH"}'],
+        ["index", '{"secret": "HUSH"}'],
+        ["stats", "--config", "{url}"],
+    ],
+)
+def test_the_command_shows_no_credential_in_a_stray_argument(store, capsys, arguments):
+    assert main([argument.replace("{url}", signed(f"{store.url}/a")) for argument in arguments])
+    shown = "".join(capsys.readouterr())
+    assert "***" in shown and "HUSH" not in shown
