@@ -167,7 +167,8 @@ class IndexedSource:
                 if len(records) != self.counts[block]:
                     raise DataError(
                         f"{self.source!r} gave {len(records)} records for block {block}, where its index has "
-                        f"{self.counts[block]}. The data has changed, or the source counts and reads differently."
+                        f"{self.counts[block]}. The data has changed, or the source counts and reads differently. If a "
+                        "file was rewritten with its old time, run `touch` on it, or `lightning-shards cache clear`."
                     )
                 yield records
         finally:

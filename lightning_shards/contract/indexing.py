@@ -15,6 +15,7 @@ from ..storage.datafile import DataFile, LoadedFile
 from ..storage.index_cache import FileIndex, IndexCache
 from ..storage.many_files import TINY, gc_paused, map_files
 from ..storage.stored import StoredFile
+from ..storage.unpacked import UnpackedFile
 from .file_layout import Block, FileLayout, content_of
 from .source import Index
 
@@ -31,6 +32,7 @@ CodecOf = Callable[[StoredFile, bytes], str | None]
 def index_of(stored: list[StoredFile], scan: Scan, codec_of: CodecOf, cache: IndexCache, quiet: bool) -> Index:
     with gc_paused():
         cached = cache.load(stored)
+    _refuse_rewritten(stored, cached)
     missing = [file for file, entry in zip(stored, cached, strict=True) if entry is None]
     built = iter(_build(missing, scan, codec_of, cache, quiet) if missing else [])
     entries = [entry or next(built) for entry in cached]
@@ -104,7 +106,24 @@ def _scan(stored: StoredFile, scan: Scan, codec_of: CodecOf, cache: IndexCache, 
         table.tobytes(),
         file.findings,
         _digest(sample),
+        (original := _original(stored)).touched,
+        _digest(sample_of(original) if original is not stored and original.touched else sample),
     )
+
+
+def _refuse_rewritten(files: list[StoredFile], cached: list[FileIndex | None]) -> None:
+    """Some tools keep a file's time. Indexing each touched file again would also do so for every copy of the data."""
+    for file, entry in zip(files, cached, strict=True):
+        original = _original(file)
+        if entry and entry.touched not in (0, original.touched) and _digest(sample_of(original)) != entry.original:
+            raise DataError(
+                f"{file.name} has been rewritten, but has the size and modification time with which it was indexed, "
+                "so the cache does not fit it. Run `touch` on it, or `lightning-shards cache clear`."
+            )
+
+
+def _original(file: StoredFile) -> StoredFile:
+    return file.packed if isinstance(file, UnpackedFile) else file
 
 
 def _at_seek_points(blocks: list[Block], points: Sequence[int]) -> list[Block]:

@@ -30,6 +30,9 @@ class FileIndex(msgspec.Struct, gc=False, array_like=True):
     findings: dict[str, Any]
     sample: str
     """As `digest`, but of the bytes alone, whatever the source's options."""
+    touched: int = 0
+    original: str = ""
+    """These two are of the user's file, also if its unpacked copy was scanned: its `touched`, and its `sample`."""
 
 
 ScanFile = Callable[[StoredFile], FileIndex]

@@ -37,13 +37,15 @@ class StoredFile:
     """Differs whenever the content may differ."""
     origin: Origin | None = field(default=None, kw_only=True, repr=False, compare=False)
     """None if the user named this very file."""
+    touched: int = field(default=0, kw_only=True, repr=False, compare=False)
+    """On a disk, when its content or its status last changed. Unlike the version, a copy cannot keep it."""
 
     concurrency: ClassVar[int] = 1
     """How many reads are worth having in flight at once."""
 
     @classmethod
     def local(cls, path: str, stat: os.stat_result, origin: Origin | None = None) -> "StoredFile":
-        return cls(path, stat.st_size, str(stat.st_mtime_ns), origin=origin)
+        return cls(path, stat.st_size, str(stat.st_mtime_ns), origin=origin, touched=stat.st_ctime_ns)
 
     def open(self, offset: int = 0, size: int | None = None) -> BinaryIO:
         """A seekable file, placed at `offset`. `size` is a hint: about how much will be read from there."""

@@ -13,6 +13,7 @@ from lightning_shards.cache import tables
 from lightning_shards.cache.folder import INDEXES, KINDS, default_cache_dir, files_of
 from lightning_shards.contract.indexed import IndexedSource
 from lightning_shards.storage import index_cache
+from tests.reading import read_all
 
 
 class Logged(TextLines):
@@ -189,3 +190,21 @@ def test_the_drafts_of_killed_jobs_are_cleared_and_those_of_live_jobs_kept(data,
     os.utime(killed, (time.time() - 7200,) * 2)
     IndexedSource(Logged(data), cache)
     assert list(drafts.iterdir()) == [live]
+
+
+@pytest.mark.parametrize("unpack", [False, True])
+def test_a_file_that_is_rewritten_with_its_size_and_time_is_an_error_whose_cure_works(tmp_path, unpack):
+    def write(text):
+        time.sleep(0.02)  # A file system's clock ticks slowly.
+        path.write_bytes(gzip.compress(text, 0, mtime=0))
+        os.utime(path, (1, 1))
+
+    source = TextLines(path := tmp_path / "rewritten.txt.gz", unpack=unpack)
+    for _ in range(2):
+        write(b"a\nbcd\n")
+        assert read_all(source) == ["a", "bcd"]
+    write(b"abc\nd\n")
+    with pytest.raises(ShardsError, match=r"rewritten\.txt\.gz has been rewritten.*touch"):
+        read_all(source)
+    path.touch()
+    assert read_all(source) == ["abc", "d"]
