@@ -90,6 +90,11 @@ class Layout:
         parts = [part.identity() for part in self.parts().values()]
         return (data.label, parts) if parts and None not in parts else None
 
+    def glimpses(self) -> Mapping[str, dict[str, str]]:
+        """Of data in no file, whose fingerprint is only its length: what `sources/glimpses.py` compares, by name."""
+        parts = self.parts().items()
+        return {f"{what} of {name!r}": one for name, part in parts for what, one in part.layout.glimpses().items()}
+
     # Files that join the source later. Only the first of these two is asked of every layout.
 
     def can_grow(self, data: "IndexedSource") -> bool:

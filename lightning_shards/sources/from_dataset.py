@@ -6,16 +6,19 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from ..base.errors import OptionError
+from ..base.errors import DataError, OptionError
 from ..contract import Index, Source, decoder
 from ..storage import redact
+from .glimpses import Glimpse, glimpsed, what_differs
+from .looking import look_at
 
 
 class FromDataset(Source):
     """Reads a map-style dataset or a list. A record is one item, and all indices are shuffled together.
 
-    Every rank holds its own copy of the dataset. For one copy on each machine, use `Shared`. A resume compares only the
-    length, so it does not notice changed items.
+    Every rank holds its own copy of the dataset. For one copy on each machine, use `Shared`. The copies must have the
+    same items in the same order, also on a resume. A few items are compared, and a difference is an error. Random
+    augmentation in `__getitem__` is no difference.
 
     Args:
         dataset: Anything with `__len__` and `__getitem__`, or a function without arguments that builds such an object.
@@ -26,6 +29,9 @@ class FromDataset(Source):
         >>> list(ShardedDataModule(source, shuffle=False).loader("train"))
         [{'x': tensor([1, 2, 3])}]
     """
+
+    _seen: Mapping[str, Glimpse] | None = None
+    _fault: str | None = None
 
     def __init__(self, dataset: Callable[[], Any] | Any) -> None:
         self.dataset = dataset
@@ -38,8 +44,13 @@ class FromDataset(Source):
             )
 
     def index(self, cache_dir: Path) -> Index:
-        length = len(self._items())
-        return Index(counts=[length] if length else [], random_access=True)
+        # Its items may follow the epoch that it was last told, so the first look holds.
+        kept = self._seen if hasattr(self._built, "set_epoch") else None
+        self._seen = self._fault = None
+        length = len(items := self._items())
+        layout = glimpsed(self, lambda: kept or look_at(items))
+        self._seen = layout.seen
+        return Index(counts=[length] if length else [], random_access=True, details=layout)
 
     def _fetch_all(self, numbers: Sequence[int]) -> list[Any]:
         items = self._items()
@@ -63,6 +74,9 @@ class FromDataset(Source):
             if not _is_dataset(built):
                 raise OptionError(f"{self!r} built a {type(built).__name__}, which lacks __len__ or __getitem__.")
             self._built = built
+            self._fault = what_differs(self._seen, look_at(built)) if self._seen else None
+        if self._fault:
+            raise DataError(f"{self!r} built another dataset in a worker than in its rank: {self._fault}")
         return self._built
 
 

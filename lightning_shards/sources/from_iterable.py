@@ -1,7 +1,9 @@
 """Any stream that every process can make again."""
 
+import random
+import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -12,6 +14,7 @@ from ..base.errors import DataError, OptionError
 from ..base.generators import THIS_THREAD, borrowed_generators, restore_generators, save_generators, seed_generators
 from ..base.torch_internals import without_worker_info
 from ..contract import Index, Source
+from .glimpses import ITEMS, Fields, Glimpse, differs, fields_of, glimpse_of, glimpsed
 
 _BLOCK = 256
 
@@ -24,7 +27,7 @@ class FromIterable(Source):
 
     Args:
         factory: A function without arguments that returns the stream. It must give the same items in the same order, at
-            every call and in every process.
+            every call and in every process. Its first items are compared, and a difference is an error.
         length: The number of items. A wrong number is an error, but only at the end of the first pass. With None, the
             loader has no length, and the ranks check at each step whether the data has ended.
         buffer_records: How many items are shuffled together. It takes the place of `shuffle_buffer`.
@@ -35,6 +38,8 @@ class FromIterable(Source):
         >>> list(ShardedDataModule(FromIterable(squares, length=4), shuffle=False).loader("train"))
         [tensor([0, 1, 4, 9])]
     """
+
+    _needs_global_generators = False
 
     def __init__(
         self, factory: Callable[[], Iterable[Any]], length: int | None = None, *, buffer_records: int = 10_000
@@ -49,10 +54,11 @@ class FromIterable(Source):
         self.factory, self.length, self.buffer_records = factory, length, buffer_records
 
     def index(self, cache_dir: Path) -> Index:
+        shared: dict[str, Any] = {"buffer_records": self.buffer_records, "details": glimpsed(self, self._look)}
         if self.length is None:
-            return Index([], buffer_records=self.buffer_records, open_ended=True)
+            return Index([], open_ended=True, **shared)
         counts = np.diff(np.arange(0, self.length, _BLOCK), append=self.length)
-        return Index(counts, joined=np.ones(len(counts), bool), buffer_records=self.buffer_records)
+        return Index(counts, joined=np.ones(len(counts), bool), **shared)
 
     def read(self, index: Index, start: int, stop: int) -> Iterator[Sequence[Any]]:
         blocks, seen = self._blocks(), 0
@@ -71,7 +77,36 @@ class FromIterable(Source):
     def locate(self, index: Index, block: int, row: int) -> str:
         return f"{self!r}, item {block * _BLOCK + row}"
 
+    def _look(self) -> dict[str, Glimpse]:
+        """Readers give a stream the same global generators, so it may depend on those, and on nothing else."""
+        (first, left), (again, other_left) = self._start(0), self._start(1 << 32 | 2)
+        is_seeded_within = any(a == b for a, b in zip(left, other_left, strict=True))
+        is_drawn = _are_others(first, again)
+        self._needs_global_generators = is_drawn or is_seeded_within
+        if is_drawn and _are_others(first, again := self._start(0)[0]):
+            raise DataError(
+                f"{self!r} gave other items, or another order, when it was started again. Every reader starts it and "
+                "keeps only its own share, so records would be lost and repeated. Make the stream anew at each call, "
+                "give its shuffle a fixed seed, and leave augmentation to `transform`."
+            )
+        return {"the first items": glimpse_of(first, again)}
+
+    def _start(self, seed: int) -> tuple[list[Fields], list[float]]:
+        """The first items, and a draw from each global generator after them."""
+        seen = []
+        with _Isolation(seed).running():
+            # An error is the reader's to report, at its place.
+            with suppress(Exception):
+                for item in islice(self.factory(), ITEMS):
+                    seen.append(fields_of(item))
+            return seen, _next_draws()
+
     def _blocks(self) -> Iterator[list[Any]]:
+        if self._needs_global_generators and getattr(THIS_THREAD, "is_worker", False):
+            raise OptionError(
+                f"{self!r} depends on the global random generators, which threads share, so workers would get other "
+                'items. Use worker_type="process", or a generator of its own, such as random.Random(0).'
+            )
         isolation = _Isolation()
         with isolation.running():
             items = iter(self.factory())
@@ -86,10 +121,20 @@ class FromIterable(Source):
         return f"FromIterable({getattr(self.factory, '__name__', type(self.factory).__name__)})"
 
 
+def _are_others(one: list[Fields], other: list[Fields]) -> bool:
+    return len(one) != len(other) or differs(glimpse_of(one), glimpse_of(other))
+
+
+def _next_draws() -> list[float]:
+    torch = sys.modules.get("torch")
+    return [random.random(), np.random.random(), *([torch.randint(1 << 62, (), device="cpu").item()] if torch else [])]
+
+
 class _Isolation:
     """Lets a stream behave as it would in a process of its own, so that all readers get the same items."""
 
-    def __init__(self) -> None:
+    def __init__(self, seed: int = 0) -> None:
+        self._seed = seed
         self._generators: tuple[Any, ...] | None = None
 
     @contextmanager
@@ -102,7 +147,7 @@ class _Isolation:
             # A stream that seeds the global generators must not see the hooks reseed them between two items.
             with borrowed_generators():
                 if self._generators is None:
-                    seed_generators(0)
+                    seed_generators(self._seed)
                 else:
                     restore_generators(self._generators)
                 yield

@@ -8,6 +8,8 @@ from ..base.errors import START_AFRESH, ResumeError
 from ..contract import why_fewer_files
 from ..plan import PassPosition
 from ..sources.arrivals import differences
+from ..sources.glimpses import glimpses_of, what_differs
+from ..sources.mix import mixture_of
 from ..spec.estimates import warn_of_stale_lengths, with_saved_estimates
 from ..spec.history import History
 from ..spec.spec import Spec
@@ -37,6 +39,11 @@ def in_this_data(spec: Spec, state: Mapping[str, Any], position: PassPosition) -
     has_changed = state["data"] != spec.data.fingerprint()
     if has_changed and not (spec.options.continues and spec.data.records and state["data"].get("records") != "unknown"):
         raise _other_data(state["data"], spec)
+    is_at_stake = (
+        not spec.options.continues or position.is_begun or "holdout" in state["data"] or mixture_of(spec.opened)
+    )
+    if is_at_stake and (fault := what_differs(state.get("glimpses", {}), glimpses_of(spec.opened))):
+        raise ResumeError(f"The data has changed since the checkpoint: {fault} {START_AFRESH}")
     if has_changed and saved["sharding"] != "files":
         # What is dealt follows from the parts' sizes and weights, and data with random access has no buffer.
         saved["sharding"] = now["sharding"]

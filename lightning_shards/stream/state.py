@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from ..base.errors import START_AFRESH, ResumeError
 from ..plan import PassPosition, Topology
+from ..sources.glimpses import glimpses_of
 from ..spec.position_values import dump_buffer, dump_phase, load_buffer, load_phase
 from ..spec.spec import Spec
 
@@ -36,6 +37,8 @@ def dump_state(spec: Spec, at: EpochPosition) -> dict[str, Any]:
         "step": position.step,
         **spec.data.position_details(position),
     }
+    if glimpses := glimpses_of(spec.opened):
+        state["glimpses"] = glimpses
     if estimates := {name: value for name, value in spec.estimates._asdict().items() if value is not None}:
         state["estimates"] = copy.deepcopy(estimates)
     if spec.history and spec.history.holds_in(position.pass_number):

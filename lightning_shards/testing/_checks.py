@@ -12,8 +12,10 @@ import torch
 from ..api.datamodule import ShardedDataModule
 from ..api.splits import set_named
 from ..base.errors import ShardsError
+from ..cache import cache_path
 from ..contract import Source
 from ..sources.holdout import Side
+from ._elsewhere import what_another_rank_sees
 from ._job import Played, Step, play
 
 _Topology = tuple[int, int]
@@ -77,6 +79,8 @@ class _Checker:
         """Reads the source without hooks, in many small windows, to see that each id gives the same record."""
         given = set_named(self._module, self._split, self._name)
         source: Any = given.data if isinstance(given, Side) else given
+        if fault := what_another_rank_sees(source, cache_path(self._module.cache_dir)):
+            raise CheckError(f"Once, on another rank: {fault}")
         bare = _Records(source, cache_dir=self._module.cache_dir, on_error=self._module.on_error, batch_size=7)
         bare.max_bad_share, bare.shuffle = 1, False
         records = dict(_pairs(play(bare, (1, 0))))

@@ -20,6 +20,7 @@ from ..finding import Listings, current_listings, listing_once
 from ..plan import key_of
 from ..ranks.group import RankGroup
 from ..reading.hooks import Split
+from ..sources.glimpses import glimpses_of, what_differs
 from ..sources.holdout import Side
 from ..spec.estimates import with_estimates
 from ..spec.options import Options
@@ -103,13 +104,16 @@ class Run:
         if self.trainer.world_size == 1 or self._dispatches:
             return
         mine = {key: opened.fingerprint() for key, (_, opened) in self._opened.items()}
-        first = self.ranks.of_first(mine)
+        seen = {key: glimpses_of(opened) for key, (_, opened) in self._opened.items()}
+        first, first_seen = self.ranks.of_first((mine, seen))
         for key in {**first, **mine}:
             if mine.get(key) != first.get(key):
                 raise DataError(
                     f"Rank {self.trainer.global_rank} sees other {key[0]} data than rank 0: {mine.get(key)} against "
                     f"{first.get(key)}. Give all ranks the same files, in the same order; the sharding is done here."
                 )
+            if fault := what_differs(first_seen[key], seen[key]):
+                raise DataError(f"Rank {self.trainer.global_rank} sees other {key[0]} data than rank 0: {fault}")
 
     def compare_with_training(self, state: Mapping[str, Any], cache_dir: Path) -> None:
         """For an evaluation of the checkpoint that has this state."""
