@@ -69,7 +69,7 @@ def _undoing_lazy_changes(dataset: Any) -> Iterator[None]:
         if any(_filled(now) != _filled(then) for now, then in before):
             for now, then in before:
                 if isinstance(now, dict):
-                    for key in now.keys() - then.keys():
+                    for key in now.keys() - set(then):
                         del now[key]
                     now.update(then)
                 else:

@@ -23,7 +23,7 @@ def what_another_rank_sees(data: Data, cache_dir: Path) -> str | None:
         if isinstance(source, FromDataset | FromIterable):
             here = IndexedSource(source, cache_dir)
             answers = {name: mock.Mock(return_value=answer) for name, answer in _ANSWERS.items()}
-            with mock.patch.dict(os.environ, _VARIABLES), mock.patch.multiple(dist, **answers):  # type: ignore[call-overload]
+            with mock.patch.dict(os.environ, _VARIABLES), mock.patch.multiple(dist, **answers):
                 try:
                     there = IndexedSource(copy.copy(source), cache_dir)
                 except ShardsError:

@@ -5,6 +5,7 @@ import torch
 from lightning.pytorch.loggers import CSVLogger
 
 from lightning_shards import FromDataset, JsonLines, Mix, ShardedDataModule, ShardsError, TextLines, TokenBudget
+from lightning_shards.contract import restored
 from tests.ranks import Trains, make_trainer, write_records
 from tests.storage.http_server import HttpServer
 
@@ -62,3 +63,13 @@ def test_a_source_that_holds_live_objects_is_asked_for(tmp_path):
     path = checkpoint_of(Saves(FromDataset(torch.utils.data.Subset([{"id": 1}] * 8, range(8)))), tmp_path)
     with pytest.warns(UserWarning, match=r"train was FromDataset.*load_from_checkpoint\(path, train=\.\.\.\)"):
         Saves.load_from_checkpoint(path, weights_only=True)
+
+
+def test_what_a_checkpoint_lacks_is_an_error_and_not_a_guess():
+    arguments = {"paths": "memory://a.jsonl", "storage_options": None, "withheld": True}
+    with pytest.warns(UserWarning, match="Pass it again"):
+        source = restored({"lightning_shards_object": "lightning_shards.JsonLines", "arguments": arguments}, "train")
+    with pytest.raises(ShardsError, match="Supply storage_options"):
+        ShardedDataModule(source).plan("train")
+    with pytest.raises(ShardsError, match=r"mine\.Source, and no such class has been imported"):
+        restored({"lightning_shards_object": "mine.Source", "arguments": {}}, "train")
