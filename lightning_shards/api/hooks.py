@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from ..batching.batcher import policy_in_use
 from ..batching.policy import policy_of
 from ..batching.sequences import default_sample_length
 from ..reading.hooks import Split
@@ -123,4 +124,4 @@ class DefaultHooks:
             >>> list(Joined("words.txt", batch_size=2, shuffle=False).loader("train"))
             ['a+b', 'c+d']
         """
-        return policy_of(splits.batching_for(self, split), self.batch_size).collate(samples)
+        return (policy_in_use(self) or policy_of(splits.batching_for(self, split), self.batch_size)).collate(samples)

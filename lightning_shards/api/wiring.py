@@ -1,6 +1,6 @@
 """What a DataModule does when Lightning calls it. It is kept apart, so that no name clashes with a subclass's."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from ..contract import Data
@@ -15,6 +15,7 @@ from ..stream.loader import Loader
 from ..stream.standalone import UnrankedLoader
 from ..stream.state import FORMAT_KEY
 from ..trainer.faults.guard import Guard
+from ..trainer.hf_models import fitted_to_use
 from ..trainer.internals.loops import is_reloading
 from ..trainer.internals.quirks import check_same_package, has_validation_step, package_of
 from ..trainer.resume.tracker import Tracker
@@ -159,7 +160,8 @@ class Wiring:
             self.end_run()
             tracker = ties.tracker if ties.tracker and ties.tracker.trainer is trainer else None
             inherits = tracker is not None and self.module.seed is None
-            ties.run = Run(trainer, tracker.seed_or(self._seed()) if tracker and inherits else self._seed())
+            seed = tracker.seed_or(self._seed()) if tracker and inherits else self._seed()
+            ties.run = Run(trainer, seed, self.guard().wrappers)
             # An evaluation on another Trainer must leave the first one's place in the data alone.
             if self._fits:
                 ties.tracker = tracker or Tracker(trainer)
@@ -179,6 +181,7 @@ class Wiring:
 
     def _spec(self, split: Split, data: Data | Side, run: Run | None, rank: int = 0, world_size: int = 1) -> Spec:
         options, hooks = self._options(split), Hooks.of(self.module, DefaultHooks, split)
+        options = replace(options, batching=fitted_to_use(options.batching, split, self.trainer))
         if run is None:
             return Spec(data, options, hooks, rank, world_size, self._seed())
         return Spec(run.opened(split, data, options), options, hooks, run.ranks.rank, run.ranks.size, run.seed)

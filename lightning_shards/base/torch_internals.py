@@ -48,6 +48,12 @@ def without_worker_info() -> Iterator[None]:
         worker._worker_info = info
 
 
+def is_compiled(module: Any, method: str) -> bool:
+    """Whether `torch.compile` was applied to the module, to its `forward` or to that method."""
+    methods = (getattr(module, name, None) for name in ("forward", method))
+    return module._compiled_call_impl is not None or any(hasattr(one, "_torchdynamo_orig_callable") for one in methods)
+
+
 def last_stage_of(sequence: Any) -> tuple[int, Any]:
     """Of a `SequentialLR`: the step at which its last scheduler takes over, and that scheduler."""
     return max(sequence._milestones, default=0), sequence._schedulers[-1]

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
@@ -58,11 +59,14 @@ class Collator:
 
     def __call__(self, rows: Rows, group: Group = ()) -> Any:
         if self.hook is not None:
+            outer = _CALLING_HOOK.set(self)
             try:
                 return self.hook(self.policy.arrange(rows.records(), group), self.split)
             except BadRecord as error:
                 error.add_note("on_error cannot leave a record out in collate. For that, read it in transform.")
                 raise
+            finally:
+                _CALLING_HOOK.reset(outer)
         try:
             return self.policy.collate_rows(rows, group)
         except CollateError as error:
@@ -76,6 +80,15 @@ class Collator:
             if job.seeds:
                 seed_generators(key_of(*job.place))
             return self(job.rows, job.group)
+
+
+_CALLING_HOOK: ContextVar[Collator | None] = ContextVar("calling_hook", default=None)
+
+
+def policy_in_use(holder: object) -> Policy | None:
+    """For a `collate` hook that calls `super()`: the loader's own policy, which is fitted to the model."""
+    collator = _CALLING_HOOK.get()
+    return collator.policy if collator and getattr(collator.hook, "__self__", None) is holder else None
 
 
 class Workers(Protocol):

@@ -146,7 +146,7 @@ class SampleBuffer:
     def _add(self, groups: list[Group]) -> None:
         self.queue += groups
         self._repacks = False
-        if self._policy.by_cost:
+        if self._policy.takes_turns:
             lengths = self._lengths
             self.queue.sort(key=lambda batch: -len(batch) * max(lengths[pack[0]] for pack in batch))
         self.changed = True

@@ -1,16 +1,15 @@
 """Rows of a fixed length, each filled with several samples."""
 
-import warnings
 from bisect import bisect_left, insort
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, field
 from itertools import islice
 from typing import Any, Literal
 
 from ..base.checks import check_choice, check_count
 from ..plan import Group, Item, shuffled
 from .hf_packs import for_transformers
-from .policy import Batching, Lengths, Policy, in_batches, longest_first, policy_of
-from .sequences import collate_packs
+from .policy import Batching, Lengths, Policy, check_pad_values, in_batches, longest_first, policy_of
+from .sequences import Padding, collate_packs
 from .split_packing import cut_into_rows
 
 _POOL_PACKS = 64
@@ -28,12 +27,15 @@ class Packing(Batching):
         too_long: What to do with a sample that is longer than a row: "raise", "truncate", "skip" or "split". "split"
             joins all samples end to end and cuts wherever a row ends, so no token is lost, but even a short sample may
             be cut. With the other values, a sample is never spread over two rows.
-        pad_id: The token with which the default `collate` fills the rest of a row.
+        pad_id: The token with which the default `collate` fills the rest of a row. None means the pad id of the
+            LightningModule's Hugging Face model, or else 0.
         separator: A token to put after each sample, such as the tokenizer's `eos_token_id`.
         style: What a batch holds. "segments" gives `input_ids`, `position_ids` and `segment_ids`, and your model must
             use the last to keep samples from attending to each other. "hf" gives the arguments of a Hugging Face causal
-            model, for `model(**batch)`. A model that does not build its attention mask from `position_ids` then lets
-            samples attend to each other. A Trainer warns of the kinds that are known to, such as Bloom and Mamba.
+            model, for `model(**batch)`. None means "hf" if the LightningModule holds such a model, and else "segments".
+            Unless you pass "segments", a Trainer refuses a Hugging Face model that lets samples attend to each other.
+        pad_values: What pads other fields that have a value for each token, by name. By default, targets such as
+            "labels" and "ner_tags" get -100, and masks, weights and ids get 0.
 
     Example:
         >>> _ = Path("tokens.jsonl").write_text("[1, 2, 3]\n[4, 5]\n")
@@ -46,15 +48,18 @@ class Packing(Batching):
 
     length: int
     too_long: Literal["raise", "truncate", "skip", "split"] = "raise"
-    pad_id: int = 0
+    pad_id: int | None = None
     _: KW_ONLY
     separator: int | None = None
-    style: Literal["segments", "hf"] = "segments"
+    style: Literal["segments", "hf"] | None = None
+    pad_values: dict[str, int | float] | None = field(default=None, hash=False)
 
     def __post_init__(self) -> None:
         check_count("length", self.length, 1)
         check_choice("too_long", self.too_long, "raise", "truncate", "skip", "split")
-        check_choice("style", self.style, "segments", "hf")
+        check_pad_values(self.pad_values)
+        if self.style is not None:
+            check_choice("style", self.style, "segments", "hf")
         if self.separator is not None:
             check_count("separator, the id of a token,", self.separator, 0)
 
@@ -98,17 +103,26 @@ class _PackingPolicy(Policy):
         return [list(islice(rest, len(pack))) for pack in group]
 
     def collate(self, samples: list[Any]) -> Any:
-        batch = collate_packs(samples, self.longest, self._options.pad_id)
-        if self._options.style == "hf":
-            return for_transformers(batch)
-        if "attention_mask" in batch:
-            warnings.warn(
-                "The samples have an attention_mask, and a packed one is 1 for all samples of a row. A Hugging Face "
-                'model would let them attend to each other. Pass Packing(..., style="hf"), or for a model that goes by '
-                "segment_ids, leave attention_mask out of the samples.",
-                stacklevel=1,
-            )
-        return batch
+        options, use = self._options, self._options.use
+        padding = Padding(options.pad_id, use.pad_ids[:1], options.pad_values or {})
+        batch = collate_packs(samples, self.longest, padding, self.kinds)
+        return for_transformers(batch) if options.style == "hf" or (not options.style and use.is_causal) else batch
+
+
+class _PackingInOrder(_PackingPolicy):
+    repacks = False
+
+    def group(self, pool: list[Item], lengths: Lengths, key: int) -> tuple[list[Group], list[Group]]:
+        packs: list[list[Item]] = []
+        room = 0
+        for sample in pool:
+            if (need := lengths[sample] or 1) > room:
+                packs.append([])
+                room = self.longest
+            packs[-1].append(sample)
+            room -= need
+        batches = in_batches(list(map(tuple, packs)), self.batch_size)
+        return batches[:-1], batches[-1:]
 
 
 class _SplittingPolicy(_PackingPolicy):
@@ -123,4 +137,6 @@ class _SplittingPolicy(_PackingPolicy):
 
 @policy_of.register
 def _packing_policy(options: Packing, batch_size: int) -> Policy:
-    return (_SplittingPolicy if options.too_long == "split" else _PackingPolicy)(options, batch_size)
+    if options.too_long == "split":
+        return _SplittingPolicy(options, batch_size)
+    return (_PackingInOrder if options.use.keeps_order else _PackingPolicy)(options, batch_size)

@@ -1,26 +1,53 @@
 """How samples are grouped into batches. A policy is a file with its options, its `Policy`, and one `register`."""
 
+import copy
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from functools import singledispatch
-from typing import Any
+from numbers import Real
+from typing import Any, NamedTuple, Self
 
 from ..base.errors import OptionError
 from ..contract import KeepsArguments, Rows
 from ..plan import Group, Item
 from .collate import collate, collate_rows
+from .fields import FieldKinds
 
 Lengths = Mapping[Item, int]
+
+
+class Use(NamedTuple):
+    """What the batches are for. It decides the options that the user has left as None."""
+
+    pad_ids: tuple[int, ...] = ()
+    """Those of the Hugging Face models."""
+    is_causal: bool = False
+    """Whether one of them is a causal language model."""
+    generates: bool = False
+    keeps_order: bool = False
+    """Whether the samples must come in the order in which they are read."""
 
 
 class Batching(KeepsArguments, ABC):
     """The base of `TokenBudget` and `Packing`, which are the options that users give."""
 
     too_long: str
+    use = Use()
 
     @abstractmethod
     def __init__(self) -> None:
         """LightningCLI's parser would take a dict of policies for the arguments of a concrete class."""
+
+    def used_as(self, use: Use) -> Self:
+        fitted = copy.copy(self)
+        object.__setattr__(fitted, "use", use)
+        return fitted
+
+
+def check_pad_values(values: Any) -> None:
+    is_numbers = isinstance(values, Mapping) and all(isinstance(value, Real) for value in values.values())
+    if values is not None and not is_numbers:
+        raise OptionError(f'pad_values takes a number for each field, such as {{"upos": -100}}, not {values!r}.')
 
 
 class Policy(ABC):
@@ -33,12 +60,14 @@ class Policy(ABC):
     pool_size: int | None = None
     """The samples in a pool, if the user has set that."""
     by_cost = False
-    """Whether the ranks should take batches of similar cost at each step."""
+    """Whether a batch is full by its cost, and not by its number of rows."""
+    takes_turns = False
+    """Whether the ranks take batches of similar cost at each step, and not in the order in which they were formed."""
     repacks = False
     """Whether the samples of any of a pool's packs, grouped on their own, make those same packs."""
 
     def __init__(self, batch_size: int) -> None:
-        self.batch_size = batch_size
+        self.batch_size, self.kinds = batch_size, FieldKinds()
 
     @property
     def splits(self) -> bool:

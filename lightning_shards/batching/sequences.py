@@ -4,7 +4,7 @@ import struct
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from itertools import chain, pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -13,11 +13,26 @@ from numpy.typing import NDArray
 from ..base.errors import OptionError
 from ..plan import offsets_of
 from .collate import CollateError, check_keys, collate
+from .fields import IGNORED_LABEL, FieldKinds, filler_of, is_target
 
-# What torch's losses and Hugging Face's models leave out.
-IGNORED_LABEL = -100
 # The check for a dict is much quicker than that for the abstract class.
 _MAPPINGS = (dict, Mapping)
+
+
+class Padding(NamedTuple):
+    pad_id: int | None
+    of_models: tuple[int, ...]
+    """The pad ids to use if the user has given none."""
+    values: Mapping[str, float]
+
+    def of(self, key: str, values: torch.Tensor) -> float:
+        if key != "input_ids" or key in self.values:
+            return filler_of(key, values, self.values)
+        if self.pad_id is not None or not _are_tokens(values):
+            return self.pad_id or 0
+        if len(self.of_models) > 1:
+            raise OptionError(f"The models have the pad ids {self.of_models}. Say which: TokenBudget(..., pad_id=...).")
+        return self.of_models[0] if self.of_models else 0
 
 
 def default_sample_length(sample: Any) -> int:
@@ -30,11 +45,22 @@ def default_sample_length(sample: Any) -> int:
     )
 
 
-def cut(sample: Any, length: float, start: int, stop: int) -> Any:
-    """A part of a sequence, or a dict with that part of each field of that length. Anything else stays as it is."""
-    if isinstance(sample, _MAPPINGS):
-        return {key: cut(value, length, start, stop) for key, value in sample.items()}
-    return sample[start:stop] if _length(sample) == length else sample
+def fields_of_other_lengths(sample: Any) -> list[str]:
+    length = _length(sample.get("input_ids")) if isinstance(sample, _MAPPINGS) else -1
+    return [key for key, value in sample.items() if _length(value) != length] if length >= 0 else []
+
+
+def cut(sample: Any, length: float, start: int, stop: int, kinds: FieldKinds | None) -> Any:
+    """A part of a sequence, or a dict with that part of each field that has a value per token. The rest stays."""
+    if not isinstance(sample, _MAPPINGS):
+        return sample[start:stop] if _length(sample) == length else sample
+    kinds = kinds if _length(sample.get("input_ids")) == length else None
+    return {
+        key: value
+        if kinds and _length(value) == length and not kinds.is_per_token(key, True)
+        else cut(value, length, start, stop, None)
+        for key, value in sample.items()
+    }
 
 
 def can_be_cut(sample: Any, length: float) -> bool:
@@ -43,8 +69,8 @@ def can_be_cut(sample: Any, length: float) -> bool:
     return _length(sample) == length
 
 
-def with_separator(sample: Any, separator: int) -> Any:
-    """It is a label too, unless the last label is ignored. Other fields with a value per token repeat their last."""
+def with_separator(sample: Any, separator: int, kinds: FieldKinds) -> Any:
+    """It is one of the "labels", unless the last is ignored, and no other target. Other fields repeat their last."""
     is_dict = isinstance(sample, _MAPPINGS)
     length = _length(sample.get("input_ids") if is_dict else sample)
     if length < 0:
@@ -58,9 +84,12 @@ def with_separator(sample: Any, separator: int) -> Any:
     for key, values in result.items():
         if key == "input_ids":
             result[key] = _appended(values, separator)
-        elif _length(values) == length:
+        elif (own := _length(values)) >= 0 and kinds.is_per_token(key, own == length):
             last = values[-1] if length else int(key == "attention_mask")
-            result[key] = _appended(values, separator if key == "labels" and last != IGNORED_LABEL else last)
+            if is_target(key) and _length(last) < 0:
+                values = values if isinstance(values, list) else values * 1  # Booleans become numbers.
+                last = separator if key == "labels" and last != IGNORED_LABEL else IGNORED_LABEL
+            result[key] = _appended(values, last)
     return result
 
 
@@ -75,35 +104,46 @@ def _appended(values: Any, last: Any) -> Any:
     return np.concatenate([values, np.array([last], values.dtype)])
 
 
-def collate_padded(samples: list[Any], pad_id: int, left: bool = False) -> dict[str, Any]:
-    """Pads each field that has a value per token, and adds `attention_mask`."""
+def collate_padded(samples: list[Any], padding: Padding, side: str | None, generates: bool) -> dict[str, Any]:
+    """Pads each field that has a value per token, and adds `attention_mask`.
+
+    A field of one length comes out the same whether or not that is the tokens' length, so its kind does not matter.
+    """
     fields, lengths = _fields(samples)
-    real = np.arange(max(lengths))[:: -1 if left else 1] < np.array(lengths)[:, None]
-    batch = {
-        key: _spread(_joined(column, key), real, key, pad_id)
-        if _per_token(column, lengths)
-        else collate(column, f"sample[{key!r}]")
-        for key, column in fields.items()
-    }
+    tokens = _joined(fields["input_ids"], "input_ids")
+    is_left = side == "left" or (side is None and generates and _are_tokens(tokens))
+    real = np.arange(max(lengths))[:: -1 if is_left else 1] < np.array(lengths)[:, None]
+    batch = {}
+    for key, column in fields.items():
+        own = list(map(_length, column))
+        if key == "input_ids" or (own == lengths and not real.all()):
+            batch[key] = _spread(tokens if key == "input_ids" else _joined(column, key), real, key, padding)
+            continue
+        if min(own) == max(own) >= 0:
+            with suppress(CollateError):
+                flat = _joined(column, key)
+                batch[key] = flat.view(len(own), own[0], *flat.shape[1:])
+                continue
+        batch[key] = collate(column, f"sample[{key!r}]")
     return batch if "attention_mask" in batch else {**batch, "attention_mask": torch.from_numpy(real.astype(np.int64))}
 
 
-def collate_packs(packs: list[list[Any]], length: int, pad_id: int) -> dict[str, Any]:
+def collate_packs(packs: list[list[Any]], length: int, padding: Padding, kinds: FieldKinds) -> dict[str, Any]:
     """Lays each pack's samples end to end. A field without a value per token becomes a list for each pack."""
     fields, lengths = _fields(list(chain.from_iterable(packs)))
     counts = np.array(list(map(len, packs)))
     firsts, starts = offsets_of(counts), offsets_of(np.array(lengths))
     real = np.arange(length) < np.diff(starts[firsts])[:, None]
     batch = {
-        key: _spread(_joined(column, key), real, key, pad_id)
-        if _per_token(column, lengths)
+        key: _spread(_joined(column, key), real, key, padding)
+        if _per_token(column, key, lengths, kinds)
         else [column[begin:end] for begin, end in pairwise(firsts.tolist())]
         for key, column in fields.items()
     }
     positions = np.arange(starts[-1]) - np.repeat(starts[:-1], lengths)
     segments = np.repeat(np.arange(1, len(lengths) + 1) - np.repeat(firsts[:-1], counts), lengths)
     for key, values in ("position_ids", positions), ("segment_ids", segments):
-        batch[key] = _spread(torch.from_numpy(values), real, key, pad_id)
+        batch[key] = _spread(torch.from_numpy(values), real, key, padding)
     return batch
 
 
@@ -123,8 +163,14 @@ def _length(value: Any) -> int:
     return len(value) if isinstance(value, list) or getattr(value, "ndim", 0) > 0 else -1
 
 
-def _per_token(column: Sequence[Any], lengths: list[int]) -> bool:
-    return list(map(_length, column)) == lengths
+def _per_token(column: Sequence[Any], key: str, lengths: list[int], kinds: FieldKinds) -> bool:
+    own = list(map(_length, column))
+    return max(own) >= 0 and kinds.is_per_token(key, own == lengths, is_proof=min(lengths) < max(lengths))
+
+
+def _are_tokens(values: torch.Tensor) -> bool:
+    """And not sound or features, to which a language model's ways of padding do not apply."""
+    return values.dtype is torch.int64 and values.ndim == 1
 
 
 def _joined(column: Sequence[Any], key: str) -> torch.Tensor:
@@ -142,7 +188,10 @@ def _joined(column: Sequence[Any], key: str) -> torch.Tensor:
         raise CollateError(
             f"The default collate cannot pad sample[{key!r}]: {error}. Override the `collate` hook."
         ) from error
-    return _widened(flat)
+    if is_target(key) and not flat.is_floating_point():
+        return flat.long()
+    # Such as a picture's bytes.
+    return flat if flat.ndim > 1 and flat.dtype is torch.uint8 and key != "input_ids" else _widened(flat)
 
 
 def _widened(values: torch.Tensor) -> torch.Tensor:
@@ -150,10 +199,9 @@ def _widened(values: torch.Tensor) -> torch.Tensor:
     return values if values.is_floating_point() or values.dtype is torch.bool else values.long()
 
 
-def _spread(flat: torch.Tensor, real: NDArray[np.bool_], key: str, pad_id: int) -> torch.Tensor:
+def _spread(flat: torch.Tensor, real: NDArray[np.bool_], key: str, padding: Padding) -> torch.Tensor:
     """The values in the places where `real` is true, and padding elsewhere."""
-    filler = {"input_ids": pad_id, "labels": IGNORED_LABEL}.get(key, 0)
-    spread = flat.new_full((*real.shape, *flat.shape[1:]), filler)
+    spread = flat.new_full((*real.shape, *flat.shape[1:]), padding.of(key, flat))
     if flat.dtype is torch.int64 and flat.is_cpu:
         # NumPy copies each stretch of the mask at once, where torch first lists every index.
         spread.numpy()[real] = flat.numpy()

@@ -45,7 +45,7 @@ class PieceBuffer(SampleBuffer):
         samples, lengths = list(chunk.rows.records()), np.array(list(map(self._lengths.__getitem__, items)))
         for row, item in enumerate(items):
             if isinstance(item, tuple):
-                samples[row] = cut(samples[row], item[3], item[1], item[2])
+                samples[row] = cut(samples[row], item[3], item[1], item[2], self._policy.kinds)
         return replace(chunk, rows=Records(samples), lengths=lengths)
 
     @staticmethod

@@ -52,7 +52,7 @@ class SyncedBatcher(Batcher):
     def batches(self, position: PassPosition) -> Iterator[tuple[Batch, PassPosition]]:
         """A batch's value is a `CollateJob`."""
         settings, split, self._restarts = self._settings, self._split, True
-        turn_at = partial(_turn_at, self._policy.by_cost, settings.shuffle, settings.seed, position.pass_number)
+        turn_at = partial(_turn_at, self._policy.takes_turns, settings.shuffle, settings.seed, position.pass_number)
         place = settings.seed, "collate", split, split.name, position.pass_number, len(position.past)
         while any(ready := self._agree(position, turn := turn_at(step := position.step))):
             taken, reports = self._buffers.take(ready, turn), tuple(self._reports.values())
@@ -189,9 +189,9 @@ class SyncedBatcher(Batcher):
             )
 
 
-def _turn_at(by_cost: bool, shuffle: bool, seed: int, pass_number: int, step: int) -> int | None:
+def _turn_at(takes_turns: bool, shuffle: bool, seed: int, pass_number: int, step: int) -> int | None:
     """Data that fits in one pool gives much the same batches in each pass, so their order has to differ."""
-    if not by_cost:
+    if not takes_turns:
         return None
     # Turn 0 takes the costliest batch, so the first step keeps it.
     return step + key_of(seed, "turn", pass_number) if step and shuffle else step

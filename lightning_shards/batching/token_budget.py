@@ -4,15 +4,15 @@ import math
 import warnings
 from bisect import bisect_left
 from collections.abc import Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Literal
 
 import numpy as np
 
 from ..base.checks import check_choice, check_count
 from ..plan import Group, Item
-from .policy import Batching, Lengths, Policy, longest_first, policy_of
-from .sequences import collate_padded
+from .policy import Batching, Lengths, Policy, check_pad_values, longest_first, policy_of
+from .sequences import Padding, collate_padded
 
 _POOL_SAMPLES = 2048
 # With so many batches to sort into, a rank pads too little for it to be worth moving samples.
@@ -35,10 +35,14 @@ class TokenBudget(Batching):
         max_tokens: The limit on a batch's size with padding: its number of samples times the longest one's length. It
             is in the unit of `sample_length`, which may also be seconds.
         too_long: What to do with a single sample that is longer than `max_tokens`: "raise", "truncate" or "skip".
-        pad_id: The token with which the default `collate` pads `input_ids`.
-        padding_side: Where the padding goes. Use "left" for generation, which continues from the end of each row.
+        pad_id: The token with which the default `collate` pads `input_ids`. None means the pad id of the
+            LightningModule's Hugging Face model, or else 0.
+        padding_side: Where the padding goes. None means "left" when a causal Hugging Face model predicts, since
+            generation continues from the end of each row, and else "right".
         pool_size: How many samples a rank collects and sorts by length at a time. Fewer take less memory and give more
             padding. None means 2,048, or enough for 16 batches if that is more.
+        pad_values: What pads other fields that have a value for each token, by name. By default, targets such as
+            "labels" and "ner_tags" get -100, and masks, weights and ids get 0.
 
     Example:
         >>> _ = Path("tokens.jsonl").write_text("[1]\n[2, 2, 2, 2]\n[3, 3]\n")
@@ -49,10 +53,11 @@ class TokenBudget(Batching):
 
     max_tokens: int | float
     too_long: Literal["raise", "truncate", "skip"] = "raise"
-    pad_id: int = 0
+    pad_id: int | None = None
     _: KW_ONLY
-    padding_side: Literal["right", "left"] = "right"
+    padding_side: Literal["right", "left"] | None = None
     pool_size: int | None = None
+    pad_values: dict[str, int | float] | None = field(default=None, hash=False)
 
     def __post_init__(self) -> None:
         if not (isinstance(self.max_tokens, float) and 0 < self.max_tokens < math.inf):
@@ -60,12 +65,14 @@ class TokenBudget(Batching):
         if self.pool_size is not None:
             check_count("pool_size", self.pool_size, 1)
         check_choice("too_long", self.too_long, "raise", "truncate", "skip")
-        check_choice("padding_side", self.padding_side, "right", "left")
+        check_pad_values(self.pad_values)
+        if self.padding_side is not None:
+            check_choice("padding_side", self.padding_side, "right", "left")
 
 
 class _BudgetPolicy(Policy):
     longest: int
-    by_cost = True
+    by_cost = takes_turns = True
 
     def __init__(self, options: TokenBudget, batch_size: int) -> None:
         super().__init__(batch_size)
@@ -99,7 +106,9 @@ class _BudgetPolicy(Policy):
         return full, []
 
     def collate(self, samples: list[Any]) -> Any:
-        return collate_padded(samples, self._options.pad_id, self._options.padding_side == "left")
+        options = self._options
+        padding = Padding(options.pad_id, options.use.pad_ids, options.pad_values or {})
+        return collate_padded(samples, padding, options.padding_side, options.use.generates)
 
     def teams(self, samples: Sequence[int], batches: int) -> list[list[int]]:
         """Neighbours whose shards fit in one pool."""
@@ -144,4 +153,27 @@ class _BudgetPolicy(Policy):
             )
 
 
-policy_of.register(TokenBudget, _BudgetPolicy)
+class _BudgetInOrder(_BudgetPolicy):
+    takes_turns = False
+
+    def group(self, pool: list[Item], lengths: Lengths, key: int) -> tuple[list[Group], list[Group]]:
+        batches: list[list[tuple[Item]]] = []
+        most = 0
+        for sample in pool:
+            fitting = min(self.batch_size, int(self.longest / (lengths[sample] or 1) + _ROUNDING))
+            if not batches or len(batches[-1]) >= (most := min(most, fitting)):
+                batches.append([])
+                most = fitting
+            batches[-1].append((sample,))
+        return list(map(tuple, batches[:-1])), list(map(tuple, batches[-1:]))
+
+    def teams(self, samples: Sequence[int], batches: int) -> list[list[int]]:
+        return []
+
+    def for_last(self, pool: list[Item], lengths: Lengths, ranks: int) -> Policy:
+        return self
+
+
+@policy_of.register
+def _budget_policy(options: TokenBudget, batch_size: int) -> Policy:
+    return (_BudgetInOrder if options.use.keeps_order else _BudgetPolicy)(options, batch_size)

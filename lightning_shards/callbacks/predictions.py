@@ -47,6 +47,9 @@ class PredictionWriter(Callback):
         {"record_id":1,"square":16}
     """
 
+    # So `batching` may sort the records, if nothing else sees the results.
+    restores_input_order = True
+
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path)
         if "://" in str(path):

@@ -3,12 +3,13 @@
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple, TypeVar
 
 from ..base.checks import check_count
 from ..base.errors import OptionError
 from ..batching.batcher import Batcher, Collator, Turns, Workers
+from ..batching.fields import FieldKinds
 from ..batching.planned import PlannedBatcher, Shrinking
 from ..batching.policy import policy_of
 from ..batching.sequences import default_sample_length
@@ -23,6 +24,7 @@ from ..reading.stages.runner import Skips, SkipsBad, Stage
 from ..reading.stages.transform import PerRecord, TransformBatch
 from ..sources.arrivals import keys_of
 from ..sources.holdout import Side
+from .field_kinds import fields_with_own_length
 from .history import History, parts_of
 from .options import Options
 from .planned.changed import PlannedAfterChanges
@@ -215,7 +217,8 @@ class Spec:
     def measure(self) -> Measure:
         policy, owner = self.collator.policy, type(self.options.batching).__name__
         sample_length = self.hooks.sample_length or default_sample_length
-        return Measure(sample_length, policy.longest or sys.maxsize, policy.too_long, policy.separator, owner)
+        longest = policy.longest or sys.maxsize
+        return Measure(sample_length, longest, policy.too_long, policy.separator, owner, policy.kinds)
 
     @staticmethod
     def stages_for(hooks: Hooks, measure: Measure | None) -> tuple[Stage, ...]:
@@ -262,6 +265,9 @@ class Spec:
     @cached_property
     def collator(self) -> Collator:
         policy, hooks = policy_of(self.options.batching, self.options.batch_size), self.hooks
+        if self.options.batching:
+            stages = self.stages_for(hooks, Measure(hooks.sample_length or default_sample_length))
+            policy.kinds = FieldKinds(partial(fields_with_own_length, self.opened, stages, self.skips))
         return Collator(policy, hooks.collate, hooks.split, _SEVERAL_CALLS if hooks.transform_batch else None)
 
     @property

@@ -1,41 +1,177 @@
-"""Some Hugging Face models take a pack with no error, and yet let each document see those before it."""
+"""Fits `batching` to a LightningModule's Hugging Face models, and tries them in each split's first step."""
 
 import inspect
 import sys
-import warnings
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
-from packaging.version import Version
-from torch.nn import Module
+import torch
+from lightning.pytorch import Trainer
+from lightning.pytorch.callbacks import BasePredictionWriter
 
-# In a config's `layer_types`. These layers mix neighbouring tokens in a way that no attention mask stops.
-_UNMASKED = "linear_attention", "mamba", "conv", "hybrid", "compressed"
-_RIGHT_FROM_VERSION_5 = "opt", "falcon", "stablelm", "gptj", "gpt_neo", "gpt_oss"
+from ..base.errors import OptionError
+from ..base.torch_internals import is_compiled
+from ..batching.packing import Packing
+from ..batching.policy import Batching, Use
+from ..batching.token_budget import TokenBudget
+from ..spec.spec import Spec
+from .hf_trials import NoTokenOutputs, Trial, tokens_in
+from .internals.wrappers import Method, Wrappers
+
+_STEPS = {"train": "training_step", "val": "validation_step", "test": "test_step", "predict": "predict_step"}
+_ACCEPT = 'If that is meant, or these tokens are no pack, pass Packing(..., style="segments").'
+
+Check = Callable[[Any, dict[str, Any]], bool]
+"""Gets a model and a call's arguments. True if it has tried the model."""
 
 
-def warn_of_joined_documents(module: Module) -> None:
-    """Looks at the causal models in a module, and calls none: under FSDP a call would need all ranks."""
-    transformers = sys.modules.get("transformers")
-    if transformers is None:
+def fitted_to_use(batching: Any, split: str, trainer: Trainer | None) -> Any:
+    """The models are only known after `configure_model`, which comes before the loaders are made."""
+    if not isinstance(batching, Batching):
+        return batching
+    predicts = split == "predict"
+    if trainer is None:
+        return batching.used_as(Use(keeps_order=predicts))
+    models = _text_models(trainer.lightning_module)
+    outermost = [model for model in models if not any(_holds(other, model) for other in models)]
+    is_causal = any(model.can_generate() and not model.config.is_encoder_decoder for model in outermost)
+    pad_ids = tuple(dict.fromkeys(token for token in map(_pad_id, outermost) if token is not None))
+    return batching.used_as(Use(pad_ids, is_causal, is_causal and predicts, predicts and _order_shows(trainer)))
+
+
+def try_models_in_first_step(spec: Spec, trainer: Trainer, wrappers: Wrappers) -> None:
+    """The hooks are gone after that step, so they slow no other, and are in no copy of the model."""
+    batching, module, step = spec.options.batching, trainer.lightning_module, _STEPS[spec.hooks.split]
+    check: Check
+    if isinstance(batching, Packing) and batching.style != "segments":
+        check = partial(_check_packs, batching.length, spec.hooks.collate is not None)
+    elif isinstance(batching, TokenBudget) and batching.padding_side is None and batching.use.generates:
+        check = _check_left_padding
+    else:
         return
-    for model in module.modules():
-        # Not a subclass, whose `forward` may only pass its arguments on.
-        kind = next((kind for kind in type(model).__mro__ if kind.__module__.startswith("transformers.")), Module)
-        is_causal = kind.__name__.endswith(("ForCausalLM", "LMHeadModel"))
-        if is_causal and (cause := _cause(kind, model.config, transformers.__version__)):
-            warnings.warn(
-                f'{kind.__name__} {cause}, so with Packing(..., style="hf") a document can see those before it in its '
-                "row. To keep them apart, use TokenBudget.",
-                stacklevel=1,
-            )
+    waiting = [models] if (models := _text_models(module)) else []
+
+    def first_step(run_step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if not waiting:
+            return run_step(*args, **kwargs)
+        with ExitStack() as stack:
+            hook = torch.compiler.disable(partial(_before_call, check, [], []))
+            for model in waiting.pop():
+                stack.enter_context(model.register_forward_pre_hook(hook, prepend=True, with_kwargs=True))
+            # Compiled code would overlook the hooks, or be compiled once with them and once without.
+            if any(is_compiled(one, step) and _text_models(one) for one in module.modules()):
+                stack.enter_context(torch.compiler.set_stance("force_eager"))
+            return run_step(*args, **kwargs)
+
+    if waiting:
+        wrappers.wrap(Method(trainer.strategy, step), first_step)
 
 
-def _cause(kind: type[Module], config: Any, version: str) -> str | None:
-    if "position_ids" not in inspect.signature(kind.forward).parameters:
-        return "takes no position_ids"
-    for layer in getattr(config, "layer_types", None) or getattr(config, "layers_block_type", None) or ():
-        if any(word in layer for word in _UNMASKED):
-            return f"has {layer} layers, which ignore position_ids"
-    if config.model_type in _RIGHT_FROM_VERSION_5 and Version(version).major < 5:
-        return f"builds no mask from position_ids in transformers {version}"
-    return None
+def _before_call(
+    check: Check, trying: list[Any], tried: list[tuple[Any, set[str], Any]], model: Any, args: Any, kwargs: Any
+) -> None:
+    """PEFT calls a model's `forward`, which skips its hooks. The model within it is then the first to get here."""
+    parameters = inspect.signature(model.forward).parameters.values()
+    names = [one.name for one in parameters if one.kind is one.POSITIONAL_OR_KEYWORD] or ["input_ids"]
+    arguments = dict(zip(names, args, strict=False)) | kwargs
+    given, tokens = {name for name, value in arguments.items() if value is not None}, tokens_in(arguments)
+    if trying or tokens is None or tokens.ndim < 2 or len(args) > len(names):
+        return
+    for other, names_then, shape_then in tried:
+        # Once it has had the batch, tokens of another shape are something else.
+        if _holds(other, model) or (other is model and (names_then == given or shape_then != tokens.shape)):
+            return
+    trying.append(model)
+    try:
+        if check(model, arguments):
+            tried.append((model, given, tokens.shape))
+    except NoTokenOutputs:
+        pass
+    finally:
+        trying.clear()
+
+
+def _check_packs(length: int, own_collate: bool, model: Any, arguments: dict[str, Any]) -> bool:
+    tokens, mask, name = tokens_in(arguments), arguments.get("attention_mask"), type(model).__name__
+    assert tokens is not None
+    # A row may lack a token, for the shift.
+    is_pack = tokens.shape[1] >= length - 1 or (own_collate and arguments.get("position_ids") is not None)
+    if not is_pack or _is_generating(arguments):
+        return False
+    if mask is not None and getattr(mask, "ndim", None) != 2:
+        return True  # The user has said which tokens see which.
+    trial, rows = Trial(model, arguments), min(len(tokens), 2)
+    try:
+        fault = trial.fault_in_packs(rows)
+    except NoTokenOutputs:
+        raise
+    except Exception as error:
+        if rows > 1 and _is_right_in_one_row(trial):
+            cure = "It takes one row at a time: pass batch_size=1 and eval_batch_size=1, and give Packing a longer row."
+        else:
+            cure = f"If the arguments are right, use TokenBudget. {_ACCEPT}"
+        raise OptionError(f"{name} fails on a small pack ({type(error).__name__}: {error}). {cure}") from error
+    if not fault:
+        return True
+    if fault == "shift":
+        raise OptionError(
+            f"{name} gives a document other outputs in a pack than alone, as when it counts positions in its own way. "
+            f"Use TokenBudget. {_ACCEPT}"
+        )
+    if arguments.get("position_ids") is None or arguments.get("use_cache") is not False or mask is not None:
+        cause = "it needs position_ids, use_cache=False and no attention_mask"
+        cure = 'Call model(**batch) on a batch of Packing(..., style="hf"), or use TokenBudget.'
+    else:
+        cause = f"in transformers {sys.modules['transformers'].__version__}, it does not keep them apart"
+        cure = "Use TokenBudget, which gives each document its own row."
+    raise OptionError(f"{name} lets the documents of a pack see each other: {cause}. {cure} {_ACCEPT}")
+
+
+def _is_right_in_one_row(trial: Trial) -> bool:
+    try:
+        return not trial.fault_in_packs(1)
+    except Exception:
+        return False
+
+
+def _check_left_padding(model: Any, arguments: dict[str, Any]) -> bool:
+    """`generate` counts positions from a row's first real token. A plain call counts from its left edge."""
+    if _is_generating(arguments) or arguments.get("position_ids") is not None:
+        return True
+    if getattr(arguments.get("attention_mask"), "ndim", 2) == 2 and Trial(model, arguments).minds_left_padding():
+        raise OptionError(
+            f"{type(model).__name__} can generate, so its prompts are padded on the left. But it is called in a way in "
+            'which that padding changes its outputs. Pass TokenBudget(..., padding_side="right"), or "left" if it is '
+            "meant."
+        )
+    return True
+
+
+def _is_generating(arguments: dict[str, Any]) -> bool:
+    has_cache = any(arguments.get(name) is not None for name in ("past_key_values", "cache_params"))
+    return has_cache and arguments.get("use_cache") is not False
+
+
+def _text_models(module: Any) -> list[Any]:
+    base: Any = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", ())
+    return [one for one in module.modules() if isinstance(one, base) and one.main_input_name == "input_ids"]
+
+
+def _holds(outer: Any, inner: Any) -> bool:
+    return outer is not inner and any(one is inner for one in outer.modules())
+
+
+def _pad_id(model: Any) -> int | None:
+    configs = model.config.get_text_config(), model.config, getattr(model, "generation_config", None)
+    tokens = (getattr(config, "pad_token_id", None) for config in configs)
+    return next((token for token in tokens if isinstance(token, int) and token >= 0), None)
+
+
+def _order_shows(trainer: Trainer) -> bool:
+    callbacks = trainer.callbacks  # type: ignore[attr-defined]
+    is_restored = any(getattr(callback, "restores_input_order", False) for callback in callbacks)
+    has_other_writer = any(isinstance(callback, BasePredictionWriter) for callback in callbacks)
+    is_returned = trainer.state.fn != "predict" or trainer.predict_loop.return_predictions
+    return is_returned or has_other_writer or not is_restored

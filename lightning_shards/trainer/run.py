@@ -14,7 +14,6 @@ from weakref import WeakSet
 from lightning.pytorch import Trainer
 
 from ..base.errors import DataError, OptionError, ShardsError, printable
-from ..batching.packing import Packing
 from ..contract import Data, IndexedSource, PathSource, file_names_of
 from ..finding import Listings, current_listings, listing_once
 from ..plan import key_of
@@ -29,16 +28,17 @@ from ..storage.remote.urls import is_remote
 from ..stream.loader import BatchInfo, Loader
 from ..stream.stream import BatchStream
 from .agreement import TrainerAgreement
-from .hf_models import warn_of_joined_documents
+from .hf_models import try_models_in_first_step
 from .internals.loops import loaders_in_use
 from .internals.quirks import has_process_group
+from .internals.wrappers import Wrappers
 from .resume.checkpoint_warnings import warn_of_another_holdout, warn_of_other_classes
 
 L = TypeVar("L", bound=Loader)
 
 
 class Run:
-    def __init__(self, trainer: Trainer, seed: int) -> None:
+    def __init__(self, trainer: Trainer, seed: int, wrappers: Wrappers) -> None:
         """Every rank must build this at the same point, since it takes rank 0's seed."""
         self.trainer = trainer
         self.ranks = ranks = TrainerAgreement(trainer)
@@ -50,6 +50,7 @@ class Run:
         self._opened: dict[tuple[str, str | None], tuple[Any, Opened]] = {}
         self._loaders: WeakSet[Loader] = WeakSet()
         self._dispatches = self._has_told_of_files = False
+        self._wrappers, self._tried_for = wrappers, set[str]()
 
     def opened(self, split: Split, data: Data | Side, options: Options) -> Opened:
         """Indexed once in a run, unless the split is given other data."""
@@ -123,10 +124,9 @@ class Run:
         """Takes charge of stopping a loader's workers, if it is still around at the end."""
         self._loaders.add(loader)
         loader.stream.find_group = self._group_of
-        # Not in `setup`, which comes before `configure_model`.
-        batching = loader.stream.spec.options.batching
-        if self.trainer.is_global_zero and isinstance(batching, Packing) and batching.style == "hf":
-            warn_of_joined_documents(self.trainer.lightning_module)
+        if (spec := loader.stream.spec).options.batching and spec.hooks.split not in self._tried_for:
+            self._tried_for.add(spec.hooks.split)
+            try_models_in_first_step(spec, self.trainer, self._wrappers)
         return loader
 
     def batch_info(self, batch_idx: int, dataloader_idx: int | None) -> BatchInfo:

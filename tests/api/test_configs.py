@@ -79,9 +79,13 @@ CLASSES = {
     "Shared": ("data.train", {"factory": FACTORY}),
     "TokenBudget": (
         "data.batching",
-        {"max_tokens": 100, "too_long": "skip", "pad_id": 1, "padding_side": "left", "pool_size": 9},
+        {"max_tokens": 100, "too_long": "skip", "pad_id": 1, "padding_side": "left", "pool_size": 9}
+        | {"pad_values": {"upos": -100}},
     ),
-    "Packing": ("data.batching", {"length": 100, "too_long": "split", "pad_id": 1, "separator": 2, "style": "hf"}),
+    "Packing": (
+        "data.batching",
+        {"length": 100, "too_long": "split", "pad_id": 1, "separator": 2, "style": "hf", "pad_values": {"upos": -100}},
+    ),
     "DataMonitor": ("trainer.callbacks", {"every_n_steps": 3, "stuck_after": 1.5}),
     "PredictionWriter": ("trainer.callbacks", {"path": "out.parquet"}),
 }

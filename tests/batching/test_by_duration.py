@@ -42,12 +42,13 @@ def test_short_clips_fill_the_budget_and_stats_count_their_seconds():
     assert max(len(pack) for batch in packs for pack in batch) == 10
 
 
-def test_time_on_the_last_axis_and_a_default_cap_are_told_of():
+def test_time_on_the_last_axis_is_refused_and_a_default_cap_is_told_of():
     def load(samples, **options):
         return list(ShardedDataModule(FromDataset(samples), **options).loader("train"))
 
-    with pytest.warns(UserWarning, match=r"each count as length 1.*sample\.shape\[-1\]"):
-        load([torch.zeros(1, 800)] * 9, batching=TokenBudget(4000))
+    for shapes in [(1, 800)] * 9, [(1, 800), (2, 900)], [(80, 10), (80, 12)]:
+        with pytest.raises(ShardsError, match=r"would count as length.*\[time, channels\].*sample_length"):
+            load([torch.zeros(shape) for shape in shapes], batching=TokenBudget(4000))
     with pytest.warns(UserWarning, match="batch_size=32, the default, caps"):
         load([[1, 2]] * 500, batching=TokenBudget(4000))
     without_warnings(lambda: load([torch.zeros(n, 800) for n in range(1, 9)], batching=TokenBudget(4000)))()

@@ -1,15 +1,13 @@
 """`style="hf"`, in real models with random weights."""
 
-import sys
 from itertools import pairwise
-from types import SimpleNamespace
 
 import pytest
 import torch
 
 from lightning_shards import FromDataset, Packing, ShardedDataModule, ShardsError
 from tests.documents import lengths_of
-from tests.ranks import make_trainer, on_ranks, warnings_from
+from tests.ranks import make_trainer, on_ranks
 from tests.tiny_models import ComparesLogits, tiny_model
 
 SAMPLES = [
@@ -38,43 +36,8 @@ def test_each_document_gets_the_logits_that_it_gets_alone(ranks, too_long):
     assert sum(tokens) == sum(len(sample["input_ids"]) + 1 for sample in SAMPLES)
 
 
-class BuildsLate(ComparesLogits):
-    def __init__(self, kind):
-        super().__init__([])
-        self.kind = kind
-
-    def configure_model(self):
-        self.models = torch.nn.ModuleList([tiny_model(self.kind, "eager")])
-
-
-def fit_and_warnings(kind):
-    module = BuildsLate(kind)
-    data = ShardedDataModule(FromDataset(SAMPLES[:6]), batch_size=2, batching=Packing(24, style="hf"))
-    warned = warnings_from(lambda: make_trainer().fit(module, data), "can see those before")
-    return max(module.errors), warned
-
-
-@pytest.mark.parametrize(
-    ("kind", "cause"),
-    [("bloom", "BloomForCausalLM takes no position_ids"), ("lfm2", "has conv layers"), ("llama", None)],
-)
-def test_a_model_is_warned_of_if_its_documents_see_each_other(kind, cause):
-    error, warned = fit_and_warnings(kind)
-    assert (error > 1e-4) == bool(cause)
-    assert [cause in text for text in warned] == [True] * bool(cause)
-
-
-def test_a_model_that_needs_a_later_transformers_is_warned_of(monkeypatch):
-    tiny_model("stablelm", "eager")  # transformers replaces its own module when it first loads a model.
-    monkeypatch.setattr("transformers.__version__", "5.27.1")
-    assert fit_and_warnings("stablelm")[1] == []
-    monkeypatch.setattr("transformers.__version__", "4.57.6")
-    (warned,) = fit_and_warnings("stablelm")[1]
-    assert "StableLmForCausalLM builds no mask from position_ids in transformers 4.57.6" in warned
-
-
-def only_batch(samples, style="hf"):
-    (batch,) = ShardedDataModule(FromDataset(samples), batching=Packing(6, "split", style=style), shuffle=False).loader(
+def only_batch(samples):
+    (batch,) = ShardedDataModule(FromDataset(samples), batching=Packing(6, "split", style="hf"), shuffle=False).loader(
         "train"
     )
     return {key: value.tolist() if isinstance(value, torch.Tensor) else value for key, value in batch.items()}
@@ -107,15 +70,7 @@ def test_the_loss_is_that_of_the_documents_alone():
     assert all(positions[a:b].tolist() == list(range(b - a)) for a, b in pairwise(batch["cu_seq_lens_q"].tolist()))
 
 
-def test_an_old_transformers_is_warned_of(monkeypatch):
-    monkeypatch.setitem(sys.modules, "transformers", SimpleNamespace(__version__="4.52.4"))
-    with pytest.warns(UserWarning, match="In transformers 4.52.4"):
-        only_batch([[1]])
-
-
 def test_masks_and_labels_that_a_pack_would_misread():
-    with pytest.warns(UserWarning, match='attend to each other. Pass Packing.*style="hf"'):
-        only_batch([{"input_ids": [1], "attention_mask": [1]}], style="segments")
     with pytest.raises(ShardsError, match="Tokenize without padding"):
         only_batch([{"input_ids": [1, 0], "attention_mask": [1, 0]}])
     with pytest.raises(ShardsError, match="one value for each"):

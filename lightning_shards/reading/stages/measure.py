@@ -2,12 +2,12 @@
 
 import math
 import sys
-import warnings
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
-from ...base.errors import BadRecord, DataError
+from ...base.errors import BadRecord, DataError, OptionError
+from ...batching.fields import FieldKinds
 from ...batching.sequences import cut
 from ...batching.skips import SkipCounts
 
@@ -24,6 +24,7 @@ class Measure:
     separator: int | None = None
     owner: str = ""
     """The name of the `batching` object's class."""
+    kinds: FieldKinds = field(default_factory=FieldKinds)
 
     def fit(
         self, sample: Any, length: float, counts: SkipCounts, locate: Callable[[], str]
@@ -34,7 +35,7 @@ class Measure:
             raise self._refusal(locate(), length, f'pass too_long="truncate" or "skip"{more}')
         fitted = None
         if self.too_long == "truncate":
-            sample = cut(sample, length, 0, int(self.longest))
+            sample = cut(sample, length, 0, int(self.longest), self.kinds)
             fitted = sample, as_length(self.sample_length(sample))
             if fitted[1] > self.longest:
                 raise self._refusal(locate(), fitted[1], "it cannot be cut here")
@@ -57,16 +58,15 @@ def as_length(value: Any) -> float:
     return int(length) if length.is_integer() else length
 
 
-def warn_of_time_on_the_last_axis(samples: list[Any]) -> None:
+def check_time_comes_first(samples: list[Any]) -> None:
     """For samples that were measured by their first axis."""
     arrays: list[Any] = [sample.get("input_ids") if isinstance(sample, Mapping) else sample for sample in samples[:16]]
-    shapes = [tuple(array.shape) for array in arrays if getattr(array, "ndim", 0) > 1]
-    if shapes and len({shape[0] for shape in shapes}) == 1:
-        lasts = {shape[-1] for shape in shapes}
-        if len(lasts) > 1 or (shapes[0][0] <= _MOST_CHANNELS and len(shapes) > 3 and min(lasts) >= _FEWEST_FRAMES):
-            warnings.warn(
-                f"Samples of the shape [{shapes[0][0]}, ..., n] each count as length {shapes[0][0]} for batching. If "
-                "the last axis is time, return them as [time] or [time, channels], or override `sample_length` to give "
-                "sample.shape[-1], and `collate` to pad.",
-                stacklevel=1,
+    if shapes := [tuple(array.shape) for array in arrays if getattr(array, "ndim", 0) > 1]:
+        firsts, lasts = {shape[0] for shape in shapes}, {shape[-1] for shape in shapes}
+        is_sound = max(firsts) <= _MOST_CHANNELS and min(lasts) >= _FEWEST_FRAMES
+        if (len(firsts) == 1 or is_sound) if len(lasts) > 1 else (is_sound and len(firsts) == 1 and len(shapes) > 3):
+            raise OptionError(
+                f"A sample of the shape {list(shapes[0])} would count as length {shapes[0][0]}, but its last axis "
+                "looks like time. Return it as [time] or [time, channels]. Or override `sample_length` to say which "
+                "axis counts, and for the last one, `collate` to pad it."
             )

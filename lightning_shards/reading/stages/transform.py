@@ -12,7 +12,7 @@ from ...batching.sequences import can_be_cut, default_sample_length, with_separa
 from ...contract import Chunk, ColumnMap, Records, Rows, as_rows, is_arrow_table
 from ..hooks import Split
 from .blame import describe_records, record_at_fault
-from .measure import Measure, as_length, warn_of_time_on_the_last_axis
+from .measure import Measure, as_length, check_time_comes_first
 from .runner import Skips, Stage
 
 
@@ -53,7 +53,7 @@ class PerRecord(Stage):
                 if measure:
                     hook = "sample_length"
                     if separator is not None:
-                        sample = with_separator(sample, separator)
+                        sample = with_separator(sample, separator, measure.kinds)
                     length = measure.sample_length(sample)
                     length = length if type(length) is int else as_length(length)
             except BadRecord as error:
@@ -81,8 +81,8 @@ class PerRecord(Stage):
             chunk = chunk.take(np.array(kept, np.int64), None if self.keeps_form else Records(samples))
         elif not self.keeps_form:
             chunk = chunk.with_rows(Records(samples))
-        if measure and measure.owner and measure.sample_length is default_sample_length and len(set(lengths)) == 1:
-            warn_of_time_on_the_last_axis(samples)
+        if measure and measure.sample_length is default_sample_length:
+            check_time_comes_first(samples)
         return replace(chunk, lengths=np.array(lengths, None if lengths else np.int64)) if measure else chunk
 
 
