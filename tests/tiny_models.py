@@ -21,9 +21,9 @@ def tiny_model(kind, attention):
 
 
 SMALL = {
-    4: "num_hidden_layers n_layer n_layers num_layers decoder_layers encoder_layers num_blocks",
+    4: "num_hidden_layers n_layer n_layers num_layers depth decoder_layers encoder_layers num_blocks",
     32: "hidden_size n_embd d_model emb_dim embedding_size embedding_dim attention_hidden_size word_embed_proj_dim "
-    "lru_width input_embedding_size output_embedding_size d_embed",
+    "embed_dim out_hidden_size lru_width input_embedding_size output_embedding_size d_embed",
     48: "intermediate_size ffn_dim decoder_ffn_dim encoder_ffn_dim n_inner d_inner dff dim_ff moe_intermediate_size "
     "shared_expert_intermediate_size shared_intermediate_size intermediate_size_mlp expert_ffn_hidden_size "
     "ffn_hidden_size dense_intermediate_size moe_shared_expert_intermediate_size",
@@ -45,6 +45,27 @@ SIZES = {name: size for size, names in SMALL.items() for name in names.split()} 
 }
 
 
+ROPE = {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 3, 3]}}
+WITH_PICTURES = "qwen2_vl", "glm4v"
+# What the sizes above do not settle.
+FAMILIES = {
+    "bailing_hybrid": {"n_group": 2},
+    "blenderbot": {"max_position_embeddings": 256},
+    "dots1": {"n_shared_experts": 1},
+    "falcon_h1": {"mamba_d_ssm": 64},
+    "glm4v_text": ROPE,
+    "lfm2": {"layer_types": ["conv", "full_attention"] * 2},
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
+    "longcat_flash": {"head_dim": 8},
+    "mamba2": {"num_heads": 4},
+    "mimo_v2_flash": {"num_attention_heads": 4},
+    "qwen2_vl_text": ROPE,
+    "reformer": {"axial_pos_embds": False, "attn_layers": ["local"] * 4},
+    "xmod": {"default_language": "en_XX"},
+    "zaya": {"num_experts_per_tok": 1},
+}
+
+
 def shrunk(config):
     """The arguments of a small configuration of the same family."""
     values, layers = config.to_dict(), getattr(config, "num_hidden_layers", None)
@@ -57,20 +78,19 @@ def shrunk(config):
         elif isinstance(value, list) and len(value) == layers and layers > 4:
             kinds = [one for place, one in enumerate(value) if one not in value[:place]]
             small[name] = (kinds[:1] * 4 + kinds)[-4:]
-    return small
+    return small | FAMILIES.get(config.model_type, {})
 
 
 def small_model(family, **options):
     """Of any causal family, with the weights that training from scratch starts from."""
-    from transformers import AutoConfig, AutoModelForCausalLM
+    from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
+    kind = AutoModelForImageTextToText if family in WITH_PICTURES else AutoModelForCausalLM
     config = AutoConfig.for_model(family, **shrunk(AutoConfig.for_model(family)) | options)
     with torch.device("meta"):
-        assert sum(weight.numel() for weight in AutoModelForCausalLM.from_config(config).parameters()) < 3e7, (
-            "too large"
-        )
+        assert sum(weight.numel() for weight in kind.from_config(config).parameters()) < 3e7, "too large"
     torch.manual_seed(0)
-    return AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
+    return kind.from_config(config, dtype=torch.float32).eval()
 
 
 def word_tokenizer(words):

@@ -45,10 +45,11 @@ def try_models_in_first_step(spec: Spec, trainer: Trainer, wrappers: Wrappers) -
     """The hooks are gone after that step, so they slow no other, and are in no copy of the model."""
     batching, module, step = spec.options.batching, trainer.lightning_module, _STEPS[spec.hooks.split]
     check: Check
+    own_collate = spec.hooks.collate is not None
     if isinstance(batching, Packing) and batching.style != "segments":
-        check = partial(_check_packs, batching.length, spec.hooks.collate is not None)
+        check = partial(_check_packs, batching.length, own_collate)
     elif isinstance(batching, TokenBudget) and batching.padding_side is None and batching.use.generates:
-        check = _check_left_padding
+        check = partial(_check_left_padding, spec.options.batch_size > 1 and not own_collate)
     else:
         return
     waiting = [models] if (models := _text_models(module)) else []
@@ -96,11 +97,10 @@ def _before_call(
 def _check_packs(length: int, own_collate: bool, model: Any, arguments: dict[str, Any]) -> bool:
     tokens, mask, name = tokens_in(arguments), arguments.get("attention_mask"), type(model).__name__
     assert tokens is not None
-    # A row may lack a token, for the shift.
-    is_pack = tokens.shape[1] >= length - 1 or (own_collate and arguments.get("position_ids") is not None)
-    if not is_pack or _is_generating(arguments):
+    # A row may lack a token, for the shift. The rows of the user's `collate` may have any length.
+    if not (own_collate or tokens.shape[1] >= length - 1) or _is_generating(arguments):
         return False
-    if mask is not None and getattr(mask, "ndim", None) != 2:
+    if _is_own_mask(mask):
         return True  # The user has said which tokens see which.
     trial, rows = Trial(model, arguments), min(len(tokens), 2)
     try:
@@ -136,17 +136,23 @@ def _is_right_in_one_row(trial: Trial) -> bool:
         return False
 
 
-def _check_left_padding(model: Any, arguments: dict[str, Any]) -> bool:
+def _check_left_padding(will_pad: bool, model: Any, arguments: dict[str, Any]) -> bool:
     """`generate` counts positions from a row's first real token. A plain call counts from its left edge."""
-    if _is_generating(arguments) or arguments.get("position_ids") is not None:
+    mask = arguments.get("attention_mask")
+    if _is_generating(arguments) or arguments.get("position_ids") is not None or _is_own_mask(mask):
         return True
-    if getattr(arguments.get("attention_mask"), "ndim", 2) == 2 and Trial(model, arguments).minds_left_padding():
+    is_left = will_pad if mask is None or mask.all() else not mask[:, 0].all()
+    # In this order, since all ranks must call the model alike.
+    if Trial(model, arguments).minds_left_padding() and is_left:
         raise OptionError(
-            f"{type(model).__name__} can generate, so its prompts are padded on the left. But it is called in a way in "
-            'which that padding changes its outputs. Pass TokenBudget(..., padding_side="right"), or "left" if it is '
-            "meant."
+            f"Prompts are padded on the left, for generation. But in this call, that changes {type(model).__name__}'s "
+            'outputs. Pass TokenBudget(..., padding_side="right"), or "left" if that is meant.'
         )
     return True
+
+
+def _is_own_mask(mask: Any) -> bool:
+    return mask is not None and getattr(mask, "ndim", None) != 2
 
 
 def _is_generating(arguments: dict[str, Any]) -> bool:

@@ -36,6 +36,9 @@ class Trial:
         assert real is not None
         self._real, self._width = real, min(max(real.shape[1], _SHORTEST), _LONGEST)
         self._precision = torch.finfo(torch.float32).eps
+        if model.training and model.is_gradient_checkpointing and torch.is_grad_enabled():
+            # The model does so itself, but only in a call that has gradients.
+            self._arguments = {**arguments, "use_cache": False}
 
     def fault_in_packs(self, rows: int) -> Literal["leak", "shift"] | None:
         """A leak if a row's last document moves when the one before it is changed. A shift if it differs alone.
@@ -49,8 +52,8 @@ class Trial:
         packed, *changed = (self._outputs(tokens, positions)[-1] for tokens in packs)
         before, *after = (self._outputs(tokens, None) for tokens in self._changed(2, 0, first))
         alone = self._outputs(packs[0][-1:, first:], None)[0]
-        noise = _TIMES_THE_NOISE * max(_moves(before[1], one[1], before[0] - one[0]).max() for one in after)
-        move = min(_moves(packed[first:], one[first:], packed - one).max() for one in changed)
+        noise = _TIMES_THE_NOISE * max(_moves(before[1], one[1], before[0] - one[0]).max().item() for one in after)
+        move = min(_moves(packed[first:], one[first:], packed - one).max().item() for one in changed)
         if move > max(noise, self._precision, _LEAST_MOVE):
             return "leak"
         return "shift" if self._is_shifted(packed[first:], alone, packed - changed[0], noise) else None
@@ -64,7 +67,7 @@ class Trial:
         left = self._outputs(tokens.roll(-count, 1), None, mask.roll(-count, 1))[0, -count:]
         return self._is_shifted(right, left, right - changed, 0)
 
-    def _is_shifted(self, one: Tensor, other: Tensor, unit: Tensor, noise: Any) -> bool:
+    def _is_shifted(self, one: Tensor, other: Tensor, unit: Tensor, noise: float) -> bool:
         """In another place of a row, all sums round differently."""
         return bool(_moves(one, other, unit).median() > max(noise, _DIGITS_OF_A_SHIFT * self._precision, _LEAST_SHIFT))
 

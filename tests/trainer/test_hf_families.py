@@ -1,5 +1,6 @@
 """The trial of a model, over all causal families of transformers. The judge is a pack against its documents alone."""
 
+import logging
 import multiprocessing
 import resource
 import signal
@@ -12,7 +13,7 @@ import torch
 
 from lightning_shards import FromDataset, Packing, ShardedDataModule, ShardsError
 from tests.ranks import make_trainer
-from tests.tiny_models import small_model
+from tests.tiny_models import WITH_PICTURES, small_model
 from tests.trainer.test_hf_models import Calls
 
 DOCUMENTS = [
@@ -53,6 +54,7 @@ def judge(family, answer):
     resource.setrlimit(resource.RLIMIT_DATA, (6 << 30, 6 << 30))
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
+    logging.disable(logging.WARNING)
     try:
         model = small_model(family)
         truth = truth_of(model, rows := 2)
@@ -85,7 +87,7 @@ def outcomes_of(families):
 def test_every_family_that_leaks_is_refused_and_no_other():
     from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-    outcomes = outcomes_of(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
+    outcomes = outcomes_of([*MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, *WITH_PICTURES])
     built = {outcome: families for outcome, families in outcomes.items() if outcome[0] != "not built"}
     assert built.keys() <= {("right", "accepted"), ("leaks", "refused"), ("fails", "refused")}
     assert sum(map(len, built.values())) > 0.75 * len(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)

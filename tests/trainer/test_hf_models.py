@@ -74,9 +74,8 @@ def test_a_model_of_ones_own_gets_segments():
 
 @pytest.mark.parametrize("family", ["bloom", "lfm2", "mamba"])
 def test_a_family_that_leaks_is_refused(family):
-    options = {"layer_types": ["conv", "full_attention"] * 2} if family == "lfm2" else {}
     with pytest.raises(ShardsError, match=r"see each other: in transformers.*Use TokenBudget"):
-        fit(Calls(small_model(family, **options)))
+        fit(Calls(small_model(family)))
 
 
 @pytest.mark.parametrize(
@@ -169,6 +168,16 @@ def test_a_compiled_model_is_tried(whole):
         fit(compiled(by_name("input_ids")))
 
 
+def test_under_ddp_all_ranks_train_or_refuse():
+    def run():
+        assert fit(Calls(model), rows=1).batches
+        with pytest.raises(ShardsError, match="see each other"):
+            fit(Calls(model, by_name("input_ids", "labels")), rows=1)
+
+    model = tiny_model("llama", "sdpa").train()
+    on_ranks(2, run)
+
+
 class ShardsLate(Calls):
     def configure_model(self):
         self.model = tiny_model("llama", "sdpa").train()
@@ -232,6 +241,13 @@ def test_left_padding_is_refused_where_it_would_change_a_plain_call():
     with pytest.raises(ShardsError, match=r'padded on the left.*padding_side="right"'):
         predict(tiny_model("gpt2", "eager"), call, TokenBudget(99))
     predict(tiny_model("gpt2", "eager"), call, TokenBudget(99, padding_side="right"))
+
+    class PadsRight(ShardedDataModule):
+        def collate(self, samples, split):
+            return {"input_ids": torch.tensor([[3, 4], [5, 0]]), "attention_mask": torch.tensor([[1, 1], [1, 0]])}
+
+    data = PadsRight(predict=FromDataset(DOCUMENTS), batching=TokenBudget(99))
+    make_trainer().predict(Calls(tiny_model("gpt2", "eager")), data)
     model = tiny_model("llama", "eager")
     (output,) = predict(model, call, TokenBudget(99))
     alone = torch.cat([model(torch.tensor([tokens])).logits[:, -1] for tokens in DOCUMENTS])
