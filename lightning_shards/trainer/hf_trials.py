@@ -54,7 +54,9 @@ class Trial:
         alone = self._outputs(packs[0][-1:, first:], None)[0]
         noise = _TIMES_THE_NOISE * max(_moves(before[1], one[1], before[0] - one[0]).max().item() for one in after)
         move = min(_moves(packed[first:], one[first:], packed - one).max().item() for one in changed)
-        if move > max(noise, self._precision, _LEAST_MOVE):
+        # Experts may show no noise by luck. Other layers that show none are exact.
+        has_experts = any("expert" in name for name, _ in self._model.named_parameters())
+        if move > max(noise, self._precision * has_experts, _LEAST_MOVE):
             return "leak"
         return "shift" if self._is_shifted(packed[first:], alone, packed - changed[0], noise) else None
 

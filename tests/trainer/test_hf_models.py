@@ -151,8 +151,9 @@ def test_the_trial_changes_no_draw_and_no_gradient(precision):
 @pytest.mark.parametrize("precision", ["bf16-true", "bf16-mixed"])
 def test_rounding_in_experts_is_no_leak_and_hides_none(precision):
     fit(Calls(small_model("mixtral", router_jitter_noise=0.1).train()), precision=precision, max_steps=1)
-    with pytest.raises(ShardsError, match="see each other"):
-        fit(Calls(small_model("mixtral"), by_name("input_ids")), precision=precision)
+    for module in Calls(small_model("mixtral"), by_name("input_ids")), Calls(small_model("bloom")):
+        with pytest.raises(ShardsError, match="see each other"):
+            fit(module, precision=precision)
 
 
 @pytest.mark.parametrize("whole", [False, True], ids=["the model", "the LightningModule"])
