@@ -55,3 +55,9 @@ def collectives_begun() -> dict[str, int]:
         with suppress(RuntimeError):
             counts[name] = group._get_sequence_number_for_group()
     return counts
+
+
+def is_compiled(module: Any, method: str) -> bool:
+    """Whether `torch.compile` was applied to the module, to its `forward` or to that method."""
+    methods = (getattr(module, name, None) for name in ("forward", method))
+    return module._compiled_call_impl is not None or any(hasattr(one, "_torchdynamo_orig_callable") for one in methods)

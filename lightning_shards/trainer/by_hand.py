@@ -8,8 +8,9 @@ from typing import Any
 
 from lightning.pytorch import Trainer
 
-from ..base.errors import OptionError
+from ..base.errors import DataError, OptionError
 from ..ranks.agreement import Agreement, processes
+from ..sources.glimpses import glimpses_of, what_differs
 from ..spec.spec import Spec
 from ..stream.loader import Loader
 from .faults.guard import Guard
@@ -46,7 +47,7 @@ class LoaderByHand(Loader):
             )
         spec = self.stream.spec
         if not self._is_checked and spec.hooks.split == "train" and min(processes(), spec.world_size) > 1:
-            if (spec.options.shuffle or any(spec.estimates)) and not spec.dispatches:
+            if not spec.dispatches:
                 self._agree_with_others(spec)
             self._is_checked = True
         return super().__iter__()
@@ -63,10 +64,12 @@ class LoaderByHand(Loader):
             return process(loader)
         spec = self.stream.spec
         if guard.run is None:
-            guard.run, guard.owns_run = Run(trainer, spec.seed), True
+            guard.run, guard.owns_run = Run(trainer, spec.seed, guard.wrappers), True
         run = guard.run
         ranks = {} if self._is_ranked else {"rank": run.ranks.rank, "world_size": run.ranks.size}
         spec = spec.but(seed=run.ranks.of_first(spec.seed), **ranks)
+        if ranks and not spec.dispatches:
+            run.check_same_on_all({(str(spec.hooks.split), None): spec.opened})
         if trainer.training:
             # Beside another loader, the DataModule's must not hold the epoch to its own length.
             run.limit.give_back()
@@ -88,7 +91,9 @@ class LoaderByHand(Loader):
         if spec.options.seed is None and not self._has_a_place:
             spec = self.stream.spec = spec.but(seed=ranks.answer_of_rank_zero(f"seed {number}", spec.seed))
         mine = json.loads(json.dumps(spec.estimates))
-        seed, estimates = ranks.first_answer(number, [spec.seed, mine])
+        seed, estimates, glimpses = ranks.first_answer(number, [spec.seed, mine, seen := glimpses_of(spec.opened)])
+        if fault := what_differs(glimpses, seen):
+            raise DataError(f"Rank {rank} sees other train data than another rank: {fault}")
         if seed != spec.seed and spec.options.shuffle:
             raise OptionError(
                 f"Rank {rank} shuffles with seed {spec.seed} and another rank with {seed}, so records would be lost "

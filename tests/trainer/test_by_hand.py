@@ -1,12 +1,13 @@
 """Loaders and datasets that the user has made, in a Trainer or in a loop."""
 
+import os
 from itertools import islice
 
 import pytest
 import torch
 from torch.utils.data import DataLoader
 
-from lightning_shards import ShardedDataModule, ShardedDataset, ShardsError
+from lightning_shards import FromDataset, ShardedDataModule, ShardedDataset, ShardsError
 from tests.ranks import Trains, make_trainer, on_ranks, without_warnings, write_records
 from tests.trainer.test_resume import SaveAndStop, Stop
 
@@ -65,6 +66,23 @@ def test_a_trainer_gives_such_a_loader_its_rank(path):
     (first, mean), (second, same) = on_ranks(2, rank)
     assert sorted(of_epoch(first + second, 0)) == sorted(of_epoch(first + second, 1)) == ALL
     assert mean == same == pytest.approx(39.5)
+
+
+@pytest.mark.parametrize("in_trainer", [False, True])
+def test_ranks_whose_loaders_hold_a_list_in_other_orders_are_refused(in_trainer):
+    def rank():
+        number = int(os.environ["LOCAL_RANK"])
+        data = ShardedDataModule(FromDataset([{"id": i} for i in ALL][:: 1 - 2 * number]), batch_size=4)
+        if in_trainer:
+            return make_trainer().fit(Notes(), data.loader("train"))
+        torch.distributed.init_process_group("gloo", rank=number, world_size=2)
+        try:
+            iter(data.loader("train", rank=number, world_size=2))
+        finally:
+            torch.distributed.barrier()
+
+    outcomes = on_ranks(2, rank, may_fail=True)
+    assert any("sees other train data" in outcome.text for outcome in outcomes if outcome)
 
 
 @pytest.mark.parametrize("workers", [0, 2])

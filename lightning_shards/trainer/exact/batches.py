@@ -11,7 +11,7 @@ import torch
 from lightning.pytorch import Trainer
 from torchmetrics import Metric
 
-from ...batching.sequences import IGNORED_LABEL
+from ...batching.fields import IGNORED_LABEL
 from ...stream.loader import Loader
 from ..internals import loops
 from ..internals.quirks import lightning_module
