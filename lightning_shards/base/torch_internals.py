@@ -3,7 +3,7 @@
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from types import SimpleNamespace
 from typing import Any
 
@@ -48,6 +48,16 @@ def without_worker_info() -> Iterator[None]:
         worker._worker_info = info
 
 
-def last_stage_of(sequence: Any) -> tuple[int, Any]:
-    """Of a `SequentialLR`: the step at which its last scheduler takes over, and that scheduler."""
-    return max(sequence._milestones, default=0), sequence._schedulers[-1]
+def collectives_begun() -> dict[str, int]:
+    """How many this process has begun in each of its process groups, by name. Only gloo, NCCL and UCC count them."""
+    counts = {}
+    for group, name in list(sys.modules["torch.distributed"].distributed_c10d._world.pg_names.items()):
+        with suppress(RuntimeError):
+            counts[name] = group._get_sequence_number_for_group()
+    return counts
+
+
+def is_compiled(module: Any, method: str) -> bool:
+    """Whether `torch.compile` was applied to the module, to its `forward` or to that method."""
+    methods = (getattr(module, name, None) for name in ("forward", method))
+    return module._compiled_call_impl is not None or any(hasattr(one, "_torchdynamo_orig_callable") for one in methods)

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
@@ -44,6 +45,8 @@ class CollateJob(NamedTuple):
     """What its random draws are seeded from."""
     seeds: bool
     """Whether that goes for the global generators too."""
+    ids: Ints | None = None
+    epoch: int = 0
 
 
 @dataclass(frozen=True)
@@ -56,13 +59,16 @@ class Collator:
     hint: str | None = None
     """A note for the errors of the default collate."""
 
-    def __call__(self, rows: Rows, group: Group = ()) -> Any:
+    def __call__(self, rows: Rows, ids: Ints | None, group: Group = ()) -> Any:
         if self.hook is not None:
+            outer = _CALLING_HOOK.set(self)
             try:
-                return self.hook(self.policy.arrange(rows.records(), group), self.split)
+                return self.hook(self.policy.arrange(rows.records(), group), self.split.for_call(None, lambda: ids))
             except BadRecord as error:
                 error.add_note("on_error cannot leave a record out in collate. For that, read it in transform.")
                 raise
+            finally:
+                _CALLING_HOOK.reset(outer)
         try:
             return self.policy.collate_rows(rows, group)
         except CollateError as error:
@@ -75,7 +81,16 @@ class Collator:
         with borrowed_generators() if job.seeds else nullcontext():
             if job.seeds:
                 seed_generators(key_of(*job.place))
-            return self(job.rows, job.group)
+            return self(job.rows, job.ids, job.group)
+
+
+_CALLING_HOOK: ContextVar[Collator | None] = ContextVar("calling_hook", default=None)
+
+
+def policy_in_use(holder: object) -> Policy | None:
+    """For a `collate` hook that calls `super()`: the loader's own policy, which is fitted to the model."""
+    collator = _CALLING_HOOK.get()
+    return collator.policy if collator and getattr(collator.hook, "__self__", None) is holder else None
 
 
 class Workers(Protocol):

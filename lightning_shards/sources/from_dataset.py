@@ -6,16 +6,20 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from ..base.errors import OptionError
+from ..base.errors import DataError, OptionError
+from ..base.generators import hook_context
 from ..contract import Index, Source, decoder
 from ..storage import redact
+from .glimpses import Glimpse, glimpsed, what_differs
+from .looking import look_at
 
 
 class FromDataset(Source):
     """Reads a map-style dataset or a list. A record is one item, and all indices are shuffled together.
 
-    Every rank holds its own copy of the dataset. For one copy on each machine, use `Shared`. A resume compares only the
-    length, so it does not notice changed items.
+    Every rank holds its own copy of the dataset. For one copy on each machine, use `Shared`. The copies must have the
+    same items in the same order, also on a resume. A few items are compared, and a difference is an error. Random
+    augmentation in `__getitem__` is no difference.
 
     Args:
         dataset: Anything with `__len__` and `__getitem__`, or a function without arguments that builds such an object.
@@ -27,8 +31,13 @@ class FromDataset(Source):
         [{'x': tensor([1, 2, 3])}]
     """
 
+    _seen: Mapping[str, Glimpse] | None = None
+    _fault: str | None = None
+
     def __init__(self, dataset: Callable[[], Any] | Any) -> None:
         self.dataset = dataset
+        self._epoch: tuple[int, int] | None = None
+        """The last that `set_epoch` was called with, and the process that did so."""
         _refuse_look_alikes(dataset)
         self._built = dataset if _is_dataset(dataset) else None
         if self._built is None and not callable(dataset):
@@ -38,23 +47,35 @@ class FromDataset(Source):
             )
 
     def index(self, cache_dir: Path) -> Index:
-        length = len(self._items())
-        return Index(counts=[length] if length else [], random_access=True)
+        # Its items may follow the epoch that it was last told, so the first look holds.
+        kept = self._seen if hasattr(self._built, "set_epoch") else None
+        self._seen = self._fault = None
+        length = len(items := self._items())
+        layout = glimpsed(self, lambda: kept or look_at(items))
+        self._seen = layout.seen
+        return Index(counts=[length] if length else [], random_access=True, details=layout)
 
     def _fetch_all(self, numbers: Sequence[int]) -> list[Any]:
-        items = self._items()
+        items = self._in_this_epoch()
         fetch_many = getattr(items, "__getitems__", None)
         return list(fetch_many(list(numbers))) if fetch_many else [items[number] for number in numbers]
 
     @decoder(bulk=_fetch_all)
     def decode(self, raw: int) -> Any:
-        return self._items()[raw]
+        return self._in_this_epoch()[raw]
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_built": self._built if self._built is self.dataset else None}
 
     def __repr__(self) -> str:
         return f"FromDataset({getattr(self.dataset, '__name__', type(self.dataset).__name__)})"
+
+    def _in_this_epoch(self) -> Any:
+        items, epoch = self._items(), hook_context().epoch
+        if hasattr(items, "set_epoch") and self._epoch != (os.getpid(), epoch):
+            items.set_epoch(epoch)
+            self._epoch = os.getpid(), epoch
+        return items
 
     def _items(self) -> Any:
         if self._built is None:
@@ -63,6 +84,9 @@ class FromDataset(Source):
             if not _is_dataset(built):
                 raise OptionError(f"{self!r} built a {type(built).__name__}, which lacks __len__ or __getitem__.")
             self._built = built
+            self._fault = what_differs(self._seen, look_at(built)) if self._seen else None
+        if self._fault:
+            raise DataError(f"{self!r} built another dataset in a worker than in its rank: {self._fault}")
         return self._built
 
 

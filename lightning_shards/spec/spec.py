@@ -3,12 +3,14 @@
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple, TypeVar
 
 from ..base.checks import check_count
 from ..base.errors import OptionError
+from ..base.generators import HookContext
 from ..batching.batcher import Batcher, Collator, Turns, Workers
+from ..batching.fields import FieldKinds
 from ..batching.planned import PlannedBatcher, Shrinking
 from ..batching.policy import policy_of
 from ..batching.sequences import default_sample_length
@@ -17,12 +19,14 @@ from ..contract import Data, IndexedSource
 from ..plan import PassPosition, Schedule, Topology
 from ..ranks.group import RankGroup, SingleRank
 from ..reading.hooks import Hooks
+from ..reading.reach import generators_in
 from ..reading.stages.decode import Decode, to_batch, to_columns, to_records
 from ..reading.stages.measure import Measure
 from ..reading.stages.runner import Skips, SkipsBad, Stage
 from ..reading.stages.transform import PerRecord, TransformBatch
 from ..sources.arrivals import keys_of
 from ..sources.holdout import Side
+from .field_kinds import fields_with_own_length
 from .history import History, parts_of
 from .options import Options
 from .planned.changed import PlannedAfterChanges
@@ -218,7 +222,8 @@ class Spec:
     def measure(self) -> Measure:
         policy, owner = self.collator.policy, type(self.options.batching).__name__
         sample_length = self.hooks.sample_length or default_sample_length
-        return Measure(sample_length, policy.longest or sys.maxsize, policy.too_long, policy.separator, owner)
+        longest = policy.longest or sys.maxsize
+        return Measure(sample_length, longest, policy.too_long, policy.separator, owner, policy.kinds)
 
     @staticmethod
     def stages_for(hooks: Hooks, measure: Measure | None) -> tuple[Stage, ...]:
@@ -243,6 +248,22 @@ class Spec:
         return not self.options.uses_threads and (self.data.decodes_randomly or self.hooks.any_overridden)
 
     @property
+    def seeds_records(self) -> bool:
+        """In evaluation, so that a score does not depend on the ranks or the batch size."""
+        return self.hooks.split != "train" and bool(
+            self.hooks.keep or self.hooks.transform or self.data.decodes_randomly
+        )
+
+    @property
+    def user_code(self) -> list[Any]:
+        """The hooks, and the source if it may run code of the user's."""
+        return self.hooks.functions() + ([self.opened.source] if self.data.decodes_randomly else [])  # type: ignore[union-attr]
+
+    @cached_property
+    def context(self) -> HookContext:
+        return HookContext(0, self.data.has_ids, () if self.options.uses_threads else generators_in(self.user_code))
+
+    @property
     def joins_windows(self) -> bool:
         """Whether a step that lies in two windows is decoded as one chunk. Random draws would show the difference."""
         return bool(self.hooks.transform_batch) or not self.data.decodes_randomly
@@ -265,6 +286,9 @@ class Spec:
     @cached_property
     def collator(self) -> Collator:
         policy, hooks = policy_of(self.options.batching, self.options.batch_size), self.hooks
+        if self.options.batching:
+            stages = self.stages_for(hooks, Measure(hooks.sample_length or default_sample_length))
+            policy.kinds = FieldKinds(partial(fields_with_own_length, self.opened, stages, self.skips))
         return Collator(policy, hooks.collate, hooks.split, _SEVERAL_CALLS if hooks.transform_batch else None)
 
     @property

@@ -4,7 +4,8 @@ import pytest
 import torch
 from lightning.pytorch.loggers import CSVLogger
 
-from lightning_shards import FromDataset, JsonLines, Mix, ShardedDataModule, TextLines, TokenBudget
+from lightning_shards import FromDataset, JsonLines, Mix, ShardedDataModule, ShardsError, TextLines, TokenBudget
+from lightning_shards.contract import restored
 from tests.ranks import Trains, make_trainer, write_records
 from tests.storage.http_server import HttpServer
 
@@ -51,8 +52,10 @@ def test_secrets_stay_live_and_are_never_stored(tmp_path):
     written = [path, *tmp_path.rglob("hparams.yaml")]
     assert len(written) == 2 and not any(b"hunter2" in file.read_bytes() for file in written)
     with pytest.warns(UserWarning, match="Pass it again") as caught:
-        Saves.load_from_checkpoint(path)
+        loaded = Saves.load_from_checkpoint(path)
     assert "train had storage_options" in str(caught[0].message) and "extra is http" in str(caught[1].message)
+    with pytest.raises(ShardsError, match=r"Supply storage_options\.headers\.X-Token"):
+        loaded.plan("train")
     assert Saves.load_from_checkpoint(path, train=train, extra=None).train is train
 
 
@@ -60,3 +63,13 @@ def test_a_source_that_holds_live_objects_is_asked_for(tmp_path):
     path = checkpoint_of(Saves(FromDataset(torch.utils.data.Subset([{"id": 1}] * 8, range(8)))), tmp_path)
     with pytest.warns(UserWarning, match=r"train was FromDataset.*load_from_checkpoint\(path, train=\.\.\.\)"):
         Saves.load_from_checkpoint(path, weights_only=True)
+
+
+def test_what_a_checkpoint_lacks_is_an_error_and_not_a_guess():
+    arguments = {"paths": "memory://a.jsonl", "storage_options": None, "withheld": True}
+    with pytest.warns(UserWarning, match="Pass it again"):
+        source = restored({"lightning_shards_object": "lightning_shards.JsonLines", "arguments": arguments}, "train")
+    with pytest.raises(ShardsError, match="Supply storage_options"):
+        ShardedDataModule(source).plan("train")
+    with pytest.raises(ShardsError, match=r"mine\.Source, and no such class has been imported"):
+        restored({"lightning_shards_object": "mine.Source", "arguments": {}}, "train")
