@@ -9,7 +9,7 @@ import torch
 
 from lightning_shards import Mix, Packing, ShardsError, TokenBudget
 from tests.documents import WIDTH, Documents, all_tokens, lengths_of, write_documents
-from tests.ranks import make_trainer, on_ranks, warnings_from, without_warnings
+from tests.ranks import make_trainer, on_ranks, without_warnings
 from tests.trainer.test_resume import Stop
 
 
