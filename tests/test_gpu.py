@@ -12,7 +12,7 @@ from lightning.pytorch.strategies import FSDPStrategy
 from lightning_shards import DataMonitor, FromDataset, ShardedDataModule
 from tests.counting import Counting
 from tests.ranks import make_trainer, on_ranks, write_records
-from tests.trainer.test_failure import At, fail
+from tests.trainer.faults.test_failure import At, fail
 
 GPUS = torch.cuda.device_count()  # Unlike is_available(), this does not start CUDA.
 RANKS, RECORDS = min(GPUS, 2), 77

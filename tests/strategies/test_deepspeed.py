@@ -11,7 +11,7 @@ from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy
 from lightning_shards import Packing, ShardedDataModule
 from tests.counting import Counting
 from tests.ranks import Evaluates, make_trainer, on_ranks, write_records
-from tests.trainer.test_failure import At, fail
+from tests.trainer.faults.test_failure import At, fail
 
 RECORDS = 72  # 9 steps in an epoch, so that accumulation runs on into the next
 

@@ -10,7 +10,7 @@ from lightning_shards import ShardedDataModule
 from lightning_shards.trainer.faults import failure_notices
 from tests.counting import Counting
 from tests.ranks import make_trainer, on_ranks, write_records
-from tests.trainer.test_failure import At, fail
+from tests.trainer.faults.test_failure import At, fail
 
 RECORDS = 77
 pytestmark = pytest.mark.skipif(not hasattr(torch.cpu.Stream, "record_event"), reason="this torch has no FSDP on CPU")

@@ -15,7 +15,7 @@ from lightning.pytorch.strategies import XLAStrategy
 from lightning_shards import ShardedDataModule
 from tests.counting import Counting
 from tests.ranks import Evaluates, make_trainer, on_ranks, write_records
-from tests.trainer.test_failure import At, fail
+from tests.trainer.faults.test_failure import At, fail
 
 RECORDS = 77
 

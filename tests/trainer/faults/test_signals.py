@@ -14,7 +14,7 @@ from lightning.pytorch.plugins.environments import SLURMEnvironment
 from lightning_shards import PredictionWriter, ShardedDataModule
 from tests.counting import Counting
 from tests.ranks import make_trainer, on_ranks, write_records
-from tests.trainer.test_failure import RECORDS, RIGHT, At, assert_resumes, fail, fit
+from tests.trainer.faults.test_failure import RECORDS, RIGHT, At, assert_resumes, fail, fit
 
 
 @pytest.fixture

@@ -10,7 +10,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning_shards import ShardedDataModule
 from tests.counting import Counting
 from tests.ranks import make_trainer, on_ranks, wait_until, write_records
-from tests.trainer.test_failure import RECORDS, assert_resumes, fail, short_waits  # noqa: F401 - a fixture
+from tests.trainer.faults.test_failure import RECORDS, assert_resumes, fail, short_waits  # noqa: F401 - a fixture
 
 
 class Acts(Counting):
