@@ -11,6 +11,7 @@ from ..batching import packing, token_budget  # noqa: F401 - LightningCLI and ch
 from ..batching.policy import Batching
 from ..contract import PathSource
 from ..sources import aligned, weighted  # noqa: F401
+from ..sources.holdout import DrawInUse
 from ..trainer.internals.quirks import CallsOnSet, Hideable
 from . import splits
 from .hooks import DefaultHooks
@@ -131,7 +132,7 @@ class ShardedDataModule(DefaultHooks, Inspection, SafeHyperparameters, Lightning
         self.batching, self.on_error, self.max_bad_share = batching, on_error, max_bad_share
         self.splits_from, self.restore_position, self.cache_dir = splits_from, restore_position, cache_dir
         self.canonical_ranks, self.on_change, self.collate_in_workers = canonical_ranks, on_change, collate_in_workers
-        self._shards_ties = Ties()
+        self._shards_ties, self._shards_draw = Ties(), DrawInUse()
         splits.check_splits(self)
 
     # Lightning's hooks. An override must call super().

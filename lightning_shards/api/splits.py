@@ -58,11 +58,12 @@ def sets_of(module: Any, split: str) -> Sets:
     if any(map(has_classes, sets.values())):
         share_classes_with(training_data(module), sets.values() if split != "train" else ())
     val, test = _holdout(module, "val"), _holdout(module, "test")
+    in_use = module._shards_draw  # noqa: SLF001 - the DataModule's, whose part this module is
     if split == "train" and (val or test):
-        return {name: Side(data, split, val, test) for name, data in sets.items()}
+        return {name: Side(data, split, val, test, in_use.number, in_use) for name, data in sets.items()}
     for name, data in sets.items():
         if isinstance(data, Holdout):
-            sets[name] = Side(training_data(module), split, val, test)
+            sets[name] = Side(training_data(module), split, val, test, in_use.number, in_use)
     return sets
 
 

@@ -1,5 +1,6 @@
 """What a DataModule does when Lightning calls it. It is kept apart, so that no name clashes with a subclass's."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from multiprocessing.context import get_spawning_popen
 from types import SimpleNamespace
@@ -19,8 +20,9 @@ from ..stream.state import FORMAT_KEY
 from ..trainer.by_hand import LoaderByHand
 from ..trainer.faults.guard import Guard
 from ..trainer.hf_models import fitted_to_use
-from ..trainer.internals.loops import is_reloading
+from ..trainer.internals.loops import datamodule_restore, has_state_for, is_reloading, loader_states_in_checkpoint
 from ..trainer.internals.quirks import check_same_package, has_validation_step, package_of
+from ..trainer.resume.evaluation import check_evaluation
 from ..trainer.resume.tracker import Tracker
 from ..trainer.resume.train_loader import TrainLoader
 from ..trainer.run import Run
@@ -104,12 +106,14 @@ class Wiring:
 
     def load_state(self, state: dict[str, Any]) -> None:
         run, tracker = self._run(), self.ties.tracker
+        self.module._shards_draw.follow(state)  # noqa: SLF001 - kept there for this class
         if run is not None and tracker is not None and self._fits:
             tracker.load_state_dict(state)
             if self.module.seed is None:
                 run.seed = tracker.seed_or(run.seed)
-        elif run is not None and FORMAT_KEY in state:
-            run.compare_with_training(state, self._options("val").cache_path)
+        elif run is not None and FORMAT_KEY in state and self.module.restore_position:
+            for split, data in splits.sets_of_stage(self.module, run.trainer.state.fn):
+                check_evaluation(state, self._spec(split, data, run))
 
     def end_run(self) -> None:
         if self.ties.run is not None:
@@ -174,11 +178,21 @@ class Wiring:
             inherits = tracker is not None and self.module.seed is None
             seed = tracker.seed_or(self._seed()) if tracker and inherits else self._seed()
             ties.run = self.guard().run = Run(trainer, seed, self.guard().wrappers)
+            self.guard().wrappers.wrap(datamodule_restore(trainer), self._restore)
             # An evaluation on another Trainer must leave the first one's place in the data alone.
             if self._fits:
                 ties.tracker = tracker or Tracker(trainer)
                 ties.tracker.begin_fit(self.guard(), ties.run.ranks, self.module.restore_position)
         return ties.run
+
+    def _restore(self, restore: Callable[[], None]) -> None:
+        """Lightning gives a class of another name no state, but the training loader's copy is there."""
+        restore()
+        state = next((state for state in loader_states_in_checkpoint(self.trainer) if FORMAT_KEY in state), None)
+        if state and not has_state_for(self.trainer, self.module):
+            self.module._shards_draw.follow(state)  # noqa: SLF001
+            if not self._fits:
+                self.load_state(state)
 
     def _seed(self, can_agree: bool = True) -> int:
         return default_seed(can_agree) if self.module.seed is None else int(self.module.seed)
@@ -194,6 +208,10 @@ class Wiring:
     def _spec(self, split: Split, data: Data | Side, run: Run | None, rank: int = 0, world_size: int = 1) -> Spec:
         options, hooks = self._options(split), Hooks.of(self.module, DefaultHooks, split)
         options = replace(options, batching=fitted_to_use(options.batching, split, self.trainer))
+        side = data if isinstance(data, Side) else None
         if run is None:
-            return Spec(data, options, hooks, rank, world_size, self._seed(world_size == 1 or processes() > 1))
-        return Spec(run.opened(split, data, options), options, hooks, run.ranks.rank, run.ranks.size, run.seed)
+            return Spec(
+                data, options, hooks, rank, world_size, self._seed(world_size == 1 or processes() > 1), side=side
+            )
+        opened = run.opened(split, data, options)
+        return Spec(opened, options, hooks, run.ranks.rank, run.ranks.size, run.seed, side=side)

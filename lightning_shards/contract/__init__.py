@@ -5,7 +5,7 @@ from .chunk import Chunk, concat_chunks
 from .columns import ArrayRows, Columns, NarrowRows, Numbers
 from .conversion import BulkError, as_rows, decode_rows, is_arrow_table, rows_of
 from .doubts import Doubt, warn_of, why_fewer_files
-from .file_layout import Block, FileLayout, note_columns
+from .file_layout import Block, FileLayout, as_listed, note_columns
 from .file_list import FileList
 from .files import FileSource, PathSource, file_names_of, paths_of, unpacks, way_of_reading
 from .indexed import IndexedSource, Subset, Wrapped

@@ -5,21 +5,26 @@ import os
 import zlib
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from ..plan import FileShapes, Ints, offsets_of
+from ..cache import HOLDOUT_FIELDS, EntryKey, Store
+from ..plan import FileShapes, Ints, Keys, offsets_of
 from ..storage.datafile import DataFile
 from ..storage.stored import StoredFile
 from ..storage.unpacked import UnpackedFile
+from .content import content_hash
 from .doubts import Doubt, listing_doubts, one_of_each_kind
 from .indexed import IndexedSource
 from .layout import KEY_BYTES, KEY_CONTENT, Layout
 
 if TYPE_CHECKING:
     from .files import FileSource
+
+_READERS = 16
 
 
 class Block(NamedTuple):
@@ -85,6 +90,27 @@ class FileLayout(Layout):
         block, row = data.block_and_row(number)
         file = self.file_of(block)
         return file, data.source.locate(data.index, block, row).removeprefix(f"{file}, ")
+
+    def first_records(self, data: IndexedSource) -> Keys | None:
+        if (source := self.format_of(data)) is None:
+            return None
+        store, key = Store(data.cache_dir, HOLDOUT_FIELDS), EntryKey(ascii([self.identity(data), "first records"]))
+        if (hashes := store.get(key)) is None:
+
+            def hash_of(number: int) -> bytes:
+                start, stop = self.first_blocks[number : number + 2]
+                return content_hash(
+                    start < stop and source._first_record(self.files[number], *self.blocks(start, start + 1))
+                )
+
+            is_remote = any(file.stored.concurrency > 1 for file in self.files)
+            with ThreadPoolExecutor(_READERS) as pool:
+                hashes = b"".join((pool.map if is_remote else map)(hash_of, range(len(self.files))))
+            store.put(key, hashes, self.file_names())
+        return np.frombuffer(hashes, "<u8")
+
+    def overlapping(self) -> int:
+        return self.source._overlapping() if self.source else 0
 
     def units(self, data: IndexedSource) -> FileShapes | None:
         source = self.format_of(data)

@@ -20,6 +20,7 @@ from ..storage.remote.cache import RemoteCache
 from ..storage.remote.urls import redact
 from ..storage.stored import StoredFile
 from ..storage.unpacked import Content
+from .conversion import as_block, rows_of
 from .doubts import Doubt
 from .file_layout import Block, FileLayout
 from .indexing import index_of
@@ -196,6 +197,13 @@ class FileSource(PathSource):
     def _doubts(self, file: DataFile, blocks: Sequence[Block]) -> Iterable[Doubt]:
         """What may be misread in an indexed file, given its first two blocks. One process asks this of every file."""
         return ()
+
+    def _first_record(self, file: DataFile, block: Block) -> object:
+        """For `content_hash`, given the first block. No option that leaves the rows as they are may change it."""
+        return rows_of(as_block(next(iter(self.read_blocks(file, [block])))))[0]
+
+    def _overlapping(self) -> int:
+        return 0
 
     def _chosen_part(self) -> object:
         """The columns or the field that are read, or None for all of each file."""

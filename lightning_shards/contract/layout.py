@@ -73,8 +73,16 @@ class Layout:
 
     # Holdouts.
 
+    def first_records(self, data: "IndexedSource") -> Keys | None:
+        """A hash of each file's, by which a holdout knows the file however it is named or saved. None if no files."""
+        return None
+
+    def overlapping(self) -> int:
+        """How many of the records that follow one have some of its content."""
+        return 0
+
     def units(self, data: "IndexedSource") -> FileShapes | None:
-        """The stretches of records that a holdout chooses among. None leaves that to the blocks."""
+        """The stretches of records that `by_blocks` chooses among. None leaves that to the blocks."""
         return None
 
     def listed_field(self, field: str | int) -> tuple[Sequence[Any], Ints] | None:

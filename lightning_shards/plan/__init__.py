@@ -8,7 +8,8 @@ from .buffers import BufferState, Group, Item, Piece, index_of_item, pick, rejoi
 from .cycles import Cycles
 from .files import FileGroup, FilesPlan, windows_of
 from .hashing import Ints, Keys, bit_lengths, key_of, shuffled
-from .holdout import SMALL_FILE, Draw, FileShapes, Held, Spread, by_position, by_value
+from .holdout import SMALL_FILE, Draw, FileShapes, Held, Spread, by_blocks, by_value
+from .holdout_by_row import by_row, with_neighbours
 from .id_set import IdSet
 from .mixture import MixPhase, MixPlan, apportion
 from .position import PassPosition, PastPhase, plan_index_of, rows_by_step

@@ -120,12 +120,12 @@ class FileShapes:
         return cls(length + (numbers < rest), counts, sizes, contents)
 
 
-def by_position(files: FileShapes, val: Draw, test: Draw) -> tuple[Spread, Spread]:
-    """For val and for test. Each file gives its share, whatever the other files are."""
+def by_blocks(files: FileShapes, val: Draw, test: Draw) -> tuple[Spread, Spread]:
+    """For val and for test, in runs that began before state format 3. New runs go by `holdout_by_row.py`."""
     file_of = np.repeat(np.arange(len(files.sizes)), files.units_per_file)
     numbers = np.arange(len(file_of)) - offsets_of(files.units_per_file)[file_of]
     records = np.diff(offsets_of(files.units)[offsets_of(files.units_per_file)])
-    keys = np.where(records < _FEW_RECORDS, files.contents, _combined(scramble(records, 0), files.sizes))
+    keys = np.where(records < _FEW_RECORDS, files.contents, combined(scramble(records, 0), files.sizes))
     # From here on, a small file is one unit.
     is_small = files.sizes <= SMALL_FILE
     opens = np.flatnonzero(~is_small[file_of] | (numbers == 0))
@@ -136,13 +136,13 @@ def by_position(files: FileShapes, val: Draw, test: Draw) -> tuple[Spread, Sprea
     for draw, from_back in (val, False), (test, True):
         fewest = np.maximum(in_fewest_bytes, max(_FEWEST_UNITS, _UNITS_PER_SQUARED_SHARE * draw.share**2))
         counts = np.minimum(np.maximum(_READ_PER_SHARE * draw.share * units, fewest).astype(np.int64), units)
-        chosen = Spread.of(units, _seeded(keys, draw.seed, "units"), (units - counts) * from_back, counts).all()
+        chosen = Spread.of(units, seeded(keys, draw.seed, "units"), (units - counts) * from_back, counts).all()
         reached = np.bincount(file_of[chosen], lengths[chosen], len(records))
         density = np.zeros(len(starts))
         density[chosen] = np.minimum(draw.share * records / np.maximum(reached, 1), 1)[file_of[chosen]]
         densities.append(density)
-    contents = _combined(files.contents[file_of], numbers)
-    return _from_each(lengths, _combined(keys[file_of], numbers), contents, val, test, *densities)
+    contents = combined(files.contents[file_of], numbers)
+    return _from_each(lengths, combined(keys[file_of], numbers), contents, val, test, *densities)
 
 
 def by_value(groups: Keys | None, strata: Keys | None, val: Draw, test: Draw) -> Held:
@@ -151,8 +151,8 @@ def by_value(groups: Keys | None, strata: Keys | None, val: Draw, test: Draw) ->
         assert strata is not None
         return _by_stratum(strata, val, test)
     if strata is None:
-        places = _fractions(_seeded(groups, _common_seed(val, test), "groups"))
-        first = _gap_before(val, test) * (1 - val.share - test.share)
+        places = fractions(seeded(groups, common_seed(val, test), "groups"))
+        first = gap_before(val, test) * (1 - val.share - test.share)
         in_val = (places >= first) & (places < first + val.share)
         return Held(np.flatnonzero(in_val), np.flatnonzero(places >= 1 - test.share))
     _, firsts, group_of = np.unique(groups, return_index=True, return_inverse=True)
@@ -170,23 +170,23 @@ def _from_each(
     lengths: Ints, keys: Keys, contents: Keys, val: Draw, test: Draw, *shares: Floats | float
 ) -> tuple[Spread, Spread]:
     """Of sets that lie end to end. Counts are rounded at random, so that many tiny sets still give the share."""
-    seed = _common_seed(val, test)
-    chance = _fractions(_seeded(contents, seed, "rounding"))
+    seed = common_seed(val, test)
+    chance = fractions(seeded(contents, seed, "rounding"))
     in_test = np.minimum((shares[1] * lengths + (1 - chance) * (1 - 1e-9)).astype(np.int64), lengths)
     in_val = np.minimum((shares[0] * lengths + chance).astype(np.int64), lengths - in_test)
-    first = (_gap_before(val, test) * (lengths - in_val - in_test)).astype(np.int64)
-    keys = _seeded(keys, seed, "records")
+    first = (gap_before(val, test) * (lengths - in_val - in_test)).astype(np.int64)
+    keys = seeded(keys, seed, "records")
     return Spread.of(lengths, keys, first, in_val), Spread.of(lengths, keys, lengths - in_test, in_test)
 
 
-def _common_seed(val: Draw, test: Draw) -> int:
+def common_seed(val: Draw, test: Draw) -> int:
     """Both sides take from one order, so that they cannot meet."""
     return test.seed if test.share else val.seed
 
 
-def _gap_before(val: Draw, test: Draw) -> float:
+def gap_before(val: Draw, test: Draw) -> float:
     """Where the order is not of its own seed, that seed says where validation starts in it."""
-    return 0.0 if val.seed == _common_seed(val, test) else key_of(val.seed, "gap") / 2**64
+    return 0.0 if val.seed == common_seed(val, test) else key_of(val.seed, "gap") / 2**64
 
 
 @lru_cache(1 << 16)
@@ -212,13 +212,13 @@ def _times(one: Ints, other: Ints, modulus: Ints) -> Ints:
     return ((one * (other >> 20) % modulus << 20) + one * (other & 0xFFFFF)) % modulus
 
 
-def _seeded(keys: Keys, seed: int, purpose: str) -> Keys:
+def seeded(keys: Keys, seed: int, purpose: str) -> Keys:
     return scramble(keys, key_of(seed, purpose))
 
 
-def _combined(keys: Keys, numbers: Ints) -> Keys:
+def combined(keys: Keys, numbers: Ints) -> Keys:
     return scramble(keys + scramble(numbers, 1), 2)
 
 
-def _fractions(keys: Keys) -> Floats:
+def fractions(keys: Keys) -> Floats:
     return (keys >> np.uint64(11)) / 2**53

@@ -8,7 +8,7 @@ import numpy as np
 
 from .hashing import Ints
 from .holdout import Spread
-from .ranges import find
+from .ranges import Ranges, find
 
 _IDS_AT_ONCE = 1 << 20
 _MOST_ROUNDS = 1 << 12
@@ -17,9 +17,9 @@ _MOST_ROUNDS = 1 << 12
 class IdSet:
     """Ids that differ only in their low bits are a *page*. It holds those bits, and where each page starts."""
 
-    def __init__(self, sets: Sequence[Spread | Ints], limit: int) -> None:
+    def __init__(self, sets: Sequence[Spread | Ranges | Ints], limit: int) -> None:
         """The union of ascending sets that have no id in common, and none from `limit` on."""
-        count = sum(map(len, sets))
+        count = sum(one.total if isinstance(one, Ranges) else len(one) for one in sets)
         self._bits = bits = min(8, 16, 32, key=lambda bits: count * bits // 8 + 16 * (limit >> bits))
         self._low = np.empty(count, f"u{bits // 8}")
         self._firsts = np.zeros((limit >> bits) + 2, np.int64)
@@ -75,5 +75,9 @@ class IdSet:
         return found
 
 
-def _between(ids: Spread | Ints, low: int, high: int) -> Ints:
+def _between(ids: Spread | Ranges | Ints, low: int, high: int) -> Ints:
+    if isinstance(ids, Ranges):
+        some = slice(max(ids.starts.searchsorted(low) - 1, 0), ids.starts.searchsorted(high))
+        starts = np.maximum(ids.starts[some], low)
+        return Ranges.of(starts, np.minimum(ids.starts[some] + ids.counts[some], high) - starts).positions()
     return ids.between(low, high) if isinstance(ids, Spread) else ids[slice(*ids.searchsorted([low, high]))]

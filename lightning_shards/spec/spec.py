@@ -73,6 +73,8 @@ class Spec:
     """After a resume with another accumulation, this stands in for `steps_per_epoch`."""
     history: History | None = None
     """If the data has changed during the run."""
+    side: Side | None = None
+    """What was given, if the data has holdouts."""
 
     def __post_init__(self) -> None:
         check_count("world_size", self.world_size, 1)
@@ -91,6 +93,11 @@ class Spec:
         """With other values for these fields. It keeps the data open."""
         is_same = all(getattr(self, name) == value for name, value in changes.items())
         return self if is_same else replace(self, given=self.opened, **changes)
+
+    def with_draw_in_use(self) -> "Spec":
+        """A state of an earlier release may have been loaded since this was made."""
+        side = self.side and self.side.as_in_use()
+        return self if side is None or side == self.side else replace(self, given=side, side=side)
 
     def with_estimates(self, **values: Any) -> "Spec":
         return self.but(estimates=self.estimates._replace(**values))

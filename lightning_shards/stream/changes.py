@@ -152,7 +152,7 @@ def _of_length(spec: Spec, history: History) -> str:
     had, has = sum(share.per_pass for share in history.versions[-1].shares.values()), spec.data.records
     if spec.steps_per_epoch or had == has:
         return ""
-    return f" An epoch had {had:,} records and has {has:,}, which a scheduler's total steps do not follow."
+    return f" An epoch had {had:,} records and has {has:,}."
 
 
 def _tell(spec: Spec, changes: list[str], outcome: str) -> None:

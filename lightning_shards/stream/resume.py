@@ -35,7 +35,9 @@ def resumed(spec: Spec, state: Mapping[str, Any], at: EpochPosition) -> tuple[Sp
 
 def in_this_data(spec: Spec, state: Mapping[str, Any], position: PassPosition) -> tuple[Spec, PassPosition]:
     """The spec with the saved seed, estimates and history. The position keeps its topology if the data is the same."""
-    spec = weighing_as_saved(spec, estimates := saved_estimates(state))
+    if spec.side is not None:
+        spec.side.in_use.follow(state)
+    spec = weighing_as_saved(spec.with_draw_in_use(), estimates := saved_estimates(state))
     has_changed = state["data"] != spec.data.fingerprint()
     if not has_changed and (missed := stale_lengths(spec, estimates)):
         if not spec.options.continues:

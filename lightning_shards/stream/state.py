@@ -37,6 +37,8 @@ def dump_state(spec: Spec, at: EpochPosition) -> dict[str, Any]:
         "step": position.step,
         **spec.data.position_details(position),
     }
+    if spec.side is not None:
+        state["holdouts"] = spec.side.dump()
     if glimpses := glimpses_of(spec.opened):
         state["glimpses"] = glimpses
     if estimates := {name: value for name, value in spec.estimates._asdict().items() if value is not None}:

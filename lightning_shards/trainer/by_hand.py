@@ -13,6 +13,7 @@ from ..ranks.agreement import Agreement, processes
 from ..sources.glimpses import glimpses_of, what_differs
 from ..spec.spec import Spec
 from ..stream.loader import Loader
+from ..stream.stream import BatchStream
 from .faults.guard import Guard
 from .internals import loops
 from .internals.wrappers import Method
@@ -45,12 +46,16 @@ class LoaderByHand(Loader):
                 "rank= and world_size= to data.loader(...), or world_size=1 if you mean that. Or give a Trainer the "
                 "DataModule itself, as in trainer.fit(model, datamodule=data)."
             )
-        spec = self.stream.spec
+        spec = self._spec_in_use()
         if not self._is_checked and spec.hooks.split == "train" and min(processes(), spec.world_size) > 1:
             if not spec.dispatches:
                 self._agree_with_others(spec)
             self._is_checked = True
         return super().__iter__()
+
+    def __len__(self) -> int:
+        self._spec_in_use()
+        return super().__len__()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         super().load_state_dict(state)
@@ -59,10 +64,20 @@ class LoaderByHand(Loader):
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_tracker": None}
 
+    def _spec_in_use(self) -> Spec:
+        """Another loader of the same DataModule may have loaded a state whose holdouts have an earlier draw."""
+        if (spec := self.stream.spec.with_draw_in_use()) is not self.stream.spec:
+            self.close()
+            self.stream = BatchStream(spec, self.stream.start.epoch)
+        return spec
+
     def _give_way(self, trainer: Trainer, guard: Guard, process: Callable[[Any], Any], loader: Any) -> Any:
         if loader is not self:
             return process(loader)
-        spec = self.stream.spec
+        if (side := self.stream.spec.side) is not None:
+            for state in loops.states_to_load(trainer):
+                side.in_use.follow(state)
+        spec = self._spec_in_use()
         if guard.run is None:
             guard.run, guard.owns_run = Run(trainer, spec.seed, guard.wrappers), True
         run = guard.run

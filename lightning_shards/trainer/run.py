@@ -5,7 +5,6 @@ import warnings
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, suppress
-from dataclasses import replace
 from itertools import compress
 from pathlib import Path
 from typing import Any, TypeVar
@@ -33,7 +32,6 @@ from .hf_models import try_models_in_first_step
 from .internals.loops import loaders_in_use
 from .internals.quirks import has_process_group
 from .internals.wrappers import Wrappers
-from .resume.checkpoint_warnings import warn_of_another_holdout, warn_of_other_classes
 
 L = TypeVar("L", bound=Loader)
 
@@ -119,14 +117,6 @@ class Run:
                 )
             if fault := what_differs(first_seen[key], seen[key]):
                 raise DataError(f"Rank {self.trainer.global_rank} sees other {key[0]} data than rank 0: {fault}")
-
-    def compare_with_training(self, state: Mapping[str, Any], cache_dir: Path) -> None:
-        """For an evaluation of the checkpoint that has this state."""
-        if self.trainer.is_global_zero:
-            for (split, _), (given, opened) in self._opened.items():
-                warn_of_other_classes(state, split, opened.fingerprint())
-                if isinstance(given, Side):
-                    warn_of_another_holdout(state, split, replace(given, name="train").open(cache_dir).fingerprint())
 
     def adopt(self, loader: L) -> L:
         """Takes charge of stopping a loader's workers, if it is still around at the end."""

@@ -5,14 +5,13 @@ import os
 import time
 import zipfile
 from collections import Counter
-from functools import partial
 
 import pytest
 
 from lightning_shards import Aligned, BadRecord, Files, Holdout, Mix, ShardedDataModule, ShardsError, read_files
 from lightning_shards.formats.files import folder_cache
 from lightning_shards.testing._job import play
-from tests.ranks import Evaluates, ids_of, make_trainer, on_ranks, warnings_from
+from tests.ranks import Evaluates, ids_of, make_trainer, on_ranks
 from tests.storage.http_server import Fault
 from tests.storage.stores import on
 
@@ -114,13 +113,15 @@ def test_an_evaluation_is_warned_if_its_labels_are_not_the_checkpoints(pets, tmp
     trainer.save_checkpoint(tmp_path / "last.ckpt")
     fewer = write(tmp_path / "val", {name: data for name, data in PETS.items() if not name.startswith("9/")})
 
-    def warned(train=None, **options):
+    def validate(train=None, **options):
         data = AnyLabel(train, val=Files(fewer, **options), batch_size=3)
-        validate = partial(make_trainer().validate, Idle(), data, ckpt_path=tmp_path / "last.ckpt", verbose=False)
-        return len(warnings_from(validate, "val data's 3 classes are not the 4"))
+        make_trainer().validate(Idle(), data, ckpt_path=tmp_path / "last.ckpt", verbose=False)
 
-    assert warned(label="folder") == 1
-    assert warned(train, label="folder") == warned(label="folder", classes=CLASSES) == warned() == 0
+    with pytest.raises(ShardsError, match="val data's 3 classes are not the 4"):
+        validate(label="folder")
+    validate(train, label="folder")
+    validate(label="folder", classes=CLASSES)
+    validate()
 
 
 def test_the_data_may_move(pets, tmp_path):

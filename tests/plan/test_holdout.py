@@ -26,8 +26,8 @@ def shapes(files):
     return FileShapes(units, np.array([len(units) for units, _ in files]), sizes, scramble(sizes, 7))
 
 
-def by_position(*arguments):
-    return Held(*(side.all() for side in holdout.by_position(*arguments)))
+def by_blocks(*arguments):
+    return Held(*(side.all() for side in holdout.by_blocks(*arguments)))
 
 
 def assert_disjoint(held, records):
@@ -39,13 +39,13 @@ def assert_disjoint(held, records):
 @given(files, draws, draws)
 @settings(max_examples=150)
 def test_the_sides_never_meet(files, val, test):
-    assert_disjoint(by_position(shapes(files), val, test), shapes(files).units.sum())
+    assert_disjoint(by_blocks(shapes(files), val, test), shapes(files).units.sum())
 
 
 @given(st.integers(1, 3000), st.integers(1, 300), st.sampled_from([100, 100_000]), draws, draws)
 @settings(max_examples=100)
 def test_a_file_of_equal_units_gives_the_share(units, length, size, val, test):
-    held = by_position(shapes([([length] * units, size)]), val, test)
+    held = by_blocks(shapes([([length] * units, size)]), val, test)
     for ids, draw in zip(held, (val, test), strict=True):
         # Each unit rounds its count at random.
         assert abs(len(ids) - draw.share * units * length) <= 1 + 2.5 * units**0.5
@@ -54,7 +54,7 @@ def test_a_file_of_equal_units_gives_the_share(units, length, size, val, test):
 @given(files, files, draws, draws)
 @settings(max_examples=100)
 def test_new_files_move_no_record_of_the_others(old, new, val, test):
-    before, after = by_position(shapes(old), val, test), by_position(shapes(new + old + new), val, test)
+    before, after = by_blocks(shapes(old), val, test), by_blocks(shapes(new + old + new), val, test)
     start, length = shapes(new).units.sum(), shapes(old).units.sum()
     for was, now in zip(before, after, strict=True):
         assert was.tolist() == (now[(now >= start) & (now < start + length)] - start).tolist()
@@ -63,14 +63,14 @@ def test_new_files_move_no_record_of_the_others(old, new, val, test):
 @given(files, draws, st.floats(0.001, 0.49))
 @settings(max_examples=60)
 def test_adding_val_moves_no_test_record(files, test, share):
-    alone, both = (by_position(shapes(files), val, test) for val in (NONE, Draw(share, 1)))
+    alone, both = (by_blocks(shapes(files), val, test) for val in (NONE, Draw(share, 1)))
     assert alone.test.tolist() == both.test.tolist()
 
 
 @given(st.integers(2_000, 40_000), st.floats(0.002, 0.05), st.integers(0, 100))
 @settings(max_examples=30)
 def test_on_a_large_file_few_units_are_read_and_they_are_spread(units, share, seed):
-    val = by_position(shapes([([200] * units, 650)]), Draw(share, seed), NONE).val
+    val = by_blocks(shapes([([200] * units, 650)]), Draw(share, seed), NONE).val
     read = np.unique(val // 200)
     assert len(read) <= max(3 * share * units, 16)  # 16 are 2 MB.
     assert np.diff(read, prepend=0, append=units).max() <= 6 * units / len(read)
@@ -94,7 +94,7 @@ def test_groups_stay_whole_and_strata_give_their_share(rows, val, test):
 @given(files, draws, draws, st.integers(100, 5000))
 @settings(max_examples=60)
 def test_a_set_of_ids_that_is_made_a_stretch_at_a_time_answers_as_their_list_does(files, val, test, at_once):
-    sides, records = holdout.by_position(shapes(files), val, test), int(shapes(files).units.sum())
+    sides, records = holdout.by_blocks(shapes(files), val, test), int(shapes(files).units.sum())
     listed = np.union1d(*(side.all() for side in sides))
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(id_set, "_IDS_AT_ONCE", at_once)
@@ -110,9 +110,9 @@ def test_the_draw_is_the_one_that_checkpoints_and_trained_models_refer_to():
     small, large = shapes([([50, 70], 10)]), shapes([([5] * 400, 100_000)])
     values = scramble(np.arange(60) // 3, 1), scramble(np.arange(60) // 30, 2)
     drawn = [
-        by_position(small, Draw(0.05, 0), NONE),
-        by_position(small, Draw(0.05, 1), Draw(0.03, 2)),
-        by_position(large, Draw(0.003, 0), Draw(0.002, 0)),
+        by_blocks(small, Draw(0.05, 0), NONE),
+        by_blocks(small, Draw(0.05, 1), Draw(0.03, 2)),
+        by_blocks(large, Draw(0.003, 0), Draw(0.002, 0)),
         by_value(values[0], None, Draw(0.1, 0), Draw(0.1, 0)),
         by_value(None, values[1], Draw(0.1, 0), Draw(0.05, 0)),
         by_value(*values, Draw(0.1, 0), NONE),

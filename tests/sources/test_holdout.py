@@ -125,7 +125,7 @@ def test_validation_reads_little_of_a_large_file(tmp_path, monkeypatch):
     data.prepare_data()
     monkeypatch.setattr(StoredFile, "open", lambda *args: sizes.append(args[2]) or open_file(*args))
     assert abs(len(ids(data, "val")) - 400) < 10
-    assert 0 < sum(sizes) <= 0.03 * path.stat().st_size
+    assert 0 < sum(sizes) <= 256 * (130 << 10) < path.stat().st_size / 2
 
 
 def test_a_new_file_moves_no_other_files_records(tmp_path):
@@ -133,7 +133,7 @@ def test_a_new_file_moves_no_other_files_records(tmp_path):
     before = [held for _, held in pairs(ShardedDataModule(tmp_path, val=0.1), "val")]
     write(tmp_path / "a.jsonl", ROWS[:300])
     after = [held for _, held in pairs(ShardedDataModule(tmp_path, val=0.1), "val")]
-    assert after[30:] == before
+    assert [held for held in after if held >= 300] == before
 
 
 @pytest.mark.parametrize("kind", ["jsonl", "parquet", "dataset"])

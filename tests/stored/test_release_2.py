@@ -7,12 +7,12 @@ afresh, so a program leaves it when a default changes its order on purpose.
 import json
 import shutil
 import sys
-import warnings
 from pathlib import Path
 
 import pytest
 
-from tests.ranks import on_ranks
+from lightning_shards import ShardedDataModule
+from tests.ranks import Evaluates, make_trainer, on_ranks
 from tests.stored.release_2 import runs
 from tests.stored.release_2.programs import changing, programs, with_sides
 
@@ -63,9 +63,7 @@ def test_a_stored_checkpoint_resumes_with_its_holdout(world_size, data):
 
 
 def test_a_stored_checkpoint_is_validated_on_its_holdout(data):
-    with warnings.catch_warnings():
-        warnings.filterwarnings("error", "Other records are held out")
-        assert runs.validated(data) == TRAINER["validate"]
+    assert runs.validated(data) == TRAINER["validate"]
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the stored indexes are of paths under /proc")
@@ -79,6 +77,31 @@ def test_a_run_beside_a_stored_cache_gets_the_same_batches(data, tmp_path, monke
 
 @pytest.mark.parametrize("name", FRESH)
 def test_a_fresh_run_gets_the_same_batches_and_sides(name, data, tmp_path):
-    program, sides = programs(data)[name], FRESH[name].get("sides", {})
+    def program():
+        # A new run draws a holdout by rows. The earlier draw is for those who have a checkpoint of it.
+        (module := programs(data)[name]()).load_state_dict(STATES[name]["middle"]["state"])
+        return module
+
+    sides = FRESH[name].get("sides", {})
     assert runs.first_pass(program, tmp_path) == FRESH[name]["first pass"]
     assert runs.sides_of(program, tmp_path, sides) == sides
+
+
+def test_a_stored_checkpoint_keeps_its_holdout_under_another_class_name_and_in_later_checkpoints(data, tmp_path):
+    class Renamed(ShardedDataModule):
+        pass
+
+    def held(module, ckpt_path):
+        make_trainer().validate(model := Evaluates(), module, ckpt_path=ckpt_path, verbose=False)
+        return model.seen
+
+    def made(kind):
+        return kind(data / "parts", val=0.1, batch_size=32, seed=7, shuffle_buffer="16KB")
+
+    (stored,) = runs.HERE.glob("*.ckpt")
+    before = held(made(ShardedDataModule), stored)
+    assert held(made(Renamed), stored) == before != held(made(Renamed), None)
+    trainer, module = make_trainer(max_epochs=3), made(Renamed)
+    trainer.fit(model := Evaluates(), module, ckpt_path=stored)
+    trainer.save_checkpoint(tmp_path / "later.ckpt")
+    assert model.seen == held(module, None) == held(made(Renamed), tmp_path / "later.ckpt") == before

@@ -10,7 +10,7 @@ import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 
-from lightning_shards import Mix, Packing, ShardedDataModule
+from lightning_shards import Mix, Packing, ShardedDataModule, ShardsError
 from lightning_shards.finding import discovery
 from lightning_shards.trainer import agreement
 from tests.ranks import Evaluates, ids_of, make_trainer, on_ranks, wait_until, warnings_from, write_records
@@ -247,7 +247,7 @@ def test_a_second_fit_with_another_datamodule_says_that_it_has_no_place(tmp_path
     path, trainer = write_records(tmp_path / "a.jsonl", 100), make_trainer()
     trainer.fit(Evaluates(), ShardedDataModule(path))
     trainer.fit_loop.max_epochs = 2
-    with pytest.warns(UserWarning, match="trained with another DataModule"):
+    with pytest.raises(ShardsError, match="trained with another DataModule"):
         trainer.fit(Evaluates(), ShardedDataModule(path, on_change="continue"))
 
 

@@ -186,3 +186,14 @@ def test_the_last_epoch_of_an_estimated_length_ends_its_pass(tmp_path, epochs, w
     ranks = on_ranks(world_size, rank)
     assert sorted(i for steps, *_ in ranks for ids in steps for i in ids) == sorted([*range(1003)] * epochs)
     assert_follows(ranks[0][1], planned("one cycle", ranks[0][2]), to=0.1)
+
+
+@pytest.mark.filterwarnings("ignore:The training data has changed")
+def test_epochs_that_grow_with_a_folder_keep_to_the_schedule(path, tmp_path):
+    model = Scheduled("one cycle")
+    model.on_train_epoch_end = lambda: write_records(
+        tmp_path / f"{model.current_epoch}.jsonl", 80, 1000 + len(model.ids)
+    )
+    fit(model, ShardedDataModule(tmp_path, batch_size=8, on_change="continue"), reload_dataloaders_every_n_epochs=1)
+    assert (len(model.rates), model.total) == (30 + 40 + 50, 90)
+    assert [model.rates[step] for step in (0, 30, 70, -1)] == [planned("one cycle", 90)[at] for at in (0, 30, 60, -1)]

@@ -1,8 +1,9 @@
 """What `Parquet` and `Arrow` share: their options, their errors, their unpacked copies and their need of pyarrow."""
 
+import copy
 import hashlib
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from importlib import import_module
 from itertools import chain
@@ -11,7 +12,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 from ...base.checks import check_names
 from ...base.errors import DataError, OptionError, ShardsError
-from ...contract import Block, FileSource, Index, Paths, Written
+from ...contract import Block, FileSource, Index, Paths, Written, as_listed
 from ...storage.datafile import DataFile
 from ...storage.stored import StoredFile
 from ...storage.unpacked import Content, UnpackedFile
@@ -67,6 +68,26 @@ class TableSource(FileSource):
 
     def locate_in(self, file: DataFile, block: Block, row: int) -> str:
         return f"row {block.line + row}"
+
+    def _first_record(self, file: DataFile, block: Block) -> object:
+        """Its numbers, text and bytes, in all of the file's own columns."""
+        import pyarrow as pa
+
+        plain = copy.copy(self)
+        plain.columns, plain._hive_partitions, plain._unpack = None, None, False  # noqa: SLF001 - a copy of self
+        if self.columns is not None or is_copy(file):
+            file = DataFile(as_listed(file.stored), None, file.cache)
+            block = next(block for block in plain._scan(file) if block.records)  # noqa: SLF001
+        batch = next(batch for batch in next(plain._batches(file, [block])) if batch.num_rows)  # noqa: SLF001
+        values = []
+        for column in batch.slice(0, 1).columns:
+            with suppress(pa.ArrowException, ValueError, OverflowError):
+                values.append(column[0].as_py())
+        return values
+
+    def _scan(self, file: DataFile) -> Iterator[Block]:
+        """As `scan`, of a file that is no unpacked copy."""
+        raise NotImplementedError
 
     def _chosen_part(self) -> object:
         return self.columns

@@ -133,6 +133,10 @@ class Csv(LineSource):
         else:
             yield from (list(zip(repeat(splitter.schema), rows_in(block, data))) for block, data in with_bytes)
 
+    def _first_record(self, file: DataFile, block: Block) -> object:
+        splitter, (data,) = self._splitter(file), self._bytes_of(file, [block])
+        return next((row for row in splitter.split(data) if not splitter.schema.dialect.is_blank(row)), b"")
+
     def _decode_all(self, raws: Sequence[Any]) -> Sequence[Any]:
         if self._table_options.types:
             return raws

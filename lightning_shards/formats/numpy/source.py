@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from ...base.checks import check_names
 from ...base.errors import DataError, OptionError
-from ...contract import ArrayRows, Block, FileSource, Index, Paths
+from ...contract import ArrayRows, Block, FileSource, Index, Paths, as_listed
 from ...storage.datafile import DataFile
 from ...storage.names import format_suffix
 from ...storage.stored import StoredFile
@@ -120,6 +120,12 @@ class Arrays(FileSource):
                         else:
                             npy.read_header(stream.read)
                             yield WholeArrays([header.array(stream.read(header.size))])
+
+    def _first_record(self, file: DataFile, block: Block) -> object:
+        """A .npz file is known by the checksums of its arrays, whichever of them are read."""
+        if "header" in file.notes:
+            return super()._first_record(file, block)
+        return [member.CRC for member in list_members(as_listed(file.stored), None)]
 
     def _chosen_part(self) -> object:
         return self.columns

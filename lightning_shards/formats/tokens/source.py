@@ -108,6 +108,10 @@ class Tokens(FileSource):
         first = (block.line + row) * self._stride
         return f"row {block.line + row}, tokens {first} to {first + self.length - 1}"
 
+    def _overlapping(self) -> int:
+        """One shared token does not count: it is a target in one row, and only an input in the next."""
+        return -(-self.overlap // self._stride) if self.overlap > 1 else 0
+
     @property
     def _stride(self) -> int:
         return self.length - self.overlap

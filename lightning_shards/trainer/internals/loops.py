@@ -141,6 +141,15 @@ def loader_states_in_checkpoint(trainer: Trainer) -> list[dict[str, Any]]:
     return list(_fit_loop_in_checkpoint(trainer).get("state_dict", {}).get("combined_loader", ()))
 
 
+def has_state_for(trainer: Trainer, datamodule: Any) -> bool:
+    return type(datamodule).__qualname__ in trainer._checkpoint_connector._loaded_checkpoint
+
+
+def states_to_load(trainer: Trainer) -> list[dict[str, Any]]:
+    """Those of the training loaders, from a resume until Lightning has set the loaders up."""
+    return trainer.fit_loop._combined_loader_states_to_load or loader_states_in_checkpoint(trainer)
+
+
 def rewrite_checkpoint(trainer: Trainer, epoch: int, within: bool) -> None:
     """Sets the epoch in the checkpoint being loaded: Lightning may stop on it before it asks the loader anything."""
     if saved := _fit_loop_in_checkpoint(trainer):
@@ -294,7 +303,7 @@ def saved_state_of(trainer: Trainer, loader: Any) -> dict[str, Any] | None:
     """What the checkpoint holds for a training loader that Lightning is setting up."""
     frame: Any = next(frame for frame, _ in traceback.walk_stack(None) if frame.f_code.co_name == "setup_data")
     stateful = [one for one in frame.f_locals["combined_loader"].flattened if hasattr(one, "load_state_dict")]
-    states = trainer.fit_loop._combined_loader_states_to_load or loader_states_in_checkpoint(trainer)
+    states = states_to_load(trainer)
     return states[stateful.index(loader)] if len(states) == len(stateful) else None
 
 

@@ -3,6 +3,7 @@
 `steps_per_epoch` counts batches. A resume with another accumulation has to keep the optimizer's steps instead.
 """
 
+import warnings
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -14,6 +15,7 @@ from ...stream.loader import Loader
 from ...stream.state import EpochPosition, dump_state, order_options
 from ..agreement import TrainerAgreement
 from ..internals import loops
+from ..internals.quirks import accumulation_schedulers
 
 
 class EpochLength(NamedTuple):
@@ -97,3 +99,23 @@ def carried_over(ranks: TrainerAgreement, last: Loader, loader: Loader, at: Epoc
 
 def _order_of(spec: Spec) -> object:
     return spec.seed, order_options(spec), spec.fingerprint()
+
+
+def warn_of_another_global_batch(trainer: Trainer, state: Mapping[str, Any], world_size: int) -> None:
+    """With `canonical_ranks`. On the same ranks, another accumulation is taken to be meant."""
+    saved = state.get("canonical", {})
+    if (
+        "accumulate" not in saved
+        or saved["world_size"] == world_size
+        or not trainer.lightning_module.automatic_optimization
+        or accumulation_schedulers(trainer)
+    ):
+        return
+    had, has = saved["world_size"] * saved["accumulate"], world_size * trainer.accumulate_grad_batches
+    if had != has:
+        cure = f"accumulate_grad_batches={had // world_size}" if had % world_size == 0 else "fewer ranks"
+        warnings.warn(
+            f"An optimizer step had {had} batches before the checkpoint, and has {has} now, so this is not the same "
+            f"run despite canonical_ranks. To keep it, resume with {cure}.",
+            stacklevel=1,
+        )

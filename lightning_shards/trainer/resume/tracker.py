@@ -22,8 +22,14 @@ from ..internals import loops
 from ..internals.loops import Progress
 from ..internals.quirks import accumulated_by_strategy, accumulation_schedulers, is_scaling_batch_size, is_tuning
 from .attributes import Attributes
-from .carrying_over import EpochLength, carried_over, length_to_keep, like_the_last, steps_after_resume
-from .checkpoint_warnings import warn_of_another_global_batch
+from .carrying_over import (
+    EpochLength,
+    carried_over,
+    length_to_keep,
+    like_the_last,
+    steps_after_resume,
+    warn_of_another_global_batch,
+)
 from .epoch import Epoch
 from .pace import Pace
 from .train_loader import TrainLoader
@@ -200,11 +206,12 @@ class Tracker:
         elif before is not None and epoch == before.start.epoch + 1 and before.steps() >= 0:
             at = before.loader.stream.next_epoch(before.position_after(before.steps()))
         else:
-            if before is None and loader.stream.spec.options.continues and loops.batches_processed(self.trainer):
-                warnings.warn(
-                    "This Trainer has trained with another DataModule, which has the place in the data, so records may "
-                    "come again. Assign the new data to that one's `train`, or resume from a checkpoint.",
-                    stacklevel=1,
+            continues = self.restores and loader.stream.spec.options.continues
+            if before is None and continues and loops.batches_processed(self.trainer):
+                raise ResumeError(
+                    'on_change="continue" has no place to go on from: this Trainer has trained with another '
+                    "DataModule, which holds it. Assign the new data to that one's `train`, or resume from a "
+                    f"checkpoint. {START_AFRESH}"
                 )
             return loader.first_position(epoch)
         return at if before.loader is loader else carried_over(self._ranks, before.loader, loader, at)
