@@ -34,8 +34,7 @@ class ByteModel(L.LightningModule):
         contexts = nn.functional.pad(batch, (CONTEXT, -1), value=PAD).unfold(1, CONTEXT, 1)
         real = batch != PAD
         loss = nn.functional.cross_entropy(self.predict(self.embed(contexts[real]).flatten(1)), batch[real])
-        weight = self.trainer.datamodule.batch_info(batch_idx).weight
-        self.log("loss", loss, on_step=False, on_epoch=True, prog_bar=True, sync_dist=True, batch_size=weight)
+        self.log("loss", loss, on_step=False, on_epoch=True, prog_bar=True, sync_dist=True)
         return loss
 
     def configure_optimizers(self):

@@ -38,19 +38,17 @@ class Classifier(L.LightningModule):
         self.scores = nn.Linear(BUCKETS, len(categories))
 
     def training_step(self, batch, batch_idx):
-        self.count("trained", batch, batch_idx)
+        self.count("trained", batch)
         return nn.functional.cross_entropy(self.scores(batch["bag"]), self.labels_of(batch))
 
     def validation_step(self, batch, batch_idx):
-        self.count("validated", batch, batch_idx)
+        self.count("validated", batch)
         accuracy = (self.scores(batch["bag"]).argmax(1) == self.labels_of(batch)).float().mean()
-        # The weight makes this the exact mean over the split, however it is split into ranks and batches.
-        weight = self.trainer.datamodule.batch_info(batch_idx).weight
-        self.log("accuracy", accuracy, sync_dist=True, batch_size=weight)
+        self.log("accuracy", accuracy, sync_dist=True)
 
-    def count(self, name, batch, batch_idx):
-        records = 0 if self.trainer.datamodule.batch_info(batch_idx).is_padding else len(batch["bag"])
-        self.log(name, float(records), on_step=False, on_epoch=True, reduce_fx="sum", sync_dist=True, batch_size=1)
+    def count(self, name, batch):
+        records = len(batch["bag"])
+        self.log(name, float(records), on_step=False, on_epoch=True, reduce_fx="sum", sync_dist=True)
 
     def labels_of(self, batch):
         return torch.tensor([self.labels[category] for category in batch["category"]], device=self.device)

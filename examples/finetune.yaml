@@ -20,7 +20,6 @@ data:
   predict: sample_data/questions.jsonl
   batch_size: 2 # Packs.
   eval_batch_size: 64 # The most samples within a budget.
-  steps_per_epoch: auto
   batching:
     train:
       class_path: lightning_shards.Packing

@@ -52,8 +52,7 @@ class Classifier(L.LightningModule):
 
     def validation_step(self, batch, batch_idx):
         accuracy = (self(batch[0]).argmax(1) == batch[1]).float().mean()
-        weight = self.trainer.datamodule.batch_info(batch_idx).weight
-        self.log("accuracy", accuracy, prog_bar=True, sync_dist=True, batch_size=weight)
+        self.log("accuracy", accuracy, prog_bar=True, sync_dist=True)
 
     def configure_optimizers(self):
         optimizer, steps = torch.optim.AdamW(self.parameters()), self.trainer.estimated_stepping_batches

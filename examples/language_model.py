@@ -38,8 +38,7 @@ class LanguageModel(L.LightningModule):
         )
         has_next = (segments[:, :-1] == segments[:, 1:]) & (segments[:, 1:] > 0)
         loss = nn.functional.cross_entropy(self.scores(states[:, :-1][has_next]), tokens[:, 1:][has_next])
-        weight = self.trainer.datamodule.batch_info(batch_idx).weight
-        self.log("loss", loss, on_step=False, on_epoch=True, prog_bar=True, sync_dist=True, batch_size=weight)
+        self.log("loss", loss, on_step=False, on_epoch=True, prog_bar=True, sync_dist=True)
         return loss
 
     def configure_optimizers(self):

@@ -25,5 +25,4 @@ data:
         by: tokens
     val: 0.1
     batch_size: 4 # Rows.
-    steps_per_epoch: auto
     num_workers: 1

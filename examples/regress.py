@@ -24,8 +24,7 @@ class Regression(L.LightningModule):
         return self.loss(batch)
 
     def validation_step(self, batch, batch_idx):
-        weight = self.trainer.datamodule.batch_info(batch_idx).weight
-        self.log("loss", self.loss(batch), prog_bar=True, sync_dist=True, batch_size=weight)
+        self.log("loss", self.loss(batch), prog_bar=True, sync_dist=True)
 
     def configure_optimizers(self):
         return torch.optim.SGD(self.parameters(), lr=self.learning_rate)

@@ -48,8 +48,7 @@ class Translator(L.LightningModule):
         return self.losses(batch).mean()
 
     def validation_step(self, batch, batch_idx):
-        weight = self.trainer.datamodule.batch_info(batch_idx).weight
-        self.log("loss", self.losses(batch).mean(), prog_bar=True, sync_dist=True, batch_size=weight)
+        self.log("loss", self.losses(batch).mean(), prog_bar=True, sync_dist=True)
 
     def configure_optimizers(self):
         return torch.optim.Adam(self.parameters(), lr=self.learning_rate)

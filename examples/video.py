@@ -51,8 +51,7 @@ class Watcher(L.LightningModule):
         clips, features, labels = batch
         colours = clips.float().mean((1, 2, 3)) / 64 - 2
         loss = nn.functional.cross_entropy(self.scores(torch.cat([colours, features], 1)), labels)
-        weight = self.trainer.datamodule.batch_info(batch_idx).weight
-        self.log("loss", loss, on_step=False, on_epoch=True, prog_bar=True, sync_dist=True, batch_size=weight)
+        self.log("loss", loss, on_step=False, on_epoch=True, prog_bar=True, sync_dist=True)
         return loss
 
     def configure_optimizers(self):
