@@ -15,8 +15,7 @@ from lightning_shards import PredictionWriter, ShardedDataModule, TokenBudget
 from tests.ranks import make_trainer, on_ranks, without_warnings, write_records
 from tests.trainer.test_resume import SaveAndStop, Stop
 
-# Lightning cannot know that the ranks' sums are exchanged.
-ADVICE = "It is recommended to use `self.log|You're resuming from a checkpoint"
+EXPECTED = "You're resuming from a checkpoint|Skipp.* bad|The train and"
 
 
 class Plain(L.LightningModule):
@@ -139,7 +138,7 @@ def compare(case, folder):
     assert [i for i, count in enumerate(counts[1]) if count == 1] == ids
     if case.resumed_on:
         on_ranks(case.ranks, interrupted)
-    ranks = on_ranks(case.resumed_on or case.ranks, without_warnings(ours, but=f"{ADVICE}|Skipp.* bad|The train and"))
+    ranks = on_ranks(case.resumed_on or case.ranks, without_warnings(ours, but=EXPECTED))
     for its_logged, its_counts, _ in ranks:
         assert its_logged == pytest.approx(logged, rel=1e-5)
         assert its_counts == [pytest.approx(row, abs=1e-5) for row in counts]
