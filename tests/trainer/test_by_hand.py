@@ -146,7 +146,9 @@ def test_ranks_that_seed_torch_by_rank_still_share_one_order(path, monkeypatch):
         trainer, data = make_trainer(), ShardedDataModule(path, batch_size=4)
         torch.manual_seed(7 + trainer.global_rank)
         trainer.fit(model := Notes(), data)
-        return of_epoch(model.steps, 0), ids_in(data.loader("train", rank=trainer.global_rank, world_size=2))
+        looped = ids_in(data.loader("train", rank=trainer.global_rank, world_size=2))
+        torch.distributed.barrier()
+        return of_epoch(model.steps, 0), looped
 
     monkeypatch.delenv("PL_GLOBAL_SEED")
     (fitted, looped), (other_fitted, other_looped) = on_ranks(2, rank)

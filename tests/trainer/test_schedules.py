@@ -181,7 +181,8 @@ def test_the_last_epoch_of_an_estimated_length_ends_its_pass(tmp_path, epochs, w
     def rank():
         model, data = Scheduled("one cycle"), Packed(path, batching=TokenBudget(200), steps_per_epoch="auto")
         model.on_train_batch_end = lambda _, batch, number: data.batch_info(number).is_padding and model.ids.pop()
-        return fit(model, data, max_epochs=epochs).ids, model.rates, model.total
+        assert fit(model, data, max_epochs=epochs).trainer.estimated_stepping_batches == model.total
+        return model.ids, model.rates, model.total
 
     ranks = on_ranks(world_size, rank)
     assert sorted(i for steps, *_ in ranks for ids in steps for i in ids) == sorted([*range(1003)] * epochs)

@@ -21,7 +21,7 @@ from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signatu
 
 from .device_loader import DeviceLoader
 from .quirks import lightning_module
-from .wrappers import Method
+from .wrappers import Method, Wrappers
 
 
 @dataclass(frozen=True)
@@ -269,10 +269,10 @@ def announce_last_batch(trainer: Trainer) -> None:
     fetcher.length = fetcher.fetched + 1
 
 
-def drop_length(trainer: Trainer) -> None:
+def drop_length(trainer: Trainer, wrappers: Wrappers) -> None:
     """Has this epoch go on until the loader ends."""
     fit_loop: Any = trainer.fit_loop
-    fit_loop.max_batches = math.inf
+    wrappers.set(fit_loop, "max_batches", math.inf)
     fit_loop._combined_loader.limits = [math.inf]
     if isinstance(trainer.val_check_interval, float) and trainer.val_check_interval == 1:
         trainer.val_check_batch = math.inf

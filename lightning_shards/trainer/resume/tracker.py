@@ -180,7 +180,7 @@ class Tracker:
             stream.spec.estimates_steps and epoch + 1 == trainer.max_epochs and is_whole and is_alone
         )
         if stream.ends_with_pass:
-            loops.drop_length(trainer)
+            loops.drop_length(trainer, self._guard.wrappers)
             if self._guard.run is not None:
                 self._guard.run.limit.give_back()
 
