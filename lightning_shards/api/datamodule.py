@@ -13,6 +13,7 @@ from ..contract import PathSource
 from ..sources import aligned, weighted  # noqa: F401
 from ..trainer.internals.quirks import CallsOnSet, Hideable
 from . import splits
+from .habits import explaining_arguments
 from .hooks import DefaultHooks
 from .hyperparameters import SafeHyperparameters
 from .inspection import Inspection
@@ -28,8 +29,8 @@ class ShardedDataModule(DefaultHooks, Inspection, SafeHyperparameters, Lightning
     the Trainer the DataModule itself: a loader that you take from it beforehand does not know its rank.
 
     Args:
-        train: The training data: a path, glob, folder or URL, a list of those, or a source such as `Csv(...)`. For a
-            plain path, the file extension decides the format.
+        train: The training data: a path, glob, folder or URL, a list of those, a source such as `Csv(...)`, or a
+            map-style `Dataset` of torch or Hugging Face. For a plain path, the file extension decides the format.
         val: The validation data, given like `train`. A number such as 0.1, or a `Holdout`, takes that share out of
             `train`. A dict of named sets gives one loader for each.
         test: The test data, given like `val`.
@@ -89,6 +90,7 @@ class ShardedDataModule(DefaultHooks, Inspection, SafeHyperparameters, Lightning
     if not TYPE_CHECKING:
         trainer = CallsOnSet(lambda self: self.trainer is not None and Wiring(self).trainer and Wiring(self).guard())
 
+    @explaining_arguments
     def __init__(
         self,
         train: OneSet | None = None,

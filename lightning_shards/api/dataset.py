@@ -24,6 +24,7 @@ from ..spec.spec import Spec
 from ..stream.resume import in_this_data
 from ..stream.state import EpochPosition, dump_state, saved_position
 from ..workers.worker import Worker
+from .habits import with_source
 from .loop_count import LoopCount
 
 
@@ -76,7 +77,7 @@ class ShardedDataset(IterableDataset[Any]):
         collate: Callable[[list[Any]], Any] | None = None,
         transform_batch: Callable[[Any], Any] | None = None,
     ) -> None:
-        check_data(source, "source")
+        check_data(source := with_source(source, {}), "source")
         options = Options(batch_size, shuffle, seed, shuffle_buffer, drop_last, sharding, cache_dir=cache_dir)
         given = {"transform": transform, "collate": collate, "transform_batch": transform_batch}
         hooks: dict[str, Any] = {name: _WithoutSplit(hook) for name, hook in given.items() if hook}

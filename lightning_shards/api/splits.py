@@ -15,6 +15,7 @@ from ..reading.hooks import Split
 from ..sources.holdout import AbstractHoldout, Holdout, Side, check_holdouts, is_holdout
 from ..spec.options import Options
 from ..storage import redact
+from .habits import with_source
 
 SPLITS = ("train", "val", "test", "predict")
 _SPLITS_OF_STAGE = {"fit": ("train", "val"), "validate": ("val",), "test": ("test",), "predict": ("predict",)}
@@ -139,7 +140,8 @@ def _given(module: Any, split: str) -> dict[str | None, Any]:
         if split in ("val", "test") and _is_share_as_text(data):
             sets[name] = Holdout(float(data))
         elif not is_holdout(data):
-            check_data(data, split)
+            sets[name] = with_source(data, module._shards_ties.datasets, (split, name))  # noqa: SLF001
+            check_data(sets[name], split)
         elif split in ("val", "test"):
             sets[name] = data if isinstance(data, Holdout) else Holdout(data)
         else:

@@ -1,6 +1,6 @@
 """What a DataModule does when Lightning calls it. It is kept apart, so that no name clashes with a subclass's."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from multiprocessing.context import get_spawning_popen
 from types import SimpleNamespace
 from typing import Any
@@ -10,6 +10,7 @@ from ..finding import listing_once
 from ..ranks.agreement import processes
 from ..reading.hooks import Hooks, Split
 from ..reports.doubts import warn_on_rank_zero
+from ..sources.from_dataset import FromDataset
 from ..sources.holdout import Side
 from ..spec.options import Options, default_seed
 from ..spec.planned.opening import prepare
@@ -36,6 +37,8 @@ class Ties:
     guard: Guard | None = None
     run: Run | None = None
     tracker: Tracker | None = None
+    datasets: dict[Any, FromDataset] = field(default_factory=dict)
+    """The sources of the sets that were given as bare datasets."""
 
 
 class Wiring:

@@ -27,6 +27,8 @@ def as_rows(value: Any) -> Rows:
 
 def as_block(block: RawBlock) -> Any:
     """Tables and arrays as `Rows`. Any other sequence stays as it is, since only some of its items may be wanted."""
+    if _is_frame(block) or (_is_a(block, "numpy.ma", "MaskedArray") and np.ma.is_masked(block)):
+        raise ValueError(_described(block) + ", and not a list, an array or a dict of those")
     rows = None if isinstance(block, list) or _is_a(block, "torch", "Tensor") else _known_rows(block)
     return block if rows is None else rows
 
@@ -93,5 +95,13 @@ def _is_a(value: Any, module: str, name: str) -> bool:
     return isinstance(value, getattr(sys.modules.get(module), name, ()))
 
 
+def _is_frame(value: Any) -> bool:
+    return hasattr(type(value), "iloc") and hasattr(type(value), "columns")
+
+
 def _described(value: Any) -> str:
+    if _is_frame(value):
+        return 'a DataFrame, whose items are columns (use frame.to_dict("list") or pyarrow.table(frame))'
+    if _is_a(value, "numpy.ma", "MaskedArray"):
+        return "a MaskedArray, whose mask no batch can keep (use array.filled(value), such as with NaN)"
     return "None" if value is None else f"a value of type {type(value).__name__}"

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from ..base.errors import OptionError
 from ..plan import Ints
 from .arguments import KeepsArguments
 
@@ -60,6 +61,13 @@ class Index:
     advice: str | None = None
     open_ended: bool = False
     releases_gil: bool = False
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.fingerprint, Mapping):
+            raise OptionError(
+                f"Index's fingerprint is a dict of named values, and not a {type(self.fingerprint).__name__}, so that "
+                'a resume can say which has changed. Write fingerprint={"version": ..., "rows": ...}.'
+            )
 
 
 class Decoding(NamedTuple):

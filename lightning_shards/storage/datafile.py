@@ -1,6 +1,7 @@
 """A data file as a format sees it: decompressed bytes, from any offset."""
 
 import io
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
@@ -13,6 +14,8 @@ from .index_cache import IndexCache
 from .stored import StoredFile
 
 _SKIP_AT_ONCE = 1 << 20
+# What Python says of a seek in a stream that has none, and what h5py makes of that.
+_CANNOT_SEEK = re.compile(r"File or stream is not seekable\.?|seek( of closed file)?")
 
 
 @dataclass
@@ -82,7 +85,14 @@ class DataFile:
     def _naming_faults(self) -> Iterator[None]:
         try:
             yield
-        except DECODER_ERRORS as error:
+        except Exception as error:
+            if self.codec and _CANNOT_SEEK.fullmatch(str(error)):
+                raise DataError(
+                    f"{self.name} is compressed with {self.codec}, so it can be read only front to back, and its "
+                    "format seeks in it. Pass unpack=True to the source, or decompress the file."
+                ) from error
+            if not isinstance(error, DECODER_ERRORS):
+                raise
             self.stored.check()
             cause = f"its {self.codec} data is truncated or corrupt" if self.codec else "it cannot be read"
             raise DataError(f"{self.name}: {cause} ({error}). Copy or download it again.") from error

@@ -1,11 +1,17 @@
 """A beginner's mistake gets a message that says what to do."""
 
+import gzip
 import json
+import sys
 from itertools import permutations
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
+import torch
+from torch.utils.data import TensorDataset
 
-from lightning_shards import FromDataset, ShardedDataModule
+from lightning_shards import FromDataset, Index, ShardedDataModule, ShardedDataset, Source, TextLines
 from lightning_shards.base.errors import DataError, OptionError
 from lightning_shards.cli import main
 from tests.ranks import Trains, make_trainer, write_records
@@ -31,6 +37,69 @@ def test_from_dataset_of_what_is_no_dataset(given, cure):
         FromDataset(given)
     with pytest.raises(OptionError, match=cure):
         ShardedDataModule(FromDataset(lambda: given)).plan()
+
+
+@pytest.mark.parametrize(
+    ("block", "cure"),
+    [
+        (Frame(), r'DataFrame.*to_dict\("list"\)'),
+        (np.ma.masked_equal([1, 2], 2), r"MaskedArray.*filled"),
+        ({"x": np.ma.masked_equal([1, 2], 2)}, r"'x' is a MaskedArray.*filled"),
+    ],
+)
+def test_a_block_that_is_no_rows(block, cure):
+    class Mine(Source):
+        def index(self, cache_dir):
+            return Index([2])
+
+        def read(self, index, start, stop):
+            yield block
+
+    with pytest.raises(DataError, match=cure):
+        list(ShardedDataModule(Mine()).loader("train"))
+
+
+def test_a_fingerprint_that_is_no_dict():
+    with pytest.raises(OptionError, match="a dict of named values, and not a tuple"):
+        Index([2], fingerprint=("v1", 2))
+
+
+@pytest.mark.parametrize("as_h5py", [False, True])
+def test_a_format_that_seeks_in_a_compressed_file(tmp_path, as_h5py):
+    class Seeks(TextLines):
+        def scan(self, file):
+            with file.open() as stream:
+                if as_h5py and not stream.seekable():
+                    raise ValueError("seek of closed file")
+                stream.seek(0, 2)
+            return super().scan(file)
+
+    (path := tmp_path / "a.h5.gz").write_bytes(gzip.compress(b"a\nb\n"))
+    with pytest.raises(DataError, match=r"a\.h5\.gz is compressed with gzip.*unpack=True"):
+        ShardedDataModule(Seeks(path)).plan()
+    assert ShardedDataModule(Seeks(path, unpack=True)).plan().records == 2
+
+
+@pytest.mark.parametrize(
+    ("name", "cure"),
+    [("collate_fn", "`collate"), ("transform", "`transform"), ("sampler", "Weighted"), ("worker_init_fn", "seed=")],
+)
+def test_an_argument_of_a_dataloader(name, cure):
+    with pytest.raises(OptionError, match=f"takes no {name}=.*{cure}"):
+        ShardedDataModule("a.jsonl", **{name: print})
+
+
+def test_a_bare_dataset_is_a_split(monkeypatch):
+    class OfTheHub(list):
+        """Hugging Face's is no subclass of torch's."""
+
+    monkeypatch.setitem(sys.modules, "datasets", SimpleNamespace(Dataset=OfTheHub))
+    dataset = TensorDataset(torch.arange(20))
+    data = ShardedDataModule(dataset, val=0.2, test={"hub": OfTheHub([7, 8])})
+    assert data.train is dataset
+    assert sorted(torch.cat([batch[0] for split in ("train", "val") for batch in data.loader(split)])) == [*range(20)]
+    assert [batch.tolist() for batch in data.loader("test", name="hub")] == [[7, 8]]
+    assert len(ShardedDataset(dataset, batch_size=5)) == 4
 
 
 def test_a_dict_by_number_is_a_dataset():
