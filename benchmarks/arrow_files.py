@@ -6,7 +6,6 @@ Parquet has row groups of 4 MB. The Arrow files are laid out as the tools that w
 import argparse
 import tempfile
 import time
-import warnings
 from pathlib import Path
 
 import numpy as np
@@ -84,7 +83,6 @@ def main():
     parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--workers", type=int, default=0)
     args = parser.parse_args()
-    warnings.filterwarnings("ignore", ".* is shuffled poorly")
     print(f"{'':12}{'':32}{'rows/s':>12}{'/ Parquet':>12}{'indexing, s':>14}")
     for label, (make, kind) in TABLES.items():
         table = make(args.megabytes * MB, np.random.default_rng(0))

@@ -5,7 +5,6 @@ Mixing is measured as in read_once.py, on every batch of an epoch. "Plan" is the
 
 import tempfile
 import time
-import warnings
 from pathlib import Path
 
 import numpy as np
@@ -35,7 +34,6 @@ def measure(name, path, count, unpack):
 
 def main():
     options = parser_of(__doc__, 650, list(SOURCES)).parse_args()
-    warnings.filterwarnings("ignore", ".* is shuffled poorly")
     for_each = [f"{what}, {ranks}" for ranks in ("1 rank", "8 ranks") for what in ("Mixing", "Plan", "CPU s")]
     print_header("Format", "unpack", "First start, s", "Copy, MB", *for_each)
     for name in options.formats:

@@ -150,7 +150,7 @@ def _add_data(command: ArgumentParser, how_many: str = "+") -> None:
     add("--dtype", metavar="TYPE", help="tokens: what a raw file was written with, such as uint16")
     add("--overlap", type=_at_least(0), metavar="N", help="tokens: how many a record shares with the next")
     add("--max-record-bytes", metavar="SIZE", help="a larger record is refused (default: 256MB)")
-    add("--unpack", action="store_true", default=None, help="read from uncompressed copies in the cache")
+    add("--unpack", action=BooleanOptionalAction, help="whether to read from uncompressed copies in the cache")
     add("--match", action="append", metavar="PATTERN", help="files: an extension or pattern to take; may be repeated")
     add("--label", choices=["folder"], help="files: add each one's class, by its folder")
     add("--storage-options", type=_json_object, metavar="JSON", help="for URLs: fsspec's arguments; needs --format")

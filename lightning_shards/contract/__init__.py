@@ -9,7 +9,7 @@ from .file_layout import Block, FileLayout, note_columns
 from .file_list import FileList
 from .files import FileSource, PathSource, file_names_of, paths_of, unpacks, way_of_reading
 from .indexed import IndexedSource, Subset, Wrapped
-from .layout import KEY_BYTES, KEY_CONTENT, Fetchable, Layout
+from .layout import FACTS_OF_FORM, HEADER_FACT, KEY_BYTES, KEY_CONTENT, PAIRS_FACT, ChangeOfPart, Fetchable, Layout
 from .rows import ColumnMap, Records, Rows, concat, pick
 from .source import Data, Index, Paths, RawBlock, Source, decoder, decodes_randomly, given_leaves, is_built_in
 from .unpacking import Written

@@ -16,7 +16,8 @@ from ..storage.stored import StoredFile
 from ..storage.unpacked import UnpackedFile
 from .doubts import Doubt, listing_doubts, one_of_each_kind
 from .indexed import IndexedSource
-from .layout import KEY_BYTES, KEY_CONTENT, Layout
+from .layout import KEY_BYTES, KEY_CONTENT, UNPACK_FACT, Layout
+from .shuffling import check_room, needs_copies
 
 if TYPE_CHECKING:
     from .files import FileSource
@@ -126,6 +127,18 @@ class FileLayout(Layout):
             (some for some in guesses if content_of(self.digests[n] for n in some) == fingerprint["content"]), None
         )
 
+    def for_shuffle(self, data: IndexedSource, buffer: int) -> IndexedSource:
+        source = self.format_of(data)
+        if not (source and needs_copies(data, len(self.files), buffer) and source._may_unpack(self.files)):
+            return data
+        check_room(data)
+        return self._again(data, _unpack=True)
+
+    def as_saved(self, data: IndexedSource, facts: Mapping[str, Any]) -> IndexedSource:
+        source, had_copies = self.format_of(data), UNPACK_FACT in facts
+        differs = source and source._chooses_unpack and source._unpack != had_copies
+        return self._again(data, _unpack=had_copies) if differs else data
+
     def doubts(self, data: IndexedSource) -> list[str]:
         source = self.format_of(data)
         return (
@@ -145,6 +158,15 @@ class FileLayout(Layout):
                 if (first := firsts.setdefault(names, (order, file.name)))[0] != order:
                     return first[1], file.name
         return None
+
+    def _again(self, data: IndexedSource, **attributes: bool) -> IndexedSource:
+        """By a copy of the source with these attributes. The ranks have agreed on the files, so none is listed anew."""
+        assert self.source is not None
+        source = self.source._only(list(map(as_listed, self.stored_files())))
+        vars(source).update(attributes)
+        other = IndexedSource(source, data.cache_dir)
+        source._only_files = self.source._only_files
+        return other
 
     def _sizes(self) -> Ints:
         return np.array([file.stored.size for file in self.files], np.int64)

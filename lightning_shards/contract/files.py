@@ -23,6 +23,7 @@ from ..storage.unpacked import Content
 from .doubts import Doubt
 from .file_layout import Block, FileLayout
 from .indexing import index_of
+from .layout import UNPACK_FACT
 from .source import Index, Paths, RawBlock, Source, is_built_in
 from .unpacking import decompressed, unpack_files
 
@@ -85,8 +86,8 @@ class FileSource(PathSource):
         retry_for: For URLs: for how many seconds to retry a request while the server is down or throttling. None means
             600, or 30 if it has never answered. Keep it below the process group's timeout.
         unpack: Whether to read compressed files and Parquet from uncompressed copies in the cache folder. Copies
-            shuffle better, but take as much disk as the uncompressed data. Changing this option changes the order, so
-            an earlier checkpoint's position in the data is refused.
+            shuffle better, but take as much disk as the uncompressed data. None makes them for training data of a few
+            files that would shuffle poorly, such as one large row group, and on a resume does as the checkpoint did.
 
     Example:
         >>> class Bytes(FileSource):
@@ -123,12 +124,12 @@ class FileSource(PathSource):
         storage_options: dict[str, Any] | None = None,
         remote_cache: int | str | None = None,
         retry_for: float | None = None,
-        unpack: bool = False,
+        unpack: bool | None = None,
     ) -> None:
         super().__init__(paths, max_record_bytes, storage_options, remote_cache, retry_for)
-        if not isinstance(unpack, bool):
-            raise OptionError(f"unpack is True or False, not {unpack!r:.100}. cache_dir says where the copies go.")
-        self._unpack = unpack
+        if not isinstance(unpack, bool | None):
+            raise OptionError(f"unpack is True, False or None, not {unpack!r:.100}. Copies go to cache_dir.")
+        self._unpack, self._chooses_unpack = bool(unpack), unpack is None
 
     @abstractmethod
     def scan(self, file: DataFile) -> Iterable[Block]:
@@ -226,6 +227,11 @@ class FileSource(PathSource):
         """With `unpack=True`, what `scan` and `read_blocks` are to get in place of this file. None means the file."""
         return decompressed(file) if file.codec else None
 
+    def _may_unpack(self, files: Sequence[DataFile]) -> bool:
+        """Unasked. Code of the user's can read decompressed bytes, but may not know a table's copy."""
+        is_ours = all(is_built_in(_owner_of(type(self), method)) for method in ("scan", "read_blocks"))
+        return self._chooses_unpack and (is_ours or all(file.codec for file in files))
+
     def _unpacked_by(self, file: StoredFile) -> str:
         """What that content depends on besides the file. Sources that give the same text share their copies."""
         return ""
@@ -265,7 +271,7 @@ class FileSource(PathSource):
         if self._unpack:
             content_of, way_of = self._unpacked_content, self._unpacked_by
             files = unpack_files(files, codec_of, content_of, way_of, cache_dir, IndexCache(cache_dir, name), quiet)
-            name, facts = f"{name} unpacked", {"unpack": "True"}
+            name, facts = f"{name} unpacked", {UNPACK_FACT: "True"}
         index = index_of(files, self.scan, codec_of, IndexCache(cache_dir, name, self._is_quick_to_scan), quiet)
         index = self._finished(replace(index, details=replace(index.details, source=self)))
         # A copy has nothing left to decompress, and threads would only wait for each other.

@@ -121,6 +121,13 @@ class IndexedSource:
         wrapped = self._wrapped
         return wrapped.alike(wrapped.inner.only(files)) if wrapped else self.layout.only(self, files)
 
+    def with_core(self, core: "IndexedSource") -> "IndexedSource":
+        """The same wrappers and the same side of a holdout, around another form of its `core`."""
+        wrapped = self._wrapped
+        other = wrapped.alike(wrapped.inner.with_core(core)) if wrapped else core
+        other.first_id = self.first_id
+        return other
+
     def identity(self) -> Any:
         if self._wrapped is None:
             return self.layout.identity(self)
@@ -227,6 +234,9 @@ class Subset(IndexedSource):
 
     def only(self, files: list[int]) -> "Subset":
         return self._alike(self._whole.only(files))
+
+    def with_core(self, core: IndexedSource) -> "Subset":
+        return Subset(self._whole.with_core(core), self.listed, self._leaves_out, self._alike)
 
     def ids(self, numbers: Ints) -> Ints:
         return numbers + self._before.searchsorted(numbers, "right") if self._leaves_out else self.listed[numbers]

@@ -1,5 +1,6 @@
 """Where a source's records lie, as questions. The rest of the package asks these, and never what kind a source is."""
 
+import os
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Protocol
@@ -13,6 +14,11 @@ if TYPE_CHECKING:
 
 # Bytes of a file's key, by which a checkpoint knows it: the digest of its content, and then a hash of its name.
 KEY_CONTENT, KEY_BYTES = 8, 12
+# The facts of a fingerprint that `as_saved` goes by: the files are read from copies, their names give other pairs than
+# their positions, or their header is one that earlier runs took for tokens.
+FACTS_OF_FORM = UNPACK_FACT, PAIRS_FACT, HEADER_FACT = "unpack", "pairs", "header"
+# Given a part's name and the part.
+ChangeOfPart = Callable[[str, "IndexedSource"], "IndexedSource"]
 
 
 class Fetchable(Protocol):
@@ -48,6 +54,10 @@ class Layout:
 
     def file_names(self) -> Iterable[str]:
         return (file.name for file in self.stored_files())
+
+    def names(self) -> Iterator[bytes]:
+        """Of the same files, without the folder that was given."""
+        return (os.path.basename(name).encode(errors="replace") for name in self.file_names())
 
     def roots(self) -> Iterable[str]:
         """Each file's name starts with one of these, which are quick to go through."""
@@ -118,6 +128,19 @@ class Layout:
     def files_with(self, fingerprint: Mapping[str, Any]) -> list[int] | None:
         """The files that together have this fingerprint, if they can be found without their keys."""
         return None
+
+    # Other forms of the same data. Each of these gives `data` itself where nothing is to change.
+
+    def with_parts(self, data: "IndexedSource", change: ChangeOfPart) -> "IndexedSource":
+        return data
+
+    def for_shuffle(self, data: "IndexedSource", buffer: int) -> "IndexedSource":
+        """The form in which to shuffle it, in windows of so many bytes. Records keep their ids."""
+        return data
+
+    def as_saved(self, data: "IndexedSource", facts: Mapping[str, Any]) -> "IndexedSource":
+        """The form that it had in the run with this fingerprint, where the user has not chosen one."""
+        return data
 
     # Reports.
 

@@ -1,4 +1,4 @@
-"""Makes the copies of `unpack=True`, whose content the formats give."""
+"""Makes the copies of `unpack`, whose content the formats give."""
 
 import io
 from collections.abc import Callable
@@ -14,7 +14,7 @@ from ..storage.index_cache import IndexCache
 from ..storage.many_files import map_files
 from ..storage.remote.file import RemoteFile
 from ..storage.stored import StoredFile
-from ..storage.unpacked import Content, unpacked
+from ..storage.unpacked import WITHOUT_COPIES, Content, unpacked
 from .indexing import CodecOf, progress_bar, sample_of
 
 _AT_ONCE = 1 << 20
@@ -36,7 +36,7 @@ def unpack_files(
         if pieces is not None and isinstance(file, RemoteFile) and not file.entry.version:
             raise DataError(
                 f"{file.name} cannot be unpacked: its store gives neither an ETag nor a modification time, so nothing "
-                "would tell when the copy is outdated. Download it, and give the local path."
+                f"would tell when the copy is outdated. Download it, and give the local path. {WITHOUT_COPIES}"
             )
         return None if pieces is None else shown(pieces)
 

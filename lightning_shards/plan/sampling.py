@@ -11,7 +11,8 @@ from .ranges import Ranges, find, offsets_of
 from .schedule import Topology
 from .source import Plan
 
-_LABELS, _BATCH = 100, 64
+# Many labels show a window of few places. Few labels show one that has much of the data, but all from one place.
+_LABELS, _BATCH = (10, 100), 64
 _PLACES, _BATCHES_AT_EACH = 6, 32
 # What a sample may read for each of its records, which is 64 MB for 10,000.
 _BYTES_PER_RECORD = 6400
@@ -63,14 +64,14 @@ def _within_reach(blocks: Ints, sizes: Ints, joined: NDArray[np.bool_], budget: 
 
 
 def mixing_of(plan: Plan, topology: Topology) -> float:
-    """Were the data sorted into 100 labels: those in 64 records in a row from one reader, against a full shuffle's.
+    """Were the data sorted into labels: those in 64 records in a row from one reader, against a full shuffle's.
 
-    It is the mean over some readers and steps of the first pass.
+    It is the mean over some readers and steps of the first pass, for 10 labels or for 100, whichever is worse.
     """
     if plan.buffer is None and plan.shuffle:
         return 1.0
     phase = plan.phase(PassPosition(0, topology))
-    steps, found, expected = phase.schedule.steps, 0, 0.0
+    steps, found, expected = phase.schedule.steps, np.zeros(len(_LABELS)), np.zeros(len(_LABELS))
     for place in range(_PLACES if steps else 0):
         rank, step = place * topology.world_size // _PLACES, steps * (2 * place + 1) // (2 * _PLACES)
         ids = np.zeros(0, np.int64)
@@ -80,9 +81,9 @@ def mixing_of(plan: Plan, topology: Topology) -> float:
                 break
         if size := min(len(ids), _BATCH):
             batches = ids[: len(ids) // size * size].reshape(-1, size)
-            found += _distinct(batches // max(plan.records / _LABELS, 1))
-            expected += len(batches) * _in_a_full_shuffle(plan.records, size)
-    return min(found / expected, 1.0) if expected else 1.0
+            found += [_distinct(batches // max(plan.records / labels, 1)) for labels in _LABELS]
+            expected += [len(batches) * _in_a_full_shuffle(plan.records, labels, size) for labels in _LABELS]
+    return min(float((found / expected).min()), 1.0) if expected.all() else 1.0
 
 
 def _distinct(labels: Ints) -> int:
@@ -90,7 +91,7 @@ def _distinct(labels: Ints) -> int:
     return len(labels) + int(np.count_nonzero(np.diff(np.sort(labels))))
 
 
-def _in_a_full_shuffle(records: int, batch: int) -> float:
-    labels = min(records, _LABELS)
+def _in_a_full_shuffle(records: int, labels: int, batch: int) -> float:
+    labels = min(records, labels)
     lacks_one = np.prod(np.maximum(1 - records / labels / (records - np.arange(batch)), 0))
     return float(labels * (1 - lacks_one))

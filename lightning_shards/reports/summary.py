@@ -10,7 +10,8 @@ from ..spec.estimates import with_estimates
 from ..spec.planned.mix import PlannedMix
 from ..spec.spec import Spec
 from ..storage.unpacked import UnpackedFile
-from .doubts import TrainingData, mixing_in, warn_on_rank_zero
+from .doubts import TrainingData, warn_on_rank_zero
+from .mixing import mixing_in
 from .tables import Table, as_html, as_text
 
 
@@ -49,7 +50,7 @@ class Summary:
     files: tuple[str, ...] = field(default=(), repr=False)
     """The paths or URLs of the data files."""
     unpacked_bytes: int = 0
-    """The disk space that the copies made by `unpack=True` take in the cache folder."""
+    """The disk space that the copies made by `unpack` take in the cache folder."""
     tokens_left_over: int | None = None
     """For `Tokens`: the tokens at the ends of files that are too few to fill a record. Otherwise None."""
     _parts: Table = field(default=(), repr=False)

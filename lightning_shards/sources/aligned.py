@@ -1,17 +1,22 @@
-"""Parallel files, whose i-th records belong together."""
+"""Parallel files, whose records belong together."""
 
+import copy
+import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import combinations, pairwise
+from itertools import pairwise
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
+from ..base.checks import check_choice
 from ..base.errors import DataError, OptionError
 from ..catalog.detect import as_source
 from ..contract import (
+    PAIRS_FACT,
     BulkError,
+    ChangeOfPart,
     Columns,
     Data,
     Index,
@@ -27,7 +32,8 @@ from ..contract import (
     rows_of,
 )
 from ..plan import FileShapes, Ints, offsets_of
-from .mix import index_part
+from .mix import facts_of_parts, index_part
+from .pairing import paired_by_name
 
 
 @dataclass(frozen=True)
@@ -35,6 +41,8 @@ class _AlignedLayout(Layout):
     named: Mapping[str, IndexedSource]
     offsets: Ints
     """The id of each block's first record, followed by the number of records."""
+    as_listed: dict[str, IndexedSource]
+    """The parts before their files were paired."""
 
     def parts(self) -> Mapping[str, IndexedSource]:
         return self.named
@@ -48,32 +56,35 @@ class _AlignedLayout(Layout):
         found = (shapes for part in self.named.values() if not part.layout.parts() and (shapes := part.units()))
         return max(found, key=lambda shapes: (shapes.sizes.sum(), shapes.contents.tolist()), default=None)
 
-    def doubts(self, data: IndexedSource) -> list[str]:
-        """Parts with as many files as each other most likely pair up file by file."""
-        lengths = [
-            (part.stored_files(), np.diff(part.layout.file_bounds(part.core)))
-            for part in self.named.values()
-            if part.records and part.layout.file_of(0)
-        ]
-        shifted = [
-            f"The parts of {data.label} have as many files each, but {files[at].name} has {counts[at]:,} records and "
-            f"{others[at].name} has {other_counts[at]:,}. Records are paired by their number through all of a part's "
-            "files, so from there on they are paired across files. If that is not meant, mend the files. If it is, "
-            "join one part's files."
-            for (files, counts), (others, other_counts) in combinations(lengths, 2)
-            if len(files) == len(others)
-            for at in np.flatnonzero(counts != other_counts)[:1].tolist()
-        ]
-        return super().doubts(data) + shifted[:1]
+    def with_parts(self, data: IndexedSource, change: ChangeOfPart) -> IndexedSource:
+        if not isinstance(data.source, Aligned):
+            return data
+        parts = {name: change(name, part) for name, part in self.as_listed.items()}
+        return data if parts == self.as_listed else _again(data, _in_their_place=parts)
+
+    def as_saved(self, data: IndexedSource, facts: Mapping[str, Any]) -> IndexedSource:
+        if PAIRS_FACT in facts or PAIRS_FACT not in data.index.fingerprint or not isinstance(data.source, Aligned):
+            return data
+        by_position = _again(data, _in_their_place=self.as_listed, _pairs_by="position")
+        if not by_position.fingerprint().items() <= facts.items():
+            return data
+        warnings.warn(
+            f"The checkpoint's run paired the files of {data.label} by position, and this one goes on so, though their "
+            "names give other pairs. To pair them by name, pass restore_position=False.",
+            stacklevel=1,
+        )
+        return by_position
 
 
 class Aligned(Source):
-    r"""Reads parallel files, such as texts and their translations. Record i is a dict with record i of each part.
+    r"""Reads parallel files, such as texts and their translations. A record is a dict with one record of each part.
 
-    Records are paired by position alone. Parts with different numbers of records are an error.
+    Files are paired by name, less the extension and what all of a part's names start or end with. So "7.jpg" goes with
+    "7_mask.png". The records within files, and those of other sources, are paired by position.
 
     Args:
         parts: A dict of paths or sources, by name. A path with an unknown extension is read as lines of text.
+        by: "position" says that names and the ends of files do not matter: record i goes with record i of each part.
 
     Example:
         >>> _ = Path("train.en").write_text("one\ntwo\n"), Path("train.de").write_text("eins\nzwei\n")
@@ -82,17 +93,26 @@ class Aligned(Source):
         [{'en': ['one', 'two'], 'de': ['eins', 'zwei']}]
     """
 
-    def __init__(self, parts: Mapping[str, Data]) -> None:
+    _pairs_by = "name"
+    _in_their_place: dict[str, IndexedSource] | None = None
+    """For a copy that has the parts in another form."""
+
+    def __init__(self, parts: Mapping[str, Data], *, by: Literal["name", "position"] = "name") -> None:
         if not isinstance(parts, Mapping) or not parts:
             raise OptionError('Aligned takes a dict of parts, such as {"source": "train.en", "target": "train.de"}.')
-        self.parts = dict(parts)
+        check_choice("Aligned's by", by, "name", "position")
+        self.parts, self._pairs_by = dict(parts), by
         self._sources: dict[str, Source] = {}
 
     def index(self, cache_dir: Path) -> Index:
-        self._sources = {name: as_source(part, cache_dir, text_by_default=True) for name, part in self.parts.items()}
-        parts = {name: index_part(source, cache_dir, "Aligned") for name, source in self._sources.items()}
-        if any(part.weights for part in parts.values()):
+        listed = self._in_their_place or {
+            name: index_part(as_source(part, cache_dir, text_by_default=True), cache_dir, "Aligned")
+            for name, part in self.parts.items()
+        }
+        if any(part.weights for part in listed.values()):
             raise OptionError("Aligned pairs each part's i-th record, so a part cannot be Weighted.")
+        parts = paired_by_name(listed) if self._pairs_by == "name" else listed
+        self._sources = {name: part.source for name, part in parts.items()}
         if len({part.records for part in parts.values()}) > 1:
             counts = "; ".join(f"{name!r} has {part.records:,} ({part.source!r})" for name, part in parts.items())
             raise DataError(f"The parts of Aligned must have as many records each, but {counts}.")
@@ -105,12 +125,10 @@ class Aligned(Source):
             counts=np.diff(offsets),
             sizes=np.diff(sum(sized)) if sized else None,
             joined=np.any([part.joined[part.blocks_of(offsets[:-1])] for part in streamed], axis=0),
-            fingerprint={
-                f"{name} {fact}": value for name, part in parts.items() for fact, value in part.fingerprint().items()
-            },
+            fingerprint=facts_of_parts(parts) | ({} if parts == listed else {PAIRS_FACT: "by name"}),
             buffer_records=min(part.index.buffer_records for part in streamed),
             concurrency=max(part.index.concurrency for part in streamed),
-            details=_AlignedLayout(parts, offsets),
+            details=_AlignedLayout(parts, offsets, listed),
         )
 
     def read(self, index: Index, start: int, stop: int) -> Iterator[Sequence[Any]]:
@@ -154,6 +172,13 @@ class Aligned(Source):
             raise
         except Exception as error:
             raise ValueError(f"in part {name!r}, {error}") from error
+
+
+def _again(data: IndexedSource, **attributes: Any) -> IndexedSource:
+    """By a copy of the source with these attributes."""
+    source = copy.copy(data.source)
+    vars(source).update(attributes)
+    return IndexedSource(source, data.cache_dir)
 
 
 def _bytes_before(part: IndexedSource, ids: Ints) -> Ints:

@@ -2,8 +2,10 @@
 
 import random
 import sys
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -13,10 +15,23 @@ import numpy as np
 from ..base.errors import DataError, OptionError
 from ..base.generators import THIS_THREAD, borrowed_generators, restore_generators, save_generators, seed_generators
 from ..base.torch_internals import without_worker_info
-from ..contract import Index, Source
-from .glimpses import ITEMS, Fields, Glimpse, differs, fields_of, glimpse_of, glimpsed
+from ..contract import Index, IndexedSource, Source
+from .glimpses import ITEMS, Fields, Glimpse, GlimpsedLayout, differs, fields_of, glimpse_of, glimpsed
+from .sortedness import SortWatch
 
+TO_SHUFFLE_A_STREAM = (
+    "A stream is shuffled only within buffer_records items. Raise that to its length, or use a source that can shuffle "
+    "it all: Shared(factory), FromDataset(dataset), or files."
+)
 _BLOCK = 256
+
+
+@dataclass(frozen=True)
+class _StreamLayout(GlimpsedLayout):
+    is_shuffled: bool = False
+
+    def for_shuffle(self, data: IndexedSource, buffer: int) -> IndexedSource:
+        return IndexedSource(data.source, data.cache_dir, replace(data.index, details=replace(self, is_shuffled=True)))
 
 
 class FromIterable(Source):
@@ -30,7 +45,8 @@ class FromIterable(Source):
             every call and in every process. Its first items are compared, and a difference is an error.
         length: The number of items. A wrong number is an error, but only at the end of the first pass. With None, the
             loader has no length, and the ranks check at each step whether the data has ended.
-        buffer_records: How many items are shuffled together. It takes the place of `shuffle_buffer`.
+        buffer_records: How many items are shuffled together. It takes the place of `shuffle_buffer`. A longer stream
+            that turns out to be sorted by a label gives a warning.
 
     Example:
         >>> def squares():
@@ -54,7 +70,8 @@ class FromIterable(Source):
         self.factory, self.length, self.buffer_records = factory, length, buffer_records
 
     def index(self, cache_dir: Path) -> Index:
-        shared: dict[str, Any] = {"buffer_records": self.buffer_records, "details": glimpsed(self, self._look)}
+        layout = _StreamLayout(glimpsed(self, self._look).seen)
+        shared: dict[str, Any] = {"buffer_records": self.buffer_records, "details": layout}
         if self.length is None:
             return Index([], open_ended=True, **shared)
         counts = np.diff(np.arange(0, self.length, _BLOCK), append=self.length)
@@ -62,6 +79,8 @@ class FromIterable(Source):
 
     def read(self, index: Index, start: int, stop: int) -> Iterator[Sequence[Any]]:
         blocks, seen = self._blocks(), 0
+        if isinstance(index.details, _StreamLayout) and index.details.is_shuffled:
+            blocks = self._watched(blocks)
         if index.open_ended:
             yield from blocks
             return
@@ -115,6 +134,17 @@ class FromIterable(Source):
                 block = list(islice(items, _BLOCK))
             if not block:
                 return
+            yield block
+
+    def _watched(self, blocks: Iterator[list[Any]]) -> Iterator[list[Any]]:
+        watch = SortWatch(self.buffer_records)
+        for block in blocks:
+            if field := watch.sorted_by(block):
+                warnings.warn(
+                    f"The items of {self!r} are sorted by {field}, and there are more than buffer_records="
+                    f"{self.buffer_records:,}, so a batch has few of the values. {TO_SHUFFLE_A_STREAM}",
+                    stacklevel=1,
+                )
             yield block
 
     def __repr__(self) -> str:

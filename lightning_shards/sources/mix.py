@@ -2,14 +2,14 @@
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
 from ..base.checks import check_choice
 from ..base.errors import DataError, OptionError
 from ..catalog.detect import as_source
-from ..contract import Data, Index, IndexedSource, Layout, Source
+from ..contract import ChangeOfPart, Data, Index, IndexedSource, Layout, Source
 from ..plan import apportion
 
 # Of a fingerprint.
@@ -27,6 +27,15 @@ class MixLayout(Layout):
 
     def parts(self) -> Mapping[str, IndexedSource]:
         return self.named
+
+    def with_parts(self, data: IndexedSource, change: ChangeOfPart) -> IndexedSource:
+        parts = {name: change(name, part) for name, part in self.named.items()}
+        if parts == self.named:
+            return data
+        stale = facts_of_parts(self.named)
+        facts = {fact: value for fact, value in data.index.fingerprint.items() if fact not in stale}
+        index = replace(data.index, fingerprint=facts | facts_of_parts(parts), details=replace(self, named=parts))
+        return IndexedSource(data.source, data.cache_dir, index)
 
     def counts_for(self, lengths: Mapping[str, float]) -> list[int]:
         """The same for shares of tokens, given each part's tokens per record."""
@@ -107,7 +116,7 @@ def index_of_mix(
         raise DataError(f"{mix!r} holds no records: every part with a weight is empty.")
     sizes = [part.records for part, share in zip(parts.values(), shares, strict=True) if share]
     counts = apportion(shares, int(length or sum(sizes)))
-    facts = {f"{name} {fact}": value for name, part in parts.items() for fact, value in part.fingerprint().items()}
+    facts = facts_of_parts(parts)
     if by_tokens := bool(weights) and mix.by == "tokens":
         facts[WEIGHTS_BY_FACT] = "tokens"
     return Index(
@@ -115,6 +124,10 @@ def index_of_mix(
         fingerprint={COUNTS_FACT: str(dict(zip(parts, counts, strict=True))), **facts},
         details=MixLayout(parts, counts, shares, by_tokens),
     )
+
+
+def facts_of_parts(parts: Mapping[str, IndexedSource]) -> dict[str, int | str]:
+    return {f"{name} {fact}": value for name, part in parts.items() for fact, value in part.fingerprint().items()}
 
 
 def index_part(source: Source, cache_dir: Path, whole: str, first_id: int = 0) -> IndexedSource:

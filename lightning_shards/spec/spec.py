@@ -1,7 +1,7 @@
 """Everything that decides one rank's batches. The plan, the stages and the batcher are chosen here, and only here."""
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any, NamedTuple, TypeVar
@@ -31,7 +31,7 @@ from .history import History, parts_of
 from .options import Options
 from .planned.changed import PlannedAfterChanges
 from .planned.data import PlannedData
-from .planned.opening import Opened, knows_its_length, open_data, plan_data
+from .planned.opening import Opened, in_saved_form, knows_its_length, open_data, plan_data
 
 _W = TypeVar("_W", bound=Workers)
 
@@ -89,6 +89,11 @@ class Spec:
         """With other values for these fields. It keeps the data open."""
         is_same = all(getattr(self, name) == value for name, value in changes.items())
         return self if is_same else replace(self, given=self.opened, **changes)
+
+    def in_form_of(self, facts: Mapping[str, Any], may_have_grown: bool = False) -> "Spec":
+        """With what is chosen automatically about the data as it was in the run with this fingerprint."""
+        opened = in_saved_form(self.opened, facts, may_have_grown)
+        return self if opened is self.opened else replace(self, given=opened)
 
     def with_estimates(self, **values: Any) -> "Spec":
         return self.but(estimates=self.estimates._replace(**values))

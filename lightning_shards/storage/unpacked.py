@@ -1,4 +1,4 @@
-"""The copies that `unpack=True` keeps in the cache. Each part of a copy is checked when it is read."""
+"""The copies that `unpack` keeps in the cache. Each part of a copy is checked when it is read."""
 
 import errno
 import io
@@ -14,6 +14,8 @@ from ..cache import EntryKey, EntryReader, Store
 from .stored import Seekable, StoredFile
 
 Content = Generator[bytes, None, None]
+
+WITHOUT_COPIES = "unpack=False on the source does without a copy, and accepts that sorted data shuffles poorly."
 
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
@@ -78,12 +80,11 @@ def _make(file: StoredFile, store: Store, key: EntryKey, content: Content) -> Un
         return _copy_of(file, store, key)
     except OSError as error:
         if error.errno in _NO_ROOM:
-            cure = f", after {format_bytes(written)}. Make room, set cache_dir to a folder that has it"
+            cure = f", after {format_bytes(written)}. Make room, or set cache_dir to a folder that has it"
         else:
             cure = ". Set cache_dir to a folder that can be written"
         raise DataError(
-            f"{file.name} cannot be unpacked into {store.folder}: {error.strerror or error}{cure}, or do without "
-            "unpack=True."
+            f"{file.name} cannot be unpacked into {store.folder}: {error.strerror or error}{cure}. {WITHOUT_COPIES}"
         ) from error
 
 

@@ -35,6 +35,7 @@ def resumed(spec: Spec, state: Mapping[str, Any], at: EpochPosition) -> tuple[Sp
 
 def in_this_data(spec: Spec, state: Mapping[str, Any], position: PassPosition) -> tuple[Spec, PassPosition]:
     """The spec with the saved seed, estimates and history. The position keeps its topology if the data is the same."""
+    spec = _in_saved_form(spec, state, position)
     saved, now = dict(state["options"]), order_options(spec)
     has_changed = state["data"] != spec.data.fingerprint()
     if has_changed and not (spec.options.continues and spec.data.records and state["data"].get("records") != "unknown"):
@@ -64,6 +65,14 @@ def in_this_data(spec: Spec, state: Mapping[str, Any], position: PassPosition) -
         )
     warn_of_stale_lengths(spec, estimates := state.get("estimates", {}))
     return with_saved_estimates(spec, estimates).but(history=history), position
+
+
+def _in_saved_form(spec: Spec, state: Mapping[str, Any], position: PassPosition) -> Spec:
+    """Data that has grown keeps its form while a place in it is at stake. So does a part of a `Mix` that is back."""
+    parts = state.get("history", {}).get("parts", {})
+    facts = {f"{name} {fact}": value for name, some in parts.items() for fact, value in some[0][0].items()}
+    is_at_stake = position.is_begun or "holdout" in state["data"] or mixture_of(spec.opened) is not None
+    return spec.in_form_of(facts | state["data"], spec.options.continues and is_at_stake)
 
 
 def _on_canonical_ranks(spec: Spec, at: EpochPosition, saved_ranks: int) -> EpochPosition:

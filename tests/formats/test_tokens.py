@@ -1,5 +1,6 @@
 import gzip
 import os
+import shutil
 import struct
 import zipfile
 
@@ -40,6 +41,19 @@ def megatron(path, tokens=TOKENS, code=8, dtype="uint16"):
     return raw(path, tokens, dtype)
 
 
+def fairseq(path, code=8, dtype="uint16"):
+    lengths = np.array(list(map(len, np.array_split(TOKENS, 7))), "<i4")
+    offsets = (np.cumsum(lengths, dtype="<i8") - lengths) * np.dtype(dtype).itemsize
+    header = b"MMIDIDX\0\0" + struct.pack("<QBQ", 1, code, 7)
+    path.with_suffix(".idx").write_bytes(header + lengths.tobytes() + offsets.tobytes())
+    return raw(path, TOKENS, dtype)
+
+
+def lit_gpt(path, code=8, dtype="uint16"):
+    path.write_bytes(b"LITPKDS" + struct.pack("<QBQ", 1, code, len(TOKENS)) + TOKENS.astype(dtype).tobytes())
+    return path
+
+
 def saved(path, array):
     with open(path, "wb") as file:
         np.save(file, array)
@@ -66,6 +80,10 @@ LAYOUTS = {
     "megatron": lambda at: (megatron(at / "a.b_text_document.bin"), None),
     "megatron, int32": lambda at: (megatron(at / "a.bin", code=4, dtype="int32"), "uint32"),
     "megatron, gzip": lambda at: (gzipped(megatron(at / "a.bin")), None),
+    "fairseq": lambda at: (fairseq(at / "train.en-de.en.bin"), None),
+    "fairseq, uint32": lambda at: (fairseq(at / "a.bin", 9, "uint32"), None),
+    "lit-gpt": lambda at: (lit_gpt(at / "a.bin"), "uint16"),
+    "lit-gpt, int32": lambda at: (lit_gpt(at / "a.bin", 4, "int32"), None),
     "npy": lambda at: (saved(at / "a.npy", TOKENS.astype("int32")), None),
     "npy, gzip": lambda at: (gzipped(saved(at / "a.npy", TOKENS.astype("uint16"))), None),
 }
@@ -93,7 +111,7 @@ def test_every_layout_as_a_file_a_folder_a_glob_a_zip_and_a_url(tmp_path, name):
     overlap=st.floats(0, 0.999),
     packs=st.booleans(),
 )
-@pytest.mark.filterwarnings("ignore:.*gives no record")
+@pytest.mark.filterwarnings("ignore:.*would never be used")
 def test_windows_start_every_stride_and_stay_in_their_file(tmp_path_factory, sizes, length, overlap, packs):
     folder, overlap = tmp_path_factory.mktemp("tokens"), int(overlap * length)
     parts = [TOKENS[3000 * number :][:size] for number, size in enumerate([*sizes, 200])]
@@ -104,7 +122,7 @@ def test_windows_start_every_stride_and_stay_in_their_file(tmp_path_factory, siz
     expected = [window for part in parts for window in windows(part, length, overlap)]
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(tokens_source, "_USUAL_BLOCK", 1 << 10)
-        data = ShardedDataModule(Tokens(folder, length, overlap=overlap), batch_size=50, shuffle_buffer="1MB")
+        data = ShardedDataModule(Tokens(sorted(folder.iterdir()), length, overlap=overlap), batch_size=50)
         loader, found = data.loader("train"), {}
     for number, batch in enumerate(loader):
         assert batch.dtype == torch.int64 and batch.is_contiguous()
@@ -202,7 +220,14 @@ def cut_index(at):
     return at / "a.bin"
 
 
+def lazy_index(at):
+    (at / "a.idx").write_bytes(b"TNTIDX\0\0" + struct.pack("<5Q", 1, 8, 2, 0, 0))
+    return raw(at / "a.bin")
+
+
 FAULTS = {
+    "lazy, cached or huffman format of fairseq.*--dataset-impl mmap": lambda at: (lazy_index(at), "uint16"),
+    "its header says 20,011 tokens": lambda at: (cut_off(lit_gpt(at / "a.bin"), 2), "uint16"),
     "no header, and no Megatron .idx.*dtype=": lambda at: (raw(at / "a.bin"), None),
     "no whole number of uint32": lambda at: (raw(at / "a.bin"), "uint32"),
     "20,011 tokens of uint16.*cut off": lambda at: (cut_off(llmc(at / "a.bin"), 2), None),
@@ -237,16 +262,48 @@ def test_a_file_that_would_be_misread_is_refused(tmp_path, message):
         ("uint16", "int16", "unsigned"),
     ],
 )
-def test_the_wrong_type_is_warned_of(tmp_path, written, read, message):
+def test_the_wrong_type_is_refused(tmp_path, written, read, message):
     path = raw(tmp_path / "a.bin", TOKENS[:-1], written)
     without_warnings(ShardedDataModule(Tokens(path, 8, dtype=written)).plan)()
-    with pytest.warns(UserWarning, match=f"a.bin is read with dtype='{read}'.*{message}"):
+    with pytest.raises(ShardsError, match=f"a.bin is read with dtype='{read}'.*{message}.*byte order"):
         ShardedDataModule(Tokens(path, 8, dtype=read)).plan()
+    assert indexed_of(Tokens(path, 8, dtype=np.dtype(read).str)).records
+
+
+def test_labels_that_are_mostly_masked_are_not_taken_for_another_type(tmp_path):
+    labels = np.where(np.arange(len(TOKENS)) % 50 < 40, -100, TOKENS)
+    assert read_all(Tokens(raw(tmp_path / "a.bin", labels, "int32"), 50, dtype="int32"))[0][0] == -100
+
+
+def test_files_whose_ends_waste_tokens_are_refused_unless_they_are_named(tmp_path):
+    (folder := tmp_path / "data").mkdir()
+    paths = [raw(folder / f"train_{number:02}.bin", TOKENS[:2000]) for number in range(20)]
+    archive = shutil.make_archive(tmp_path / "all", "zip", folder)
+    message = r"49% of the tokens.*train_00.bin has 2,000 tokens.*39 records in place of 20"
+    for place in folder, f"{folder}/*.bin", archive:
+        with pytest.raises(ShardsError, match=f"{message}.*as a list"):
+            indexed_of(Tokens(place, 1024, dtype="uint16"))
+    with pytest.raises(ShardsError, match=message):
+        ShardedDataModule(splits_from=Tokens(folder, 1024, dtype="uint16")).plan()
+    with pytest.warns(UserWarning, match=message):
+        assert ShardedDataModule(Tokens(paths, 1024, dtype="uint16")).plan().records == 20
+    assert without_warnings(ShardedDataModule(Tokens(folder, 64, dtype="uint16")).plan)().records == 20 * 31
+
+
+def test_a_run_that_took_the_header_of_lit_gpt_for_tokens_goes_on_so(tmp_path):
+    class Earlier(Tokens):
+        _takes_header_for_tokens = True
+
+    path = lit_gpt(tmp_path / "a.bin")
+    earlier, now = (ShardedDataModule(kind(path, 8, dtype="uint16")).loader("train") for kind in (Earlier, Tokens))
+    next(batches := iter(earlier))
+    now.load_state_dict(earlier.state_dict())
+    assert torch.equal(torch.cat(list(now)), torch.cat(list(batches)))
 
 
 def test_a_small_vocabulary_in_too_wide_a_type_and_a_megatron_prefix(tmp_path):
     path = raw(tmp_path / "a.bin", TOKENS[:-1] % 65, "uint16")
-    with pytest.warns(UserWarning, match="narrower"):
+    with pytest.raises(ShardsError, match="narrower"):
         ShardedDataModule(Tokens(path, 8, dtype="uint32")).plan()
     with pytest.raises(ShardsError, match=r"give the file: .*a\.bin"):
         indexed_of(Tokens(tmp_path / "a", 8))
@@ -260,8 +317,7 @@ def test_mistakes_in_the_call(tmp_path):
     for path in tmp_path, tmp_path / "a.bin":
         with pytest.raises(ShardsError, match=r"use Tokens\("):
             ShardedDataModule(path).plan()
-    with pytest.warns(UserWarning, match="a.bin has 5 tokens, fewer than length=8"):
-        ShardedDataModule(Tokens(tmp_path, 8)).plan()
+    assert without_warnings(ShardedDataModule(Tokens(tmp_path, 8)).plan)().tokens_left_over == 5 + 3
 
 
 def test_a_resume_names_another_length(tmp_path):

@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 import pytest
 from torch.utils.data import DataLoader
 
-from lightning_shards import Aligned, FromDataset, JsonLines, Mix, Parquet, ShardedDataModule, ShardedDataset
+from lightning_shards import FromDataset, JsonLines, Mix, Parquet, ShardedDataModule, ShardedDataset
 from lightning_shards.cli import main
 from lightning_shards.storage.compression.zstd_frames import zstd
 from tests.ranks import Evaluates, make_trainer, on_ranks, without_warnings, write_records
@@ -36,23 +36,24 @@ def sorted_files(tmp_path_factory):
 
 
 def measured_mixing(data, world_size):
-    counts = []
+    ids = []
     for rank in range(0, world_size, 3):
         batches = islice(data.loader("train", rank=rank, world_size=world_size), RECORDS // 64 // world_size)
-        counts += [len(set((batch["id"] // (RECORDS // 100)).tolist())) for batch in batches]
-    return np.mean(counts) / (100 * (1 - 0.99**64))
+        ids += [batch["id"].numpy() for batch in batches]
+    return min(
+        np.mean([len(set(some // (RECORDS // labels))) for some in ids]) / (labels * (1 - (1 - 1 / labels) ** 64))
+        for labels in (10, 100)
+    )
 
 
 @pytest.mark.parametrize("world_size", [1, 8])
 @pytest.mark.parametrize(("kind", "name"), [(Parquet, "a.parquet"), (JsonLines, "a.jsonl.zst")])
-def test_one_row_group_or_frame_warns_and_unpacking_cures_it(sorted_files, kind, name, world_size):
-    data = ShardedDataModule(kind(sorted_files / name), batch_size=64, shuffle_buffer="4MB")
-    with pytest.warns(UserWarning, match=rf"{name}.* is shuffled poorly.*{kind.__name__}\(..., unpack=True\)"):
-        plan = data.plan(world_size=world_size)
-        assert plan.mixing == pytest.approx(measured_mixing(data, world_size), abs=0.04)
-    assert plan.mixing < 0.3
-    assert "mixing" in str(plan)
-    data.train, data.shuffle_buffer = kind(sorted_files / name, unpack=True), "64MB"
+def test_the_figure_is_what_a_run_gets_with_and_without_a_copy(sorted_files, kind, name, world_size):
+    data = ShardedDataModule(kind(sorted_files / name, unpack=False), batch_size=64)
+    plan = without_warnings(lambda: data.plan(world_size=world_size))()
+    assert plan.mixing == pytest.approx(measured_mixing(data, world_size), abs=0.04)
+    assert (f"{kind.__name__}(..., unpack=True)" in str(plan)) == (plan.mixing < 0.3) == (world_size == 8)
+    data.train = kind(sorted_files / name)
     plan = without_warnings(lambda: data.plan(world_size=world_size))()
     assert plan.mixing == pytest.approx(measured_mixing(data, world_size), abs=0.04)
     assert plan.mixing > 0.93
@@ -97,15 +98,6 @@ def test_training_and_evaluation_that_share_a_file(tmp_path):
         assert not warnings_of(lambda data=data: data.plan("val"))
 
 
-def test_aligned_files_of_other_lengths(tmp_path):
-    for name, text in {"1.en": "a\nb\n", "2.en": "c\n", "1.de": "A\n", "2.de": "B\nC\n", "all": "A\nB\nC\n"}.items():
-        (tmp_path / name).write_text(text)
-    (text,) = warnings_of(ShardedDataModule(Aligned({"en": f"{tmp_path}/*.en", "de": f"{tmp_path}/*.de"})).plan)
-    assert f"{tmp_path}/1.en has 2 records and {tmp_path}/1.de has 1" in text
-    for other in f"{tmp_path}/*.en", tmp_path / "all":
-        assert not warnings_of(ShardedDataModule(Aligned({"en": f"{tmp_path}/*.en", "de": other})).plan)
-
-
 def test_plan_shows_the_files(tmp_path):
     names = [str(write_records(tmp_path / f"{number}.jsonl", 2)) for number in range(12)]
     plan = ShardedDataModule(tmp_path).plan()
@@ -138,4 +130,4 @@ def test_row_groups_that_nearly_fill_the_buffer_have_both_cures(tmp_path):
     table = pa.table({"id": range(20_000), "text": [f"{number:400}" for number in range(20_000)]})
     pq.write_table(table, tmp_path / "a.parquet", row_group_size=2000)
     (text,) = warnings_of(ShardedDataModule(tmp_path / "a.parquet", shuffle_buffer="2MB").plan)
-    assert "Raise shuffle_buffer=. Or use Parquet(..., unpack=True)" in text
+    assert "Raise shuffle_buffer=." in text and "Parquet(..., unpack=True)" in text

@@ -1,15 +1,19 @@
 """Token files as they are cut into records. Tokens need no decoding, so the cost is in copies and in opening files."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import groupby
+from typing import Any
 
 import numpy as np
 
-from ...contract import FileLayout, IndexedSource, NarrowRows, Rows, is_built_in
+from ...contract import HEADER_FACT, FileLayout, IndexedSource, NarrowRows, Rows, is_built_in
 from ...plan import Ints, find
 from ...storage.stored import StoredFile
+
+# The share of more records that joining the files may give.
+_MOST_WASTE = 0.05
 
 
 @dataclass(frozen=True)
@@ -21,6 +25,30 @@ class CutFiles(FileLayout):
         tokens = np.array([file.notes["tokens"] for file in self.files], np.int64)
         rest = np.where(tokens < self.length, tokens, (tokens - self.length) % (self.length - self.overlap))
         return int(rest.sum()), int(tokens.sum())
+
+    def waste(self) -> str | None:
+        """Says so, with the cure, if the ends of the files cost many records."""
+        (left, tokens), records = self.left_over(), int(self.table[:, 0].sum())
+        joined = (tokens - self.overlap) // (self.length - self.overlap)
+        if joined <= records * (1 + _MOST_WASTE):
+            return None
+        shortest = min(self.files, key=lambda file: file.notes["tokens"])
+        return (
+            f"{left / tokens:.0%} of the tokens of {self.source!r} would never be used, since a record does not cross "
+            f"files. {shortest.name} has {shortest.notes['tokens']:,} tokens, for length={self.length}. Join the "
+            f"files, which gives {joined:,} records in place of {records:,}, or choose a length that divides them."
+        )
+
+    def doubts(self, data: IndexedSource) -> list[str]:
+        waste = self.waste()
+        return super().doubts(data) + ([waste] if waste else [])
+
+    def as_saved(self, data: IndexedSource, facts: Mapping[str, Any]) -> IndexedSource:
+        source = self.format_of(data)
+        if HEADER_FACT in data.index.fingerprint and HEADER_FACT not in facts and getattr(source, "dtype", None):
+            data = self._again(data, _takes_header_for_tokens=True)
+            return data.layout.as_saved(data, facts)
+        return super().as_saved(data, facts)
 
     def picked(self, data: IndexedSource, ids: Ints, on_open: Callable[[str], None]) -> Iterator[Rows] | None:
         """A subclass may read in another way."""

@@ -1,4 +1,4 @@
-"""Where a file's tokens start, and their type: from a .npy header, llm.c's header, Megatron's .idx, or the user."""
+"""Where a file's tokens start, and their type: from a .npy header, llm.c's or lit-gpt's, an .idx, or the user."""
 
 import io
 import struct
@@ -14,10 +14,12 @@ from ..numpy import npy
 _LLMC_HEADER = 1024
 _LLMC_TYPES = {20240520: "<u2", 20240801: "<u4"}
 _LLMC_EVALUATION = 20240522
-# Megatron's index: this header, an int32 length for each sequence, and then an int64 byte offset for each.
-_IDX_HEADER = struct.Struct("<9sQBQQ")
-_IDX_MAGIC = b"MMIDIDX\0\0"
-_IDX_TYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
+# These two headers have a magic text, a version, a type's code, and the number of tokens or of sequences.
+PACKED_MAGIC, _PACKED_HEADER = b"LITPKDS", struct.Struct("<7sQBQ")
+_IDX_MAGIC, _IDX_HEADER = b"MMIDIDX\0\0", struct.Struct("<9sQBQ")
+_TYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2", 9: "<u4", 10: "<u8"}
+# The older format of fairseq and Megatron, in which fairseq adds 1 to each token, and fairseq's Huffman codes.
+_OTHER_IDX_MAGICS = b"TNTIDX", b"HUFFIDX"
 
 
 class TokenLayout(NamedTuple):
@@ -40,6 +42,9 @@ def layout_of(
         layout = TokenLayout(
             np.dtype(_LLMC_TYPES[first]), _LLMC_HEADER, int.from_bytes(head[8:12], "little"), "its header"
         )
+    elif head.startswith(PACKED_MAGIC) and len(head) >= _PACKED_HEADER.size:
+        _, _, code, tokens = _PACKED_HEADER.unpack_from(head)
+        layout = TokenLayout(_type_of(code, "its header"), _PACKED_HEADER.size, tokens, "its header")
     elif first == _LLMC_EVALUATION:
         raise ValueError("it is one of llm.c's evaluation files, which hold labelled examples. Leave it out")
     elif head.startswith(b"PK\3\4"):
@@ -83,7 +88,10 @@ def _of_npy(head: bytes) -> TokenLayout:
 
 
 def _of_idx(idx: StoredFile) -> TokenLayout:
-    """Sequences lie end to end, so the last one tells where the tokens stop."""
+    """Megatron's or fairseq's. It has an int32 length for each sequence, and then an int64 byte offset for each.
+
+    Sequences lie end to end, so the last one tells where the tokens stop.
+    """
 
     def read(offset: int, size: int) -> bytes:
         with idx.open(offset, size) as stream:
@@ -91,18 +99,29 @@ def _of_idx(idx: StoredFile) -> TokenLayout:
                 raise ValueError(f"its index {idx.name} is cut off. {npy.CORRUPT}")
         return data
 
-    magic, version, code, sequences, _ = _IDX_HEADER.unpack(read(0, _IDX_HEADER.size))
+    magic, version, code, sequences = _IDX_HEADER.unpack(read(0, _IDX_HEADER.size))
+    if magic.startswith(_OTHER_IDX_MAGICS):
+        raise ValueError(
+            f"{idx.name} is an index in the lazy, cached or huffman format of fairseq or Megatron, whose .bin need not "
+            "hold the plain tokens. Write the data with --dataset-impl mmap"
+        )
     if (magic, version) != (_IDX_MAGIC, 1):
-        raise ValueError(f"{idx.name} is not an index in Megatron's mmap format. Move it away, and pass dtype=")
-    if code not in _IDX_TYPES:
-        raise ValueError(f"{idx.name} gives type {code}, which is not one of Megatron's integer types")
-    if idx.size < _IDX_HEADER.size + 12 * sequences:
+        raise ValueError(f"{idx.name} is not an mmap index of Megatron or fairseq. Move it away, and pass dtype=")
+    dtype, tokens, start = _type_of(code, idx.name), 0, _IDX_HEADER.size
+    if idx.size != start + 12 * sequences:
+        start += 8  # Megatron also counts documents, and lists them at the end.
+    if idx.size < start + 12 * sequences:
         raise ValueError(f"its index {idx.name} is cut off. {npy.CORRUPT}")
-    dtype, tokens = np.dtype(_IDX_TYPES[code]), 0
     if sequences:
-        length = int.from_bytes(read(_IDX_HEADER.size + 4 * (sequences - 1), 4), "little")
-        tokens = int.from_bytes(read(_IDX_HEADER.size + 12 * sequences - 8, 8), "little") // dtype.itemsize + length
+        length = int.from_bytes(read(start + 4 * (sequences - 1), 4), "little")
+        tokens = int.from_bytes(read(start + 12 * sequences - 8, 8), "little") // dtype.itemsize + length
     return TokenLayout(dtype, 0, tokens, idx.name)
+
+
+def _type_of(code: int, told_by: str) -> np.dtype[Any]:
+    if code not in _TYPES:
+        raise ValueError(f"{told_by} gives type {code}, which is no type of integers")
+    return np.dtype(_TYPES[code])
 
 
 def likelier_type(head: bytes, dtype: np.dtype[Any]) -> str | None:
@@ -111,7 +130,8 @@ def likelier_type(head: bytes, dtype: np.dtype[Any]) -> str | None:
     if len(tokens) < 64:
         return None
     # No vocabulary has 2 million tokens. A file of labels may hold -100.
-    if dtype.itemsize > 2 and 10 * np.count_nonzero(tokens >> 21) > len(tokens):
+    is_huge = dtype.itemsize > 2 and (tokens >= 1 << 21) & (tokens.view(dtype.str.replace("u", "i")) != -100)
+    if 10 * np.count_nonzero(is_huge) > len(tokens):
         return "a narrower type"
     if dtype.kind == "i" and dtype.itemsize <= 2 and tokens.view(dtype).min() < -100:
         return "an unsigned type"

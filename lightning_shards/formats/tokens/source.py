@@ -1,8 +1,9 @@
 """Flat files of tokens, cut into records of one length."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ from isal import isal_zlib
 
 from ...base.checks import check_count
 from ...base.errors import DataError, OptionError
-from ...contract import Block, Doubt, FileLayout, FileSource, Index, NarrowRows, Paths
+from ...contract import HEADER_FACT, Block, FileLayout, FileSource, Index, NarrowRows, Paths
 from ...finding import advice_on_chunks, file_beside
 from ...plan import Ranges, offsets_of
 from ...storage.compression.codecs import detect_codec
@@ -19,7 +20,7 @@ from ...storage.names import format_suffix, without_compression
 from ...storage.stored import StoredFile
 from ..numpy import npy
 from .cut import CutFiles
-from .layouts import layout_of, likelier_type
+from .layouts import PACKED_MAGIC, layout_of, likelier_type
 
 _SMALLEST_BLOCK, _USUAL_BLOCK, _LARGEST_BLOCK = 4 << 10, 256 << 10, 4 << 20
 # Small data is cut into so many blocks. Huge data gets larger blocks, to have at most so many.
@@ -29,14 +30,16 @@ _FEWEST_BLOCKS, _MOST_BLOCKS = 1 << 10, 1 << 19
 class Tokens(FileSource):
     """Reads flat files of token ids. A record is `length` consecutive tokens, as an int64 array.
 
-    It reads raw files as `array.tofile` writes them, one-dimensional .npy files, llm.c's .bin, and Megatron's .bin with
-    its .idx beside it. A record never spans two files, so each file's last few tokens are unused. `plan` counts them.
+    It reads raw files as `array.tofile` writes them, one-dimensional .npy files, the .bin of llm.c and lit-gpt, and
+    that of Megatron and fairseq with its .idx beside it. A record never spans two files, so each file's last few tokens
+    are unused. `plan` counts them. If joining the files would give over 5% more records, a folder or glob is refused.
 
     Args:
         paths: A path, glob, folder or URL, or a list of those.
         length: The number of tokens in a record.
         dtype: The integer type that a raw file was written with, such as "uint16". The other kinds of file state their
-            own. A wrong type gives wrong tokens, and is not always noticed.
+            own. Tokens that look like those of another type are an error, unless the type has a byte order, as "<u2"
+            has. A wrong type is not always noticed.
         overlap: How many tokens a record shares with the next. For next-token prediction pass 1, and take `batch[:,
             :-1]` as inputs and `batch[:, 1:]` as targets.
         **options: The options that all file formats share. See `FileSource`.
@@ -50,8 +53,11 @@ class Tokens(FileSource):
     """
 
     suffixes = (".bin", ".npy")
-    scan_version = 1
+    scan_version = 2
     _blocks_vary = True
+    _insists_on_type = False
+    _takes_header_for_tokens = False
+    """lit-gpt's. It is for a checkpoint of a run that did so."""
 
     def __init__(
         self, paths: Paths, length: int, *, dtype: str | None = None, overlap: int = 0, **options: Any
@@ -65,11 +71,24 @@ class Tokens(FileSource):
             raise OptionError(f"A record of {length:,} tokens is larger than max_record_bytes. Raise that.")
         self.length, self.overlap = int(length), int(overlap)
         self.dtype = None if dtype is None else _integer_type(dtype)
+        self._given_paths = self.paths  # `splits_from` puts the files that it finds in their place.
+        self._insists_on_type = isinstance(dtype, str) and dtype.startswith(("<", ">", "|"))
 
     @classmethod
     def _in_plain_values(cls, arguments: dict[str, Any]) -> dict[str, Any]:
         dtype = arguments.get("dtype")
         return arguments if dtype is None else arguments | {"dtype": _integer_type(dtype)}
+
+    def index(self, cache_dir: Path) -> Index:
+        index = super().index(cache_dir)
+        layout: CutFiles = index.details
+        are_named = self.paths == self._given_paths and not any(file.origin for file in layout.stored_files())
+        if not are_named and self._only_files is None and (waste := layout.waste()):
+            raise DataError(f"{waste} To accept that, give the files as a list.")
+        return index
+
+    def scan_options(self) -> dict[str, Any]:
+        return {**super().scan_options(), "header as tokens": self._takes_header_for_tokens}
 
     def scan(self, file: DataFile) -> Iterator[Block]:
         if advice := advice_on_chunks(file.name):
@@ -78,12 +97,16 @@ class Tokens(FileSource):
             head, size = stream.read(4096), file.stored.size
             if file.codec:
                 size = len(head) + sum(map(len, iter(lambda: stream.read(npy.CHUNK), b"")))
+        if self._takes_header_for_tokens:
+            head = head.replace(PACKED_MAGIC, bytes(len(PACKED_MAGIC)), 1)
         try:
             layout = layout_of(head, size, np.dtype(self.dtype) if self.dtype else None, lambda: self._idx_of(file))
         except ValueError as error:
             raise DataError(f"{file.name}: {error}.") from None
         file.notes.update(dtype=layout.dtype.str, tokens=layout.tokens)
-        if layout.told_by is None:
+        if head.startswith(PACKED_MAGIC):
+            file.findings[HEADER_FACT] = True
+        elif layout.told_by is None and not self._takes_header_for_tokens:
             file.findings["likelier"] = likelier_type(head, layout.dtype)
         records, width = max((layout.tokens - self.overlap) // self._stride, 0), layout.dtype.itemsize
         # A plain file is one block in the cache, and `_finished` cuts it.
@@ -145,6 +168,8 @@ class Tokens(FileSource):
     def _finished(self, index: Index) -> Index:
         """Blocks are arithmetic, so their size can follow that of all the data."""
         layout: FileLayout = index.details
+        self._check_type(layout.files)
+        facts = {HEADER_FACT: "lit-gpt's"} if any(HEADER_FACT in file.findings for file in layout.files) else {}
         records, blocks = layout.table[:, 0], np.diff(layout.first_blocks)
         widths = np.array([np.dtype(file.notes["dtype"]).itemsize for file in layout.files], np.int64)
         row_bytes = np.repeat(widths * self.length, blocks)
@@ -167,25 +192,20 @@ class Tokens(FileSource):
             counts=table[:, 0],
             sizes=table[:, 2],
             joined=table[:, 4] != 0,
-            fingerprint={**index.fingerprint, "length": self.length, "overlap": self.overlap},
+            fingerprint={**index.fingerprint, "length": self.length, "overlap": self.overlap, **facts},
             details=CutFiles(
                 layout.files, first_blocks, table, layout.samples, layout.digests, self, self.length, self.overlap
             ),
         )
 
-    def _doubts(self, file: DataFile, blocks: Sequence[Block]) -> Iterable[Doubt]:
-        if likelier := file.findings.get("likelier"):
-            yield Doubt(
-                "dtype",
-                f"{file.name} is read with dtype={np.dtype(self.dtype).name!r}, but its first tokens look like those "
-                f"of {likelier}. Pass the type that it was written with.",
-            )
-        if not blocks:
-            yield Doubt(
-                "short",
-                f"{file.name} has {file.notes['tokens']:,} tokens, fewer than length={self.length}, so it gives no "
-                "record. Records do not cross files: join short files.",
-            )
+    def _check_type(self, files: list[DataFile]) -> None:
+        for file in () if self._insists_on_type else files:
+            if likelier := file.findings.get("likelier"):
+                raise DataError(
+                    f"{file.name} is read with dtype={np.dtype(self.dtype).name!r}, but its first tokens look like "
+                    f"those of {likelier}. Pass the type that it was written with. If it is this one, give it with its "
+                    f"byte order: dtype={self.dtype!r}."
+                )
 
 
 def _integer_type(dtype: Any) -> str:

@@ -12,6 +12,7 @@ from ...plan import PassPosition, Plan, Topology
 from ...ranks.agreement import Agreement
 from ...reading.hooks import Split
 from ...reading.reader import Reader
+from ...sources.forms import as_saved, for_shuffle, have_other_forms
 from ...sources.holdout import Side
 from ...sources.mix import mixture_of
 from ...storage.stored import StoredFile
@@ -64,18 +65,26 @@ def open_data(data: Data | Side, options: Options) -> Opened:
         if isinstance(data, Side):
             if options.sharding == "files":
                 raise OptionError('A holdout needs numbered records, and sharding="files" has none. Use "auto".')
-            return data.open(options.cache_path)
-        return (FileList if options.sharding == "files" else IndexedSource)(
-            as_source(data, options.cache_path), options.cache_path
-        )
+            opened = data.open(options.cache_path)
+        elif options.sharding == "files":
+            return FileList(as_source(data, options.cache_path), options.cache_path)
+        else:
+            opened = IndexedSource(as_source(data, options.cache_path), options.cache_path)
+        return for_shuffle(opened, options.buffer_bytes) if options.shuffle else opened
+
+
+def in_saved_form(opened: Opened, facts: Mapping[str, Any], may_have_grown: bool) -> Opened:
+    """Unpacked and paired as in the run that had this fingerprint."""
+    if isinstance(opened, OnRankZero) and have_other_forms(facts, opened.fingerprint()):
+        # Only rank 0 can tell whether it is the same data, and stops the job if not.
+        return replace(opened, _fingerprint=dict(facts))
+    return as_saved(opened, facts, may_have_grown) if isinstance(opened, IndexedSource) else opened
 
 
 def prepare(data: Data | Side, options: Options) -> None:
     """Fills the cache."""
-    if not isinstance(data, Side):
-        as_source(data, options.cache_path).index(options.cache_path)
-    elif data.data is not None:
-        data.open(options.cache_path)
+    if not isinstance(data, Side) or data.data is not None:
+        open_data(data, options)
 
 
 def open_on_rank_zero(data: Data | Side, options: Options, split: Split, ranks: Agreement) -> Opened:

@@ -70,6 +70,7 @@ def steps_after_resume(trainer: Trainer, state: Mapping[str, Any], spec: Spec) -
 
 def like_the_last(spec: Spec, last: Spec) -> Spec:
     """With its estimates and its length of an epoch, where those still hold."""
+    spec = spec.in_form_of(last.fingerprint())
     same_data = last.fingerprint() == spec.fingerprint()
     if same_data:
         spec = with_saved_estimates(spec, last.estimates._asdict())

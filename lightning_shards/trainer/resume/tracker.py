@@ -108,6 +108,7 @@ class Tracker:
         """With the estimates and the length of an epoch that the checkpoint, or else the last loader, went by."""
         if self._loaded is None:
             return spec if self.loader is None else like_the_last(spec, self.loader.stream.spec)
+        spec = spec.in_form_of(self._loaded.get("data", {}))
         if self._loaded.get("data") == spec.fingerprint():
             warn_of_stale_lengths(spec, saved := self._loaded.get("estimates", {}))
             spec = with_saved_estimates(spec, saved)
