@@ -16,13 +16,15 @@ import pyarrow.parquet  # noqa: F401 - or each rank would import these on the cl
 from data import LABELS, count_of, in_new_process, label_of, parser_of, print_header, print_row, write
 
 from lightning_shards import ShardedDataModule
+from lightning_shards.catalog.detect import as_source
 
 FORMATS = ["jsonl", "jsonl-gzip", "jsonl-bz2", "csv", "tar", "parquet", "parquet-one-group", "jsonl-zstd-one-frame"]
 RANKS, BATCH = 8, 64
 
 
 def module_of(path):
-    return ShardedDataModule(path, batch_size=BATCH, cache_dir=path.parent / "cache")
+    source = type(as_source(path))(path, unpack=False)
+    return ShardedDataModule(source, batch_size=BATCH, cache_dir=path.parent / "cache")
 
 
 def index(path):
