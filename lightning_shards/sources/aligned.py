@@ -65,7 +65,7 @@ class _AlignedLayout(Layout):
     def as_saved(self, data: IndexedSource, facts: Mapping[str, Any]) -> IndexedSource:
         if PAIRS_FACT in facts or PAIRS_FACT not in data.index.fingerprint or not isinstance(data.source, Aligned):
             return data
-        by_position = _again(data, _in_their_place=self.as_listed, _pairs_by="position")
+        by_position = _again(data, _in_their_place=self.as_listed, _by="position")
         if not by_position.fingerprint().items() <= facts.items():
             return data
         warnings.warn(
@@ -93,7 +93,7 @@ class Aligned(Source):
         [{'en': ['one', 'two'], 'de': ['eins', 'zwei']}]
     """
 
-    _pairs_by = "name"
+    _by = "name"
     _in_their_place: dict[str, IndexedSource] | None = None
     """For a copy that has the parts in another form."""
 
@@ -101,7 +101,7 @@ class Aligned(Source):
         if not isinstance(parts, Mapping) or not parts:
             raise OptionError('Aligned takes a dict of parts, such as {"source": "train.en", "target": "train.de"}.')
         check_choice("Aligned's by", by, "name", "position")
-        self.parts, self._pairs_by = dict(parts), by
+        self.parts, self._by = dict(parts), by
         self._sources: dict[str, Source] = {}
 
     def index(self, cache_dir: Path) -> Index:
@@ -111,7 +111,7 @@ class Aligned(Source):
         }
         if any(part.weights for part in listed.values()):
             raise OptionError("Aligned pairs each part's i-th record, so a part cannot be Weighted.")
-        parts = paired_by_name(listed) if self._pairs_by == "name" else listed
+        parts = paired_by_name(listed) if self._by == "name" else listed
         self._sources = {name: part.source for name, part in parts.items()}
         if len({part.records for part in parts.values()}) > 1:
             counts = "; ".join(f"{name!r} has {part.records:,} ({part.source!r})" for name, part in parts.items())

@@ -99,8 +99,9 @@ def _without_partner(part: IndexedSource, keys: Sequence[bytes], paired: set[byt
 
 
 def _check_lengths(first: IndexedSource, part: IndexedSource) -> None:
+    """Those of single files are the parts' own, which no option lets differ."""
     counts, others = (np.diff(one.layout.file_bounds(one.core)) for one in (first, part))
-    for at in np.flatnonzero(counts != others)[:1].tolist():
+    for at in np.flatnonzero(counts != others)[:1].tolist() if len(counts) > 1 else ():
         raise DataError(
             f"{first.stored_files()[at].name} has {counts[at]:,} records and {part.stored_files()[at].name} has "
             f"{others[at]:,}, so Aligned would pair the wrong records. Mend the files."

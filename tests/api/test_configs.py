@@ -74,7 +74,7 @@ CLASSES = {
     ),
     "Weighted": ("data.train", {"source": "photos", "weights": [0.5, 2.0]}),
     "Wrapper": ("data.train", {"source": "a.txt"}),
-    "Aligned": ("data.train", {"parts": {"source": "a.en", "target": ["a.de"]}}),
+    "Aligned": ("data.train", {"parts": {"source": "a.en", "target": ["a.de"]}, "by": "position"}),
     "Mix": ("data.train", {"parts": {"a": "a.txt"}, "weights": {"a": 0.5}, "length": 10, "by": "tokens"}),
     "FromDataset": ("data.train", {"dataset": FACTORY}),
     "FromIterable": ("data.train", {"factory": FACTORY, "length": 4, "buffer_records": 2}),

@@ -165,7 +165,7 @@ def test_a_huge_batch_is_read_in_bounded_memory(tmp_path, codec):
         assert pa.total_allocated_bytes() - before < table.nbytes / 5
         last = block[-1]
     assert last == table[-1:].to_pylist()[0]
-    assert ("chunksize" in ShardedDataModule(source).plan(world_size=8).reason) == bool(codec)
+    assert ("chunksize" in ShardedDataModule(source, shuffle=False).plan(world_size=8).reason) == bool(codec)
 
 
 def test_repeated_strings_count_at_their_size_in_memory(tmp_path):

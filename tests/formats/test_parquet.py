@@ -111,7 +111,7 @@ def test_a_huge_row_group_is_read_in_bounded_memory(tmp_path, monkeypatch):
     path = save(tmp_path / "a.parquet", pa.table({"x": values}), row_group_size=len(values), compression="none")
     indexed = indexed_of(source := Parquet(path))
     assert indexed.joined[1:].all()
-    assert "row_group_size" in ShardedDataModule(source).plan(world_size=8).reason
+    assert "row_group_size" in ShardedDataModule(source, shuffle=False).plan(world_size=8).reason
     opens, before, peak = record_reads(monkeypatch), pa.total_allocated_bytes(), 0
     for number, block in enumerate(BlockReader(indexed).read(list(range(len(indexed.counts))))):
         peak = max(peak, pa.total_allocated_bytes() - before)
