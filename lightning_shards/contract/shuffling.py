@@ -24,7 +24,7 @@ def needs_copies(data: IndexedSource, files: int, buffer: int) -> bool:
     """A single block needs none, since each reader gets a random sample of it."""
     if data.sizes is None or len(data.sizes) < 2 or files >= _CORPUS_FILES:
         return False
-    sizes, total = np.add.reduceat(data.sizes, np.flatnonzero(~data.joined)), int(data.sizes.sum())
+    sizes, total = np.add.reduceat(data.sizes, np.flatnonzero(~data.joined), dtype=np.int64), int(data.sizes.sum())
     window = min(buffer, total // _READERS)
     is_coarse = (sizes > max(window // _ENOUGH_UNITS, _SMALL_BYTES)) & (data.unit_counts() > _FEW_RECORDS)
     return 4 * int(sizes[is_coarse].sum()) > total

@@ -69,8 +69,8 @@ class _AlignedLayout(Layout):
         if not by_position.fingerprint().items() <= facts.items():
             return data
         warnings.warn(
-            f"The checkpoint's run paired the files of {data.label} by position, and this one goes on so, though their "
-            "names give other pairs. To pair them by name, pass restore_position=False.",
+            f"The checkpoint's run paired the files of {data.label} by position, though their names give other "
+            "pairs. A resume goes on so. To train on pairs by name, pass restore_position=False.",
             stacklevel=1,
         )
         return by_position

@@ -8,7 +8,8 @@ from ..contract import FACTS_OF_FORM, IndexedSource
 
 def for_shuffle(data: IndexedSource, buffer: int) -> IndexedSource:
     core = data.layout.with_parts(data.core, lambda _, part: for_shuffle(part, buffer))
-    return _around(data, core.layout.for_shuffle(core, buffer))
+    core = core.layout.for_shuffle(core, buffer)
+    return data if core is data.core else data.with_core(core)
 
 
 def as_saved(data: IndexedSource, facts: Mapping[str, Any], may_have_grown: bool) -> IndexedSource:
@@ -20,16 +21,12 @@ def as_saved(data: IndexedSource, facts: Mapping[str, Any], may_have_grown: bool
         other = core.layout.as_saved(core, facts)
         if other is not core and (has_grown or other.fingerprint().items() <= facts.items()):
             core = other
-    return _around(data, core)
+    return data if core is data.core else data.with_core(core, same_records=False)
 
 
 def have_other_forms(one: Mapping[str, Any], other: Mapping[str, Any]) -> bool:
     """Of two fingerprints."""
     return any(fact.rpartition(" ")[2] in FACTS_OF_FORM for fact in one.keys() ^ other.keys())
-
-
-def _around(data: IndexedSource, core: IndexedSource) -> IndexedSource:
-    return data if core is data.core else data.with_core(core)
 
 
 def _of_part(facts: Mapping[str, Any], name: str) -> dict[str, Any]:

@@ -109,6 +109,13 @@ def parts_of(data: IndexedSource) -> dict[str, IndexedSource]:
     return {str(name): part for name, part in mix.named.items()} if mix else {SOLE_PART: data}
 
 
+def known_facts(state: Mapping[str, Any]) -> dict[str, Any]:
+    """Its data's fingerprint, with the facts of the parts that have left its `Mix` and may come back."""
+    parts = state.get("history", {}).get("parts", {})
+    earlier = {f"{name} {fact}": value for name, some in parts.items() for fact, value in some[0][0].items()}
+    return earlier | dict(state["data"])
+
+
 def records_in(facts: Mapping[str, Any]) -> int:
     """Those that are trained on, by a source's fingerprint."""
     return int(facts["holdout"].partition(" ")[0] if "holdout" in facts else facts["records"])

@@ -295,7 +295,7 @@ def test_a_run_that_took_the_header_of_lit_gpt_for_tokens_goes_on_so(tmp_path):
         _takes_header_for_tokens = True
 
     path = lit_gpt(tmp_path / "a.bin")
-    earlier, now = (ShardedDataModule(kind(path, 8, dtype="uint16")).loader("train") for kind in (Earlier, Tokens))
+    earlier, now = (ShardedDataModule(kind(path, 8, dtype="uint16"), 0.1).loader("train") for kind in (Earlier, Tokens))
     next(batches := iter(earlier))
     now.load_state_dict(earlier.state_dict())
     assert torch.equal(torch.cat(list(now)), torch.cat(list(batches)))

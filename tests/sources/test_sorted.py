@@ -14,7 +14,7 @@ import pytest
 from lightning_shards import Aligned, FromIterable, JsonLines, Mix, Parquet, ShardedDataModule, ShardedDataset, Wrapper
 from lightning_shards.base.errors import DataError, ResumeError
 from lightning_shards.storage.compression.zstd_frames import zstd
-from tests.ranks import Trains, make_trainer, on_ranks, without_warnings
+from tests.ranks import Evaluates, Trains, make_trainer, on_ranks, without_warnings
 from tests.storage.http_server import HttpServer
 
 COUNT = 4000
@@ -126,7 +126,8 @@ def test_data_that_grows_into_a_corpus_keeps_its_copies(folder, tmp_path):
     assert sorted(np.concatenate(seen + ids_of(resumed))) == [*range(COUNT + 16)]
 
 
-@pytest.mark.parametrize(("ranks", "sharding"), [(1, "auto"), pytest.param(2, "dispatch", marks=pytest.mark.long)])
+@pytest.mark.long
+@pytest.mark.parametrize(("ranks", "sharding"), [(1, "auto"), (2, "dispatch")])
 def test_a_trainer_keeps_the_order_of_its_checkpoint_through_reloads(folder, tmp_path, ranks, sharding):
     def fit(unpack, epochs, start=None, saves=False):
         model, trainer = Trains(), make_trainer(max_epochs=epochs, reload_dataloaders_every_n_epochs=1)
@@ -140,6 +141,14 @@ def test_a_trainer_keeps_the_order_of_its_checkpoint_through_reloads(folder, tmp
         return fit(False, 1, saves=True) + fit(None, 3, tmp_path / "a.ckpt") == fit(False, 3)
 
     assert on_ranks(ranks, job) == [True] * ranks
+
+
+def test_a_checkpoint_of_unpacked_data_is_validated_on_its_holdout(folder, tmp_path):
+    trainer, model = make_trainer(max_epochs=1, limit_train_batches=1), Evaluates()
+    trainer.fit(model, module(folder / "a.parquet", val=0.05))
+    trainer.save_checkpoint(path := tmp_path / "a.ckpt")
+    make_trainer().validate(later := Evaluates(), module(folder / "a.parquet", val=0.05), ckpt_path=path, verbose=False)
+    assert later.seen == model.seen != []
 
 
 def stream(labels, as_item=lambda number, label: {"id": number, "label": label, "lang": "en"}):
