@@ -47,7 +47,7 @@ def fewest_labels(batches):
     return min(len({number * 10 // COUNT for number in ids}) for ids in ids_of(islice(batches, 4)))
 
 
-@pytest.mark.parametrize("name", ["a.parquet", "a.jsonl.zst", "all.zip"])
+@pytest.mark.parametrize("name", ["a.parquet", "a.jsonl.zst", pytest.param("all.zip", marks=pytest.mark.long)])
 def test_one_row_group_or_frame_is_unpacked_unasked(folder, name):
     with HttpServer(folder) as server:
         for path in folder / name, f"{server.url}/{name}":
@@ -56,6 +56,7 @@ def test_one_row_group_or_frame_is_unpacked_unasked(folder, name):
             assert fewest_labels(data.loader("train", rank=1, world_size=4)) >= 9
 
 
+@pytest.mark.long
 def test_also_inside_other_sources_and_in_a_dataset(folder):
     path = folder / "a.parquet"
     for train in Wrapper(path), Mix({"a": Wrapper(path)}):
@@ -114,6 +115,7 @@ def test_a_checkpoint_without_copies_goes_on_without(folder, around):
         earlier.load_state_dict(loader(None).state_dict())
 
 
+@pytest.mark.long
 def test_data_that_grows_into_a_corpus_keeps_its_copies(folder, tmp_path):
     shutil.copy(folder / "a.jsonl.zst", tmp_path / "0.jsonl.zst")
     first = module(tmp_path, on_change="continue").loader("train")
