@@ -133,6 +133,13 @@ class IndexedSource:
         wrapped = self._wrapped
         return wrapped.alike(wrapped.inner.only(files)) if wrapped else self.layout.only(self, files)
 
+    def with_core(self, core: "IndexedSource", same_records: bool = True) -> "IndexedSource":
+        """The same wrappers around another form of its `core`. A holdout of other records is drawn anew."""
+        wrapped = self._wrapped
+        other = wrapped.alike(wrapped.inner.with_core(core)) if wrapped else core
+        other.first_id = self.first_id
+        return other
+
     def identity(self) -> Any:
         if self._wrapped is None:
             return self.layout.identity(self)
@@ -236,6 +243,10 @@ class Subset(IndexedSource):
 
     def only(self, files: list[int]) -> "Subset":
         return self._alike(self._whole.only(files))
+
+    def with_core(self, core: IndexedSource, same_records: bool = True) -> "Subset":
+        whole = self._whole.with_core(core)
+        return Subset(whole, self.listed, self._leaves_out, self._alike) if same_records else self._alike(whole)
 
     def ids(self, numbers: Ints) -> Ints:
         return self.listed.others_at(numbers) if self._leaves_out else self.listed.at(numbers)

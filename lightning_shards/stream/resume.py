@@ -11,7 +11,7 @@ from ..sources.arrivals import differences
 from ..sources.glimpses import glimpses_of, what_differs
 from ..sources.mix import mixture_of
 from ..spec.estimates import stale_lengths, weighing_as_saved, with_saved_estimates
-from ..spec.history import History
+from ..spec.history import History, known_facts
 from ..spec.spec import Spec
 from .changes import continued
 from .state import EpochPosition, batching_of, order_options, saved_estimates
@@ -37,7 +37,8 @@ def in_this_data(spec: Spec, state: Mapping[str, Any], position: PassPosition) -
     """The spec with the saved seed, estimates and history. The position keeps its topology if the data is the same."""
     if spec.side is not None:
         spec.side.in_use.follow(state)
-    spec = weighing_as_saved(spec.with_draw_in_use(), estimates := saved_estimates(state))
+    spec = _in_saved_form(spec.with_draw_in_use(), state, position)
+    spec = weighing_as_saved(spec, estimates := saved_estimates(state))
     has_changed = state["data"] != spec.data.fingerprint()
     if not has_changed and (missed := stale_lengths(spec, estimates)):
         if not spec.options.continues:
@@ -71,6 +72,12 @@ def in_this_data(spec: Spec, state: Mapping[str, Any], position: PassPosition) -
             f'"dispatch". {START_AFRESH}'
         )
     return spec.but(history=history), position
+
+
+def _in_saved_form(spec: Spec, state: Mapping[str, Any], position: PassPosition) -> Spec:
+    """Data that has grown keeps its form while a place in it is at stake."""
+    is_at_stake = position.is_begun or "holdout" in state["data"] or mixture_of(spec.opened) is not None
+    return spec.in_form_of(known_facts(state), spec.options.continues and is_at_stake)
 
 
 def _on_canonical_ranks(spec: Spec, at: EpochPosition, saved_ranks: int) -> EpochPosition:

@@ -72,6 +72,7 @@ def steps_after_resume(trainer: Trainer, state: Mapping[str, Any], spec: Spec) -
 
 def like_the_last(spec: Spec, last: Spec) -> Spec:
     """With its estimates and its length of an epoch, where those still hold."""
+    spec = spec.in_form_of(last.fingerprint())
     same_data = last.fingerprint() == spec.fingerprint()
     if same_data:
         lengths = last.estimates.lengths if last.options.batching == spec.options.batching else None

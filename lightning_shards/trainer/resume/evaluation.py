@@ -6,7 +6,8 @@ from typing import Any
 from ...base.errors import ResumeError
 from ...contract import IndexedSource, Subset
 from ...sources.arrivals import find_arrivals
-from ...spec.history import SOLE_PART, History, parts_of
+from ...sources.forms import as_saved
+from ...spec.history import SOLE_PART, History, known_facts, parts_of
 from ...spec.spec import Spec
 
 _IF_MEANT = "If you mean it, pass restore_position=False."
@@ -25,7 +26,8 @@ def check_evaluation(state: Mapping[str, Any], spec: Spec) -> None:
         )
     if spec.side is not None and isinstance(spec.opened, IndexedSource):
         try:
-            _check_was_held_out(state, spec.opened, spec.side.trained_on(state).open(spec.options.cache_path))
+            training = spec.side.trained_on(state).open(spec.options.cache_path)
+            _check_was_held_out(state, spec.opened, as_saved(training, known_facts(state), may_have_grown=True))
         except ResumeError as error:
             raise ResumeError(
                 f"The {split} records of {spec.opened.label} are not known to have been held out when the checkpoint "
