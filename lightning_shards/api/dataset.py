@@ -18,6 +18,7 @@ from ..plan import PassPosition
 from ..ranks.agreement import processes
 from ..reading.hooks import Hooks, Split
 from ..reports.doubts import warn_on_rank_zero
+from ..sources.split_data import SplitData
 from ..spec.estimates import with_estimates
 from ..spec.options import Options, default_seed
 from ..spec.spec import Spec
@@ -82,7 +83,9 @@ class ShardedDataset(IterableDataset[Any]):
         hooks: dict[str, Any] = {name: _WithoutSplit(hook) for name, hook in given.items() if hook}
         self.rank, self.world_size = rank, world_size
         self._job, self._default_seeds = _job_here(), (default_seed(can_agree=False), default_seed(can_agree=True))
-        self._spec = self._for_this_rank(Spec(source, options, Hooks(Split("train"), **hooks), seed=seed or 0))
+        self._spec = self._for_this_rank(
+            Spec(SplitData(source, "train"), options, Hooks(Split("train"), **hooks), seed=seed or 0)
+        )
         # In shared memory, because a persistent worker never sees a changed attribute.
         self._epochs = LoopCount()
         self._has_warned = torch.zeros((), dtype=torch.bool).share_memory_()

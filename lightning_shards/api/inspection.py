@@ -15,6 +15,7 @@ from ..spec.estimates import with_estimates
 from ..spec.planned.opening import open_on_rank_zero
 from ..stream.loader import BatchInfo, Loader
 from ..trainer.by_hand import LoaderByHand
+from .splits import left_out_by_splits_from
 from .wiring import Wiring
 
 
@@ -52,7 +53,8 @@ class Inspection:
             data: Any = spec.given
             spec = replace(spec, given=open_on_rank_zero(data, spec.options, spec.hooks.split, ranks))
             spec = with_estimates(spec, ranks)
-        warn_on_rank_zero([spec], Wiring(self).training_data)
+        Wiring(self).check_keep_divides(spec)
+        warn_on_rank_zero([spec])
         return LoaderByHand(spec, epoch, is_ranked=is_ranked, may_have_all=split != "train")
 
     def plan(self, split: str = "train", *, name: str | None = None, world_size: int = 1) -> Summary:
@@ -72,7 +74,9 @@ class Inspection:
             >>> plan.records, plan.global_batch_size, plan.steps, plan.dropped
             (100, 32, 3, 4)
         """
-        return summarize(Wiring(self).spec_by_hand(split, name, 0, world_size), Wiring(self).training_data)
+        spec = Wiring(self).spec_by_hand(split, name, 0, world_size)
+        Wiring(self).check_keep_divides(spec)
+        return summarize(spec, left_out_by_splits_from(self, split))
 
     def stats(
         self, split: str = "train", *, records: int | None = 10_000, name: str | None = None, world_size: int = 1

@@ -9,12 +9,15 @@ from typing import Any
 from ..base.checks import check_choice, check_count
 from ..base.errors import OptionError
 from ..catalog.detect import check_data
-from ..catalog.splits_from import found_splits, has_classes, share_classes_with, take_classes_from_training
+from ..catalog.splits_from import found_splits, has_classes, in_no_split, share_classes_with, take_classes_from_training
 from ..contract import Data, PathSource, Source
-from ..reading.hooks import Split
+from ..reading.hooks import Hooks, Split
 from ..sources.holdout import AbstractHoldout, Holdout, Side, check_holdouts, is_holdout
+from ..sources.split_data import SplitData, file_leaves, written_paths
 from ..spec.options import Options
 from ..storage import redact
+from ..storage.stored import LeftOut
+from .hooks import DefaultHooks
 
 SPLITS = ("train", "val", "test", "predict")
 _SPLITS_OF_STAGE = {"fit": ("train", "val"), "validate": ("val",), "test": ("test",), "predict": ("predict",)}
@@ -56,19 +59,54 @@ def sets_of(module: Any, split: str) -> Sets:
     """By name. A split that was not given as a dict has one set, named None, or none."""
     sets = _given_or_found(module, split)
     if any(map(has_classes, sets.values())):
-        share_classes_with(training_data(module), sets.values() if split != "train" else ())
+        share_classes_with(_given_or_found(module, "train").get(None), sets.values() if split != "train" else ())
     val, test = _holdout(module, "val"), _holdout(module, "test")
-    if split == "train" and (val or test):
-        return {name: Side(data, split, val, test) for name, data in sets.items()}
     for name, data in sets.items():
-        if isinstance(data, Holdout):
+        if isinstance(data, Holdout) or (split == "train" and (val or test)):
             sets[name] = Side(training_data(module), split, val, test)
+        elif split == "train":
+            sets[name] = training_data(module)
+        elif split != "predict" and _has_files(data):
+            sets[name] = SplitData(_as_it_is_now(data), split)
     return sets
 
 
 def training_data(module: Any) -> Data | None:
-    """All of it, with what is held out."""
-    return _given_or_found(module, "train").get(None)
+    """All of it, with what is held out, and without the files of val and test."""
+    data = _given_or_found(module, "train").get(None)
+    if not _has_files(data):
+        return data
+    may_divide, paths = has_keep(module), written_paths(data)
+    # The same paths for both are plainly meant, as in a quick test.
+    others = [(split, one) for split, one in evaluation_files(module) if not paths <= written_paths(one)]
+    leaves = tuple((str(split), _as_it_is_now(leaf)) for split, one in others for leaf in file_leaves(one))
+    return SplitData(_as_it_is_now(data), "train", leaves, may_divide)
+
+
+def evaluation_files(module: Any) -> Iterator[tuple[Split, Data]]:
+    """The sets of val and test that have files of their own, unless `splits_from` has found those and train's."""
+    for split in "val", "test":
+        for name, data in (_given if module.train is None else _given_or_found)(module, split).items():
+            if not isinstance(data, Holdout) and file_leaves(data):
+                yield Split(split, name), data
+
+
+def has_keep(module: Any) -> bool:
+    return Hooks.of(module, DefaultHooks, Split("train")).keep is not None
+
+
+def left_out_by_splits_from(module: Any, split: str) -> list[LeftOut]:
+    is_found = module.splits_from is not None and split != "predict" and getattr(module, split) is None
+    return in_no_split(module.splits_from, _wanted(module)) if is_found else []
+
+
+def _has_files(data: Data | None) -> bool:
+    return not isinstance(data, SplitData) and bool(file_leaves(data))
+
+
+def _as_it_is_now(data: Any) -> Any:
+    """A run notices other data by comparing, so a list that the user changes in place must be copied."""
+    return list(data) if isinstance(data, list) else data
 
 
 def sets_of_stage(module: Any, stage: str | None) -> Iterator[tuple[Split, Data | Side]]:
@@ -172,10 +210,14 @@ def _given_or_found(module: Any, split: str) -> dict[str | None, Any]:
     # A run looks once, so that all its loaders have the same files.
     run = module._shards_ties.run  # noqa: SLF001 - the DataModule's, whose part this module is
     known = run.found_splits if run else {}
-    wanted = tuple(name for name in ("train", "val", "test") if getattr(module, name) is None)
+    wanted = _wanted(module)
     if (folder, wanted) not in known:
         known[folder, wanted] = found_splits(folder, wanted)
     return {None: known[folder, wanted][split]} if split in known[folder, wanted] else {}
+
+
+def _wanted(module: Any) -> tuple[str, ...]:
+    return tuple(name for name in ("train", "val", "test") if getattr(module, name) is None)
 
 
 def _folder_of_splits(module: Any) -> Any:

@@ -9,6 +9,7 @@ from ..contract import Data
 from ..finding import listing_once
 from ..ranks.agreement import processes
 from ..reading.hooks import Hooks, Split
+from ..reports.divided import refuse_undivided
 from ..reports.doubts import warn_on_rank_zero
 from ..sources.holdout import Side
 from ..spec.options import Options, default_seed
@@ -71,7 +72,7 @@ class Wiring:
                 if run is not None and self._fits and spec.hooks.split == "train":
                     run.limit.set(spec.steps_per_epoch or steps)
             if run is None or run.trainer.is_global_zero:
-                warn_on_rank_zero(specs, self.training_data)
+                warn_on_rank_zero(specs)
         if run is not None:
             run.check_ranks_agree()
 
@@ -83,6 +84,8 @@ class Wiring:
             self._open_together(run)
             run.check_ranks_agree()
         spec = self._spec(Split("train"), splits.required_sets(module, "train")[None], run)
+        if not reloads:
+            self.check_keep_divides(spec)
         if run is None:
             return LoaderByHand(spec, is_ranked=False)
         if reloads and not spec.options.continues:
@@ -96,6 +99,8 @@ class Wiring:
     def evaluation_loaders(self, split: str) -> Any:
         run, sets = self._run(), splits.required_sets(self.module, split)
         specs = {key: self._spec(Split(split, key), data, run) for key, data in sets.items()}
+        for spec in specs.values():
+            self.check_keep_divides(spec)
         loaders = {
             key: run.adopt(Loader(run.with_estimates(spec))) if run else LoaderByHand(spec, is_ranked=False)
             for key, spec in specs.items()
@@ -134,8 +139,15 @@ class Wiring:
         """One set's data, options and hooks, with a rank that no Trainer has given."""
         return self._spec(Split(split, name), splits.set_named(self.module, split, name), None, rank, world_size)
 
-    def training_data(self) -> Data | None:
-        return splits.training_data(self.module)
+    def check_keep_divides(self, spec: Spec) -> None:
+        """Not for `setup`, after which a subclass may yet load what `keep` needs."""
+        split = spec.hooks.split
+        if not spec.hooks.keep or (spec.dispatches and spec.rank):
+            return
+        for its, data in splits.evaluation_files(self.module):
+            is_concerned = split == "train" or (split == its and split.name == its.name and not self._fits)
+            if is_concerned and (training := splits.training_data(self.module)) is not None:
+                refuse_undivided(self._spec(its, data, None), data, training)
 
     def trainer_for_worker(self) -> Any:
         """Hooks in a spawned worker get a few of the Trainer's numbers in its place. Other copies get None."""

@@ -33,7 +33,7 @@ class Kind(NamedTuple):
 
 INDEXES = Kind("indexes", "index", 2, "every process reads the data once more at the start of each run")
 SEEK_TABLES = Kind("seek_tables", "seek", 2, "compressed files are decoded from their start for each block")
-LISTINGS = Kind("listings", "listings", 2, "every process lists the files again")
+LISTINGS = Kind("listings", "listings", 3, "every process lists the files again")
 HOLDOUT_FIELDS = Kind("holdout_fields", "fields", 2, "every process reads the data once more for a holdout")
 UNPACKED_COPIES = Kind("unpacked_copies", "unpacked", 2, None)
 REMOTE_PAGES = Kind("remote_pages", "remote", 2, "remote data will be downloaded again")

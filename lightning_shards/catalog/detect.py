@@ -7,6 +7,7 @@ from operator import attrgetter
 from pathlib import Path
 
 from ..base.errors import DataError, OptionError
+from ..cache import default_cache_dir
 from ..contract import Data, FileSource, Source, paths_of
 from ..finding import OnlyMediaError, absolute, advice_on, find_files, first_suffix_in, refuse_empty_shards
 from ..formats.arrow.saved_dataset import is_saved_metadata, is_saved_shard
@@ -49,7 +50,7 @@ def as_source(data: Data, cache_dir: Path | None = None, *, text_by_default: boo
     """A source as it is, or the one that the files' extensions call for."""
     check_data(data, "The data")
     if isinstance(data, Source):
-        return data
+        return data._to_open(cache_dir or default_cache_dir())  # noqa: SLF001 - not for users
     paths = paths_of(data, "A split")
     examples: dict[type[FileSource], str] = {}
     if cache_dir is not None and all(_has_only_media(path, cache_dir) for path in paths):
@@ -81,7 +82,7 @@ def _has_only_media(path: str, cache_dir: Path) -> bool:
     if is_remote(path) or not os.path.isdir(path := absolute(path)) or first_suffix_in(path) not in MEDIA_KINDS:
         return False
     chosen = list_folder(path, Wanted(None, False), cache_dir)
-    return chosen is not None and chosen.left_out.keys().isdisjoint(BY_SUFFIX)
+    return chosen is not None and chosen.other_suffixes.keys().isdisjoint(BY_SUFFIX)
 
 
 def _of_each_suffix(files: list[StoredFile]) -> Iterator[StoredFile]:

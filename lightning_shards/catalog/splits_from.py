@@ -7,28 +7,43 @@ from functools import partial
 
 from ..base.errors import DataError
 from ..contract import Data, FileSource, PathSource, given_leaves
-from ..finding import OnlyMediaError, find_splits
+from ..finding import FoundSplits, OnlyMediaError, search_splits
 from ..formats.files.source import Files, share_classes
 from ..storage.names import EVERY_FILE
+from ..storage.stored import LeftOut
 from .registry import BY_SUFFIX
 
+_Folder = str | os.PathLike[str] | PathSource
 
-def found_splits(folder: str | os.PathLike[str] | PathSource, wanted: Sequence[str]) -> dict[str, Data]:
+
+def found_splits(folder: _Folder, wanted: Sequence[str]) -> dict[str, Data]:
     """A source gives each split its format and its options."""
+    folder, searched = _search(folder, wanted)
     if not isinstance(folder, PathSource):
-        try:
-            return dict(find_splits(folder, list(BY_SUFFIX), wanted=wanted))
-        except OnlyMediaError:
-            folder = Files(os.fspath(folder))
+        return dict(searched.paths)
     found: dict[str, Data] = {}
-    access = folder._storage_options, folder._retry_for  # noqa: SLF001 - not for users
-    suffixes = folder.suffixes if isinstance(folder, FileSource) else EVERY_FILE
-    for split, paths in find_splits(folder.paths[0], suffixes, *access, wanted).items():
+    for split, paths in searched.paths.items():
         source = found[split] = copy.copy(folder)
         source.paths = paths
         if isinstance(source, Files):
             source._training_split = None  # noqa: SLF001
     return found
+
+
+def in_no_split(folder: _Folder, wanted: Sequence[str]) -> list[LeftOut]:
+    return _search(folder, wanted)[1].left_out
+
+
+def _search(folder: _Folder, wanted: Sequence[str]) -> tuple[_Folder, FoundSplits]:
+    """A bare path that has only media comes back as a source."""
+    if not isinstance(folder, PathSource):
+        try:
+            return folder, search_splits(folder, list(BY_SUFFIX), wanted=wanted)
+        except OnlyMediaError:
+            folder = Files(os.fspath(folder))
+    access = folder._storage_options, folder._retry_for  # noqa: SLF001 - not for users
+    suffixes = folder.suffixes if isinstance(folder, FileSource) else EVERY_FILE
+    return folder, search_splits(folder.paths[0], suffixes, *access, wanted)
 
 
 def take_classes_from_training(folder: object) -> None:

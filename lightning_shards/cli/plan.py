@@ -19,6 +19,7 @@ def run(args: Namespace) -> Report:
     # These load torch, which takes seconds, so a mistyped argument is reported before them.
     from ..reading.hooks import Hooks, Split
     from ..reports.summary import summarize
+    from ..sources.split_data import SplitData
     from ..spec.options import Options
     from ..spec.spec import Spec
 
@@ -31,7 +32,7 @@ def run(args: Namespace) -> Report:
         sharding=args.sharding,
         cache_dir=cache_of(args),
     )
-    spec = Spec(source, options, Hooks(Split("train")), 0, args.ranks, args.seed)
+    spec = Spec(SplitData(source, "train"), options, Hooks(Split("train")), 0, args.ranks, args.seed)
     summary = summarize(spec)
     if args.plot is not None:
         from .plot import draw

@@ -7,7 +7,7 @@ from .conversion import BulkError, as_rows, decode_rows, is_arrow_table, rows_of
 from .doubts import Doubt, warn_of, why_fewer_files
 from .file_layout import Block, FileLayout, note_columns
 from .file_list import FileList
-from .files import FileSource, PathSource, file_names_of, paths_of, unpacks, way_of_reading
+from .files import FileSource, PathSource, file_names_of, paths_of, unpacks
 from .indexed import IndexedSource, Subset, Wrapped
 from .layout import KEY_BYTES, KEY_CONTENT, Fetchable, Layout
 from .rows import ColumnMap, Records, Rows, concat, pick

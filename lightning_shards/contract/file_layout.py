@@ -14,7 +14,7 @@ from ..plan import FileShapes, Ints, offsets_of
 from ..storage.datafile import DataFile
 from ..storage.stored import StoredFile
 from ..storage.unpacked import UnpackedFile
-from .doubts import Doubt, listing_doubts, one_of_each_kind
+from .doubts import Doubt, one_of_each_kind
 from .indexed import IndexedSource
 from .layout import KEY_BYTES, KEY_CONTENT, Layout
 
@@ -127,10 +127,7 @@ class FileLayout(Layout):
         )
 
     def doubts(self, data: IndexedSource) -> list[str]:
-        source = self.format_of(data)
-        return (
-            one_of_each_kind([*listing_doubts(source, self.stored_files()), *self.doubts_in_files()]) if source else []
-        )
+        return one_of_each_kind(list(self.doubts_in_files())) if self.format_of(data) else []
 
     def doubts_in_files(self) -> Iterator[Doubt]:
         assert self.source is not None

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from ..base.errors import OptionError
 from ..storage.stored import StoredFile
-from .doubts import listing_doubts, one_of_each_kind
+from .doubts import one_of_each_kind
 from .file_layout import FileLayout
 from .files import FileSource
 from .indexed import IndexedSource
@@ -37,7 +37,7 @@ class FileList:
         smallest = sorted(range(len(self.sizes)), key=self.sizes.__getitem__)[:1]
         samples = [self.indexed([number]).layout for number in smallest if self.sizes[number] <= _SAMPLE_FILE]
         in_files = [doubt for one in samples if isinstance(one, FileLayout) for doubt in one.doubts_in_files()]
-        return one_of_each_kind([*listing_doubts(self.source, self.files), *in_files])
+        return one_of_each_kind(in_files)
 
     def name(self, number: int) -> str:
         return self.files[number].name

@@ -8,17 +8,29 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from numbers import Real
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 from ..base.errors import DataError, OptionError
 from ..base.sizes import format_bytes, parse_bytes
-from ..finding import WholeZips, find_files, refuse_empty_shards
+from ..finding import (
+    WholeZips,
+    accounted_for,
+    by_path,
+    find_files,
+    identity_of,
+    paths_below,
+    refuse_empty_shards,
+    refuse_unknown,
+    remembered,
+    several_splits,
+)
 from ..storage.compression.codecs import detect_codec
 from ..storage.datafile import DataFile
 from ..storage.index_cache import IndexCache
+from ..storage.names import without_compression
 from ..storage.remote.cache import RemoteCache
 from ..storage.remote.urls import redact
-from ..storage.stored import StoredFile
+from ..storage.stored import Origin, StoredFile
 from ..storage.unpacked import Content
 from .doubts import Doubt
 from .file_layout import Block, FileLayout
@@ -27,6 +39,8 @@ from .source import Index, Paths, RawBlock, Source, is_built_in
 from .unpacking import decompressed, unpack_files
 
 _CHECKED_BYTES = 256 << 10
+# A few pictures beside some tables only illustrate them.
+_MEDIA_TO_A_FILE = 10
 
 
 class PathSource(Source):
@@ -34,6 +48,8 @@ class PathSource(Source):
 
     _short_name: ClassVar[str | None] = None
     """For the command's `--format`. None means the class's name in lower case."""
+    _evaluation_files: frozenset[str] = frozenset()
+    """The names of files that its paths give, and that it leaves to `val` or `test`."""
 
     def __init__(
         self,
@@ -63,9 +79,30 @@ class PathSource(Source):
     def _file_names(self, cache_dir: Path) -> Iterable[str]:
         """Of the files that it would read now. It indexes none."""
 
-    def _way_of_reading(self) -> str:
-        """Two sources that give the same text make the same records of a file."""
-        return ""
+    @abstractmethod
+    def _shared_with(self, other: Source, cache_dir: Path) -> dict[str, str]:
+        """The files of which both would make the same records: the other's name for each, by this one's."""
+
+    @abstractmethod
+    def _named_outright(self, cache_dir: Path) -> tuple[set[str], int]:
+        """The files that no folder or glob gave, and the number of all."""
+
+    @abstractmethod
+    def _several_splits(self, cache_dir: Path) -> Iterator[tuple[str, dict[str, str]]]:
+        """Each folder or glob for which `several_splits` finds any, with those."""
+
+    def _without(self, names: Iterable[str], split: str, cache_dir: Path) -> Self:
+        """A copy for training that leaves these files to an evaluation split."""
+        rest = copy.copy(self)
+        rest._evaluation_files = taken = self._evaluation_files.union(names)
+        named, count = self._named_outright(cache_dir)
+        if stuck := named & taken or (taken if len(taken) >= count else None):
+            raise DataError(
+                f"The train and {split} data share {min(stuck)}, so the model would be scored on records that it "
+                f"trains on. Give each files of its own, or hold a share of train out with {split}=0.1. To score on "
+                "the training data on purpose, give both the same paths."
+            )
+        return rest
 
 
 class FileSource(PathSource):
@@ -240,19 +277,28 @@ class FileSource(PathSource):
         """Those that are not empty."""
         if self._only_files is not None:
             return self._only_files
-        found = find_files(
-            self.paths,
-            self.suffixes,
-            self._storage_options,
-            self._retry_for,
-            cache_dir=cache_dir,
-            remote_cache=None if self._remote_cache is None else RemoteCache.under(cache_dir, self._remote_cache),
-            whole_zips=self._whole_zips(),
+        found = self._found_files(cache_dir)
+        refuse_empty_shards(found)
+        for origin, some in by_path(found):
+            self._refuse_other_data(origin, some)
+        return accounted_for(found, self._evaluation_files, self._after_listing, cache_dir)
+
+    def _found_files(self, cache_dir: Path) -> list[StoredFile]:
+        kept = None if self._remote_cache is None else RemoteCache.under(cache_dir, self._remote_cache)
+        asked, zips = (self.paths, self.suffixes, self._storage_options, self._retry_for), self._whole_zips()
+        return remembered(
+            (asked, zips, cache_dir, self._remote_cache),
+            lambda: find_files(*asked, cache_dir=cache_dir, remote_cache=kept, whole_zips=zips),
         )
-        files = [file for file in found if file.size]
-        if len(files) < len(found):
-            refuse_empty_shards(found)
-        return self._after_listing(files)
+
+    def _refuse_other_data(self, origin: Origin, files: list[StoredFile]) -> None:
+        name, written = type(self).__name__, origin.written
+        refuse_unknown(origin, files[0].name, self.suffixes, name, is_named=not self._is_detected)
+        if self._is_detected and origin.media > _MEDIA_TO_A_FILE * len(files):
+            raise DataError(
+                f"{written} holds {files[0].name} and {origin.media:,} media files, and either may be the records. "
+                f"Name the source: Files({written!r}) for the media, or {name}({written!r})."
+            )
 
     def _whole_zips(self) -> WholeZips:
         """A `scan` of the user's own may read zips itself, and a zip of .npy files is a .npz file."""
@@ -281,12 +327,36 @@ class FileSource(PathSource):
     def _file_names(self, cache_dir: Path) -> Iterable[str]:
         return (file.name for file in self._list_files(cache_dir))
 
-    def _way_of_reading(self) -> str:
-        """Any option of a user's own format may choose a part of the file."""
-        if not is_built_in(type(self)):
-            return self._index_name()
-        part = self._chosen_part()
-        return repr(sorted(part, key=repr) if isinstance(part, list | tuple) else part)
+    def _shared_with(self, other: Source, cache_dir: Path) -> dict[str, str]:
+        if not isinstance(other, FileSource) or not self._reads_like(other):
+            return {}
+        theirs = {identity_of(file): file for file in other._found_files(cache_dir) if file.size}
+        inodes = {file.inode for file in theirs.values()}
+        likely = (file for file in self._found_files(cache_dir) if file.inode in inodes)
+        shared = {file.name: same.name for file in likely if (same := theirs.get(identity_of(file)))}
+        # With their compressed copies.
+        plain = {without_compression(name): its for name, its in shared.items()}
+        files = self._found_files(cache_dir) if shared else []
+        return {file.name: its for file in files if (its := plain.get(without_compression(file.name)))}
+
+    def _reads_like(self, other: "FileSource") -> bool:
+        """Other columns or another field are other data. Any option of a user's own format may choose such a part."""
+        if not is_built_in(type(self)) or not is_built_in(type(other)):
+            return self._index_name() == other._index_name()
+        ours, theirs = self._chosen_part(), other._chosen_part()
+        if isinstance(ours, list | tuple) and isinstance(theirs, list | tuple):
+            return not set(ours).isdisjoint(theirs)
+        return ours is None or theirs is None or ours == theirs
+
+    def _named_outright(self, cache_dir: Path) -> tuple[set[str], int]:
+        files = self._found_files(cache_dir)
+        return {file.name for file in files if file.origin is None}, len(files)
+
+    def _several_splits(self, cache_dir: Path) -> Iterator[tuple[str, dict[str, str]]]:
+        files, taken = self._found_files(cache_dir), self._evaluation_files
+        for origin, some in by_path([file for file in files if file.name not in taken] if taken else files):
+            if found := several_splits(paths_below(origin.root, some)):
+                yield origin.written, found
 
     def _only(self, files: list[StoredFile]) -> "FileSource":
         some = copy.copy(self)
@@ -311,10 +381,6 @@ def paths_of(paths: Paths, taker: str) -> list[str]:
 def file_names_of(source: Source, cache_dir: Path) -> Iterable[str]:
     """Listed anew, by a copy, since listing may leave something in a source."""
     return copy.copy(source)._file_names(cache_dir) if isinstance(source, PathSource) else ()
-
-
-def way_of_reading(source: Source) -> str | None:
-    return source._way_of_reading() if isinstance(source, PathSource) else None
 
 
 def unpacks(source: Source) -> bool:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Protocol
 
 from ..plan import FileShapes, Ints, Keys
-from ..storage.stored import StoredFile
+from ..storage.stored import LeftOut, StoredFile
 from .rows import Rows
 
 if TYPE_CHECKING:
@@ -49,9 +49,9 @@ class Layout:
     def file_names(self) -> Iterable[str]:
         return (file.name for file in self.stored_files())
 
-    def roots(self) -> Iterable[str]:
-        """Each file's name starts with one of these, which are quick to go through."""
-        return self.file_names()
+    def left_out(self) -> list[LeftOut]:
+        """Where a file is a record: the others in its folders. Otherwise the origins of `stored_files` have them."""
+        return []
 
     def file_of(self, block: int) -> str | None:
         """The file that has all of this block."""

@@ -179,6 +179,10 @@ class Source(KeepsArguments, ABC):
         """The data that it was given to combine or to wrap."""
         return ()
 
+    def _to_open(self, cache_dir: Path) -> "Source":
+        """The source that it stands for."""
+        return self
+
 
 # LightningCLI reads anything as an os.PathLike and prints anything as a Path, even a list. So Path comes last.
 Paths = str | Sequence[str | Path] | Path

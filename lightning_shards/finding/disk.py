@@ -8,13 +8,14 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from functools import cache
 from itertools import islice
+from typing import NamedTuple
 from urllib.parse import unquote
 
 from ..base.errors import DataError
 from ..storage.many_files import gc_paused
 from ..storage.names import EVERY_FILE, format_suffix, in_natural_order, is_clutter
 from ..storage.remote.client import Missing
-from ..storage.remote.urls import redact, scheme_of
+from ..storage.remote.urls import is_remote, public_name, redact, scheme_of
 from ..storage.stored import Origin, StoredFile
 from .selection import Selection
 from .walk import Children, Tree, files_below, find_matches
@@ -25,10 +26,9 @@ def find_local(written: str, suffixes: Sequence[str]) -> list[StoredFile]:
     path = absolute(written)
     if os.path.lexists(path) and not os.path.isdir(path):
         return [_stored(path, None)]
-    tree = _DiskTree(path)
-    if not (matches := find_matches(tree, suffixes)):
+    selection = Selection(_DiskTree(path), written, suffixes)
+    if not (matches := selection.matches()):
         raise Missing(_nothing_at(written, path))
-    selection = Selection(tree, written, suffixes)
     names, origin = selection.choose(matches)
     if not names:
         raise selection.no_data()
@@ -36,19 +36,31 @@ def find_local(written: str, suffixes: Sequence[str]) -> list[StoredFile]:
     return [_stored(name, origin) for name in (names if len(matches) == 1 else _each_once(names))]
 
 
-def find_every_file(path: str) -> tuple[str, list[str], list[str]]:
-    """For a folder or glob: its root, its files in no order, and the folders that were listed. It stats no file."""
-    tree, names = _DiskTree(path), list[str]()
-    for match in find_matches(tree, EVERY_FILE):
-        names += files_below(tree, match, EVERY_FILE) if tree.is_folder(match) else [match]
-    return tree.root, list(_each_once(names)) if tree.pattern else names, [*tree.subfolders]
+class EveryFile(NamedTuple):
+    root: str
+    names: list[str]
+    """In no order."""
+    folders: list[str]
+    """Those that were listed."""
+    clutter: list[str]
+    links: set[str]
+    """The files that are links."""
+
+
+def find_every_file(path: str) -> EveryFile:
+    """For a folder or glob. It stats no file."""
+    tree, names, clutter = _DiskTree(path), list[str](), list[str]()
+    for match in find_matches(tree, EVERY_FILE, clutter):
+        names += files_below(tree, match, EVERY_FILE, clutter) if tree.is_folder(match) else [match]
+    names = list(_each_once(names)) if tree.pattern else names
+    return EveryFile(tree.root, names, [*tree.subfolders], clutter, tree.links)
 
 
 def first_suffix_in(folder: str) -> str | None:
     """That of some file at the end of one way down. It lists no folder to its end."""
     with suppress(OSError), os.scandir(folder) as entries:
         for entry in islice(entries, 20):
-            if not is_clutter(entry.name):
+            if not is_clutter(entry.name, EVERY_FILE, entry.is_dir()):
                 return first_suffix_in(entry.path) if entry.is_dir() else format_suffix(entry.name)
     return None
 
@@ -68,7 +80,9 @@ class _DiskTree(Tree):
         self.pattern = [] if path == root else os.path.relpath(path, root).split(os.sep)
         self.subfolders: dict[str, list[str]] = {}
         """For each folder whose content has decided what was found, the names of its subfolders, if it was listed."""
-        self._unlisted = {_above_partitions(root)}
+        self.links: set[str] = set()
+        table = _above_partitions(root)
+        self._unlisted = {table, table.removesuffix(f"data{os.sep}")}
         """Folders that may be tables, and that are passed without a listing."""
         self._tried: dict[str, Children] = {}
         """What a glob has listed, since the part after `**` asks about the same folders."""
@@ -94,6 +108,8 @@ class _DiskTree(Tree):
                 self._unlisted.add(_above_partitions(path))
             # Before the last part, a file may pass as a folder, since nothing will be found in it.
             is_folder = not with_files or stat.S_ISDIR(mode) or (stat.S_ISLNK(mode) and os.path.isdir(path))
+            if stat.S_ISLNK(mode):
+                self.links.add(path)
             paths.append(path + os.sep if is_folder else path)
         return paths
 
@@ -112,8 +128,10 @@ class _DiskTree(Tree):
         try:
             with os.scandir(os.path.dirname(folder)) as entries:
                 for entry in entries:
+                    if is_link := entry.is_symlink():
+                        self.links.add(entry.path)
                     # isdir is false for a link that loops, where is_dir raises.
-                    if os.path.isdir(entry) if entry.is_symlink() else entry.is_dir():
+                    if os.path.isdir(entry) if is_link else entry.is_dir():
                         held.folders.append((entry.name, entry.path + os.sep))
                     else:
                         held.files.append((entry.name, entry.path))
@@ -125,7 +143,7 @@ class _DiskTree(Tree):
 
     def _may_hold_data(self, folder: str) -> bool:
         """Only root may read the lost+found that many disks have."""
-        return not any(name == "lost+found" or is_clutter(name) for name in folder[len(self.root) :].split(os.sep))
+        return not any(is_clutter(name, is_folder=True) for name in folder[len(self.root) :].split(os.sep))
 
 
 def _above_partitions(path: str) -> str:
@@ -158,6 +176,16 @@ def absolute(written: str) -> str:
         written = re.sub(r"^localhost(?=/)", "", written.partition("://")[2])
         written = written if os.path.lexists(written) else unquote(written)
     return os.path.abspath(os.path.expanduser(written))
+
+
+def may_overlap(paths: Iterable[str], others: Iterable[str]) -> bool:
+    """Whether both might lead to one file. On a disk, a link may lead anywhere."""
+
+    def starts(some: Iterable[str]) -> set[str]:
+        return {re.split(r"[*?\[{]", public_name(path))[0] if is_remote(path) else "\0" for path in some}
+
+    ours, theirs = tuple(starts(paths)), tuple(starts(others))
+    return any(one.startswith(theirs) for one in ours) or any(one.startswith(ours) for one in theirs)
 
 
 def _stored(path: str, origin: Origin | None) -> StoredFile:

@@ -16,6 +16,7 @@ from ..storage.zips.directory import ZipDirectory, read_directory
 from .store import find_remote
 
 _File = TypeVar("_File", bound=StoredFile)
+_T = TypeVar("_T")
 _Suffixes = frozenset[str]
 _Version = tuple[str, int, str]
 _IN_USE: ContextVar["Listings | None"] = ContextVar("listings", default=None)
@@ -131,6 +132,16 @@ def current_listings() -> Listings | None:
 def listing_once() -> AbstractContextManager[None]:
     """Uses new listings, unless some are in use already."""
     return nullcontext() if current_listings() else Listings().in_use()
+
+
+def remembered(key: object, work: Callable[[], _T]) -> _T:
+    """What follows from the listings in use is worked out once."""
+    if (listings := current_listings()) is None:
+        return work()
+    if (full := ascii([key, len(listings.left_out)])) not in listings.on_disk:
+        listings.on_disk[full] = work()
+    result: _T = listings.on_disk[full]
+    return result
 
 
 def _known_or_found(

@@ -2,23 +2,25 @@
 
 import os
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 
 from ..base.errors import DataError
 from ..storage.names import (
-    DATA_SUFFIXES,
     EVERY_FILE,
     MEDIA_KINDS,
     PARQUET_SUFFIXES,
     format_suffix,
     is_metadata,
     is_zip,
+    shapes_of,
     unzipped_name,
+    without_compression,
 )
-from ..storage.remote.urls import split_query
 from ..storage.stored import Origin
-from .walk import Tree, files_below
+from .lake_tables import refuse_lake_tables
+from .left_out import CLUTTER, OTHER_FORMAT, ZIP, folder_of, looks_like_a_part, reason_for, summed_up
+from .walk import Tree, files_below, find_matches
 
 _CHUNKS = {
     "Mosaic MDS": (re.compile(r".*\.mds(\.\w+)?"), "streaming.LocalDataset"),
@@ -29,42 +31,39 @@ _BINARY = re.compile(
     r"\.(jpe?g|png|gif|bmp|webp|tiff?|dcm|nii|wav|flac|mp3|ogg|m4a|mp4|avi|mkv|mov|webm|pdf|xlsx?"
     r"|pth?|ckpt|safetensors|pkl|pickle|h5|hdf5?|nc|mat|tfrecords?|mdb|db|sqlite3?|avro|orc)"
 )
-# Such as Makefile, AUTHORS and sha256sums.
-_NO_PART = re.compile(r"[A-Z][^0-9]*|(?i:.*sums?)")
-_ENDS_IN_STARS = re.compile(r"((^|[/\\])\*+)+[/\\]*$")
+_MOST_UNKNOWN = 1000
 
 
 class OnlyMediaError(DataError):
     """A folder has no file of the wanted formats, and has images, audio or video."""
 
 
-def folder_of(written: str) -> str:
-    """The "data" of "data/" and of "data/**/*", for advice to add a glob to."""
-    return _ENDS_IN_STARS.sub("", split_query(written)[0]).rstrip("/") or "."
-
-
 class Selection:
-    """For one path of the user's, which is `written`. Every file that is found passes here, except clutter."""
+    """For one path of the user's, which is `written`. Every file that is found passes here."""
 
     def __init__(self, tree: Tree, written: str, suffixes: Sequence[str]) -> None:
         self._tree, self._start, self._written, self._suffixes = tree, tree.start, written, suffixes
-        self._asks_for_all = _ENDS_IN_STARS.search(split_query(written)[0]) is not None
         self._taken_suffixes: set[str] = set()
         self._left_out: list[str] = []
-        self._metadata: list[str] = []
-        """Those that are left out for no other reason."""
+        self._clutter: list[str] = []
+
+    def matches(self) -> list[str]:
+        return find_matches(self._tree, self._suffixes, self._clutter)
 
     def choose(self, matches: list[str]) -> tuple[list[str], Origin]:
         """The paths of the data files among and below the matches, in order. If there are none, those of the zips."""
         tree, taken, zips = self._tree, list[str](), list[str]()
+        # As "*/metadata.json" does.
+        asks_for_metadata = all(map(is_metadata, matches)) and re.match(r"[^.]*\w", "".join(tree.pattern[-1:]))
         for match in matches:
             if tree.is_folder(match):
-                files = list(files_below(tree, match, self._suffixes))
+                files = list(files_below(tree, match, self._suffixes, self._clutter))
                 taken += tree.in_order([path for path in files if self._takes(path, is_match=False)])
                 zips += [] if taken else tree.in_order(list(filter(is_zip, files)))
-            elif self._takes(match, is_match=True):
+            elif self._takes(match, is_match=True, with_metadata=bool(asks_for_metadata)):
                 taken.append(match)
-        return list(dict.fromkeys(taken or zips)), self._origin(taken)
+        chosen = list(dict.fromkeys(taken or zips))
+        return chosen, self._origin(chosen, only_zips=not taken)
 
     def no_data(self, searched: str | None = None) -> DataError:
         """The error for when nothing was taken. `searched` names the folder, if the user's path stands for several."""
@@ -77,7 +76,7 @@ class Selection:
         if self._left_out and not others:
             return DataError(
                 f"{text} {self._start}{min(self._left_out)} is left out as metadata. If it is data, name it, or use "
-                f"a glob: '{folder}/**/*.json'."
+                f"a glob: '{folder}/**/{os.path.basename(min(self._left_out))}'."
             )
         counts = Counter(map(format_suffix, others))
         kind = OnlyMediaError if counts.keys() & MEDIA_KINDS.keys() else DataError
@@ -87,78 +86,73 @@ class Selection:
                 return kind(f"{text} It holds {self._start}{path}. {advice}")
         return kind(f"{text} For other extensions, use a glob: '{folder}/*', or '{folder}/**/*' for subfolders.")
 
-    def _takes(self, path: str, is_match: bool) -> bool:
+    def _takes(self, path: str, is_match: bool, with_metadata: bool = False) -> bool:
         """A file that the glob itself matches may have any extension."""
         suffix, wanted = format_suffix(path), self._suffixes
         if not (is_match or suffix in wanted or not wanted or (wanted == EVERY_FILE and not is_zip(path))):
             self._left_out.append(path)
             return False
-        if suffix == ".json" and (self._asks_for_all or not is_match) and is_metadata(path):
+        if suffix == ".json" and not with_metadata and is_metadata(path):
             self._left_out.append(path)
-            self._metadata.append(path)
             return False
         self._taken_suffixes.add(suffix)
         return True
 
-    def _origin(self, taken: Sequence[str]) -> Origin:
-        """Raises if reading the taken files would give something else than the folder's data."""
-        self._refuse_delta(taken)
-        if ".json" in self._suffixes:
-            self._refuse_chunks(taken)
-        root = self._start + self._tree.root
-        if not taken:
-            return Origin(self._written, root, frozenset([".zip"]), only_zips=True)
-        if self._left_out:
-            # "**/*" matches a file, and also the folder that would leave it out.
-            self._left_out = list(set(self._left_out).difference(taken))
-        zips = [path for path in self._left_out if is_zip(path) and format_suffix(unzipped_name(path)) in DATA_SUFFIXES]
+    def _origin(self, chosen: list[str], only_zips: bool) -> Origin:
+        """Raises if reading the chosen files would give something else than the folder's data."""
+        if not self._taken_suffixes.isdisjoint(PARQUET_SUFFIXES):
+            refuse_lake_tables(self._tree, chosen)
+        if ".json" in self._suffixes and not only_zips:
+            self._refuse_chunks(chosen)
+        by_reason = self._by_reason(chosen) if self._left_out else {}
+        unknown = sorted(by_reason.pop(None, []), key=lambda name: (not looks_like_a_part(name, self._suffixes), name))
+        left_out = summed_up(CLUTTER, {self._start + path for path in self._clutter}) + summed_up(OTHER_FORMAT, unknown)
         return Origin(
             self._written,
-            root,
-            frozenset(self._taken_suffixes),
-            unnamed_parts=self._names([path for path in self._unnamed_parts(taken) if not self._tree.is_empty(path)]),
-            other_zips=self._names(zips),
-            metadata=self._names(self._metadata),
+            self._start + self._tree.root,
+            frozenset([".zip"] if only_zips else self._taken_suffixes),
+            left_out + tuple(one for reason, names in by_reason.items() for one in summed_up(str(reason), names)),
+            tuple(unknown[:_MOST_UNKNOWN]),
+            only_zips,
             media=sum(format_suffix(path) in MEDIA_KINDS for path in self._left_out),
         )
 
-    def _names(self, paths: list[str]) -> tuple[str, ...]:
-        return tuple(sorted(self._start + path for path in paths))
-
-    def _unnamed_parts(self, taken: Sequence[str]) -> list[str]:
-        """Hive and Trino write Parquet under any name. Of other formats, a part is numbered, and lies beside others."""
-        bare = [
-            path
-            for path in self._left_out
-            if not format_suffix(path) and not _NO_PART.fullmatch(os.path.basename(path))
-        ]
-        suffix_in = {os.path.dirname(path): format_suffix(path) for path in taken} if bare else {}
-        with_parquet = {folder for folder, suffix in suffix_in.items() if suffix in PARQUET_SUFFIXES}
-
-        def may_be_part(folder: str, name: str) -> bool:
-            is_numbered = re.search("[0-9]", name) is not None
-            return folder in with_parquet or (is_numbered and (folder in suffix_in or bool(with_parquet)))
-
-        return [path for path in bare if may_be_part(*os.path.split(path))]
-
-    def _refuse_delta(self, taken: Sequence[str]) -> None:
-        if self._taken_suffixes.isdisjoint(PARQUET_SUFFIXES):
-            return
-        for folder in self._tree.folders_with("_delta_log"):
-            inside = (path for path in taken if (self._start + path).startswith(folder))
-            if any(format_suffix(path) in PARQUET_SUFFIXES for path in inside):
-                table = folder.rstrip("/\\")
-                raise DataError(
-                    f"{table} is a Delta table, whose folder also holds the rows that were deleted or replaced. Pass "
-                    f"its live files as a list: Parquet(deltalake.DeltaTable({table!r}).file_uris()). If the table has "
-                    "deletion vectors, first run REORG TABLE ... APPLY (PURGE) on it."
-                )
+    def _by_reason(self, chosen: list[str]) -> dict[str | None, list[str]]:
+        """The names of the files that are left out."""
+        # "**/*" matches a file, and also the folder that would leave it out.
+        paths = sorted(set(self._left_out).difference(chosen))
+        reasons = {path: reason_for(path) for path in paths}
+        if zips := list(filter(is_zip, paths)):
+            reasons |= _reasons_for_zips(zips, chosen)
+        by_reason = defaultdict(list)
+        for path, reason in reasons.items():
+            if reason or not self._tree.is_empty(path):
+                by_reason[reason].append(self._start + path)
+        return by_reason
 
     def _refuse_chunks(self, taken: Sequence[str]) -> None:
         indexed = {os.path.dirname(path) for path in self._left_out if os.path.basename(path) == "index.json"}
         for path in sorted([*self._left_out, *taken]) if indexed else ():
             if (advice := advice_on_chunks(path)) and os.path.dirname(path) in indexed:
                 raise DataError(f"{self._written} holds {self._start}{path}. {advice}")
+
+
+def _reasons_for_zips(zips: list[str], chosen: list[str]) -> dict[str, str | None]:
+    """Beside "part-1.csv", a "part-1.csv.zip" is where that came from, and a "part-2.zip" may be more data."""
+    names = {os.path.basename(without_compression(path)) for path in chosen}
+    stems = {name.partition(".")[0] for name in names}
+    shapes = set(shapes_of(list(stems)))
+
+    def reason(path: str) -> str | None:
+        if (inner := unzipped_name(path)) in names or inner in stems:
+            return ZIP
+        return None if shapes_of([inner])[0] in shapes else reason_for(path)
+
+    return {path: reason(path) for path in zips}
+
+
+def is_known_binary(name: str) -> bool:
+    return _BINARY.fullmatch(format_suffix(name)) is not None
 
 
 def advice_on_chunks(name: str) -> str | None:

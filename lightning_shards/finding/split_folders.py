@@ -3,30 +3,31 @@
 import os
 import re
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
-from itertools import chain
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 from urllib.parse import unquote
 
 from ..base.errors import DataError
+from ..cache import default_cache_dir
 from ..storage.names import (
     COMPRESSION_SUFFIXES,
     DATA_SUFFIXES,
     EVERY_FILE,
-    compressed_twins,
     format_suffix,
     is_zip,
     unzipped_name,
     without_compression,
 )
 from ..storage.remote.urls import is_web, public_name, redact, scheme_of, split_query
-from ..storage.stored import Origin, StoredFile
+from ..storage.stored import LeftOut, StoredFile
+from .accounting import by_path
+from .copies import copies_among
 from .discovery import find_files
+from .left_out import COPY, NO_SPLIT, left_out_of, looks_like_a_part, summed_up
 from .listings import listing_once
+from .numbered import refuse_broken_series
+from .split_names import SPLIT_WORDS, are_documents, plain_splits, read_name
 
-SPLIT_WORDS = {"train": "train", "val": "val", "valid": "val", "validation": "val", "dev": "val", "test": "test"}
-LOOSE_WORDS = SPLIT_WORDS | {"training": "train", "testing": "test", "eval": "test", "evaluation": "test"}
-"""Enough for a warning, but not to choose a split's files: "eval" may mean either of two."""
 _BETWEEN_WORDS = re.compile(r"[-._= 0-9]+")
 _BY_HAND = "give the paths as train=, val= and test="
 
@@ -40,40 +41,40 @@ class _SplitFile(NamedTuple):
     """Of its path below the root. A URL's stay escaped."""
     depth: int
     """Which of them tells the split."""
+    file: StoredFile
 
     @property
     def name(self) -> str:
         return self.root + "/".join(self.parts)
 
 
-def find_splits(
+class FoundSplits(NamedTuple):
+    paths: dict[str, list[str]]
+    """Folders where a whole folder belongs to the split, and else files. Show them only through `redact`."""
+    left_out: list[LeftOut]
+
+
+def search_splits(
     folder: str | os.PathLike[str],
     suffixes: Sequence[str] = DATA_SUFFIXES,
     storage_options: Mapping[str, Any] | None = None,
     retry_for: float | None = None,
     wanted: Sequence[str] = ("train", "val", "test"),
-) -> dict[str, list[str]]:
-    """For each `wanted` split that a folder, zip or URL has, the paths to hand to a source.
-
-    They are folders where a whole folder belongs to the split, and else files. Files of no split are left out. A URL's
-    login and query are in each path, so show them only through `redact`.
-    """
-    written = os.fspath(folder)
+) -> FoundSplits:
+    """For each `wanted` split that a folder, zip or URL has, the paths to hand to a source."""
+    written, are_records = os.fspath(folder), suffixes == EVERY_FILE
     with listing_once():
-        with_zips = suffixes if suffixes == EVERY_FILE else [*suffixes, ".zip"] if suffixes else []
+        with_zips = suffixes if are_records else [*suffixes, ".zip"] if suffixes else []
         files = find_files([written], with_zips, storage_options, retry_for)
         found = _without_spare_zips(_split_files(files))
-        if suffixes == EVERY_FILE:
+        if are_records:
             # Beside folders of records, a "train.csv" describes them.
             found = [one for one in found if one.depth < len(one.parts) - 1] or found
         if not found and all(is_zip(file.name) for file in files):
             files = find_files([written], suffixes, storage_options, retry_for)
             found = _split_files(files)
-    if not found:
-        raise DataError(
-            f"{redact(written)} has no splits: no file or folder in it has train, val, valid, validation, dev or test "
-            f"as a word of its name (it holds {files[0].name}). Rename them, or {_BY_HAND}."
-        )
+    others = sorted({file.name for file in files}.difference(one.file.name for one in found))
+    _refuse_no_splits(written, found, others, are_records)
     splits_in = defaultdict(set)
     for one in found:
         for end in range(1, len(one.parts)):
@@ -83,25 +84,53 @@ def find_splits(
         parts = one.parts[: one.depth + 1]
         return one.name if len(splits_in.get((one.root, *parts), ())) > 1 else one.root + "/".join(parts)
 
-    paths = {}
+    paths, left_out = {}, [*left_out_of(files), *summed_up(NO_SPLIT, others)]
     for split in wanted:
         if ones := [one for one in found if one.split == split]:
             _refuse_configurations(written, split, ones)
             _refuse_kinds(written, split, ones)
-            paths[split] = list(dict.fromkeys(map(path_of, ones)))
-    _refuse_other_words(written, files, [split for split in wanted if split not in paths])
-    _refuse_doubtful(written, paths, {file.origin for file in files if file.origin})
-    return {split: [_with_secrets(name, written) for name in names] for split, names in paths.items()}
+            # A source does this for a folder, but trusts a list of files.
+            listed = [] if are_records else [one.file for one in ones if path_of(one) == one.name]
+            refuse_broken_series([file.name for file in listed], redact(written))
+            copies = copies_among(listed, redact(written), default_cache_dir()) if listed else set()
+            paths[split] = list(dict.fromkeys(path_of(one) for one in ones if one.file.name not in copies))
+            left_out += summed_up(COPY, copies)
+    _refuse_other_words(written, files, set(others), [split for split in wanted if split not in paths])
+    _refuse_unknown_parts(files, paths, suffixes)
+    return FoundSplits(
+        {split: [_with_secrets(one, written) for one in some] for split, some in paths.items()}, left_out
+    )
 
 
 def _split_files(files: list[StoredFile]) -> list[_SplitFile]:
-    return [one for file in files if file.origin and (one := _split_file(file.name, file.origin.root))]
+    below = [(file, origin.root) for origin, some in by_path(files) for file in some]
+    paths = [_path_below(root, file.name) for file, root in below]
+    told = splits_of([unquote(path) if is_web(root) else path for path, (_, root) in zip(paths, below, strict=True)])
+    return [
+        _SplitFile(place[0], root, path.split("/"), place[1], file)
+        for (file, root), path, place in zip(below, paths, told, strict=True)
+        if place
+    ]
 
 
-def _split_file(name: str, root: str) -> _SplitFile | None:
-    path = split_query(name)[0].removeprefix(root).replace(os.sep, "/")
-    plain = unquote(path) if is_web(name) else path
-    return _SplitFile(split, root, path.split("/"), depth_of(split, plain)) if (split := split_of(plain)) else None
+def _path_below(root: str, name: str) -> str:
+    return split_query(name)[0].removeprefix(root).replace(os.sep, "/")
+
+
+def _refuse_no_splits(written: str, found: list[_SplitFile], others: list[str], are_records: bool) -> None:
+    """Other tables may well outnumber a "train.csv". Among documents, a lone word for a split is just a word."""
+    if not found:
+        raise DataError(
+            f"{redact(written)} has no splits: no file or folder in it has train, val, valid, validation, dev or test "
+            f"as a word of its name (it holds {others[0]}). Rename them, or {_BY_HAND}."
+        )
+    if len(others) > len(found):
+        plain = set(plain_splits({one.parts[one.depth] for one in found}).values())
+        if len(plain) < (2 if are_records or are_documents(others) else 1):
+            raise DataError(
+                f"Most files of {redact(written)} are in no split, such as {others[0]}, though {found[0].name} has a "
+                f"word for one. If they are all one set, give the folder as train=, with val=0.1. Or {_BY_HAND}."
+            )
 
 
 def _without_spare_zips(files: list[_SplitFile]) -> list[_SplitFile]:
@@ -144,12 +173,11 @@ def _kind_of(name: str) -> tuple[str, ...]:
     return tuple(word for word in words if word and f".{word}" not in (*DATA_SUFFIXES, *COMPRESSION_SUFFIXES, ".zip"))
 
 
-def _refuse_other_words(written: str, files: list[StoredFile], lacking: list[str]) -> None:
+def _refuse_other_words(written: str, files: list[StoredFile], others: set[str], lacking: list[str]) -> None:
     """Such as "eval.jsonl", which would be left out while a split has no data."""
     for file in files if lacking else ():
-        path = split_query(file.name)[0].removeprefix(file.origin.root if file.origin else "")
-        if not split_of(path) and (split := split_of(path, LOOSE_WORDS)):
-            meant = ["val", "test"] if split_of(path, {"eval": "test", "evaluation": "test"}) else [split]
+        if file.name in others and file.origin and (split := _loosely(_path_below(file.origin.root, file.name))):
+            meant = ["val", "test"] if split == "eval" else [split]
             if all(one in lacking for one in meant):
                 raise DataError(
                     f"{redact(written)} has no {' or '.join(meant)} split by name, and {file.name} may be meant as "
@@ -157,22 +185,21 @@ def _refuse_other_words(written: str, files: list[StoredFile], lacking: list[str
                 )
 
 
-def _refuse_doubtful(written: str, paths: dict[str, list[str]], origins: set[Origin]) -> None:
-    """A source warns of these in a folder, but trusts a list of files."""
-    for names in paths.values():
-        for one, other in compressed_twins(names):
-            raise DataError(
-                f"{redact(written)} holds both {one} and {other}. If one is a compressed copy of the other, delete "
-                f"it. If they differ, {_BY_HAND}."
-            )
+def _refuse_unknown_parts(files: list[StoredFile], paths: dict[str, list[str]], suffixes: Sequence[str]) -> None:
+    """A source does this for those in a split's folder."""
     folders = tuple(f"{name}/" for names in paths.values() for name in names)
-    for origin in origins:
-        for name in origin.unnamed_parts:
-            if (part := _split_file(name, origin.root)) and not part.name.startswith(folders):
+    for origin, _ in by_path(files):
+        for name in origin.unknown:
+            split = _loosely(_path_below(origin.root, name))
+            if split in paths and looks_like_a_part(name, suffixes) and not name.startswith(folders):
                 raise DataError(
-                    f"{name} is named like a part of the {part.split} split, but has no extension. Give it one, or "
-                    f"{_BY_HAND}."
+                    f"{name} is named like a part of the {split} split, but has no extension that tells its format. "
+                    f"Unpack or rename it, or {_BY_HAND}."
                 )
+
+
+def _loosely(path: str) -> str | None:
+    return next(filter(None, (read_name(name).split for name in path.split("/"))), None)
 
 
 def _with_secrets(name: str, written: str) -> str:
@@ -186,28 +213,33 @@ def _with_secrets(name: str, written: str) -> str:
     return address[: len(address) - common] + name[len(shown) - common :] + query
 
 
-def split_of(relative_path: str, words: Mapping[str, str] = SPLIT_WORDS) -> str | None:
-    """Gives "train", "val", "test" or None, for a file's path below what the user wrote.
+def splits_of(paths: list[str]) -> list[tuple[str, int] | None]:
+    """For each path below what the user wrote: its split, and how many folders lie above the first name that tells it.
 
-    A folder or zip that is named just "train" decides first, then a word of the file's name, and then a word of a
-    folder's, as in "train2017". Inner folders come before outer ones.
+    The outermost folder that is plainly a split decides, so a class may be named "train". Then comes a word of the
+    file's name, and then one of a folder's. A name such as "Training" or "devset" counts if its split has no other.
     """
-    inner_first = _names_in(relative_path)[::-1]
-    whole = (words.get(name.partition(".")[0] if is_zip(name) else name) for name in inner_first[1:])
-    return next(filter(None, chain(whole, (_told_by(name, words) for name in inner_first))), None)
+    split_up = [path.split("/") for path in paths]
+    folders = plain_splits({name for names in split_up for name in names[:-1]})
+    if len(set(folders.values())) < 2:
+        folders = {name: split for name, split in folders.items() if name.lower().removesuffix(".zip") in SPLIT_WORDS}
+    folders = {name: split for name, split in folders.items() if split != "eval"}
+    found = [_place(names, folders, _told_by) for names in split_up]
+    lacking = {"train", "val", "test"}.difference(place[0] for place in found if place)
+    if lacking and None in found:
+        plain = plain_splits({name for names in split_up for name in names})
+        loose = {name: split for name, split in plain.items() if split in lacking}
+        found = [place or _place(names, {}, loose.get) for place, names in zip(found, split_up, strict=True)]
+    return found
 
 
-def depth_of(split: str, relative_path: str) -> int:
-    """How many folders lie above the outermost name that tells the file's split."""
-    names = _names_in(relative_path)
-    return next((depth for depth, name in enumerate(names) if _told_by(name, SPLIT_WORDS) == split), len(names) - 1)
+def _place(names: list[str], folders: dict[str, str], tell: Callable[[str], str | None]) -> tuple[str, int] | None:
+    told = [folders.get(name) or tell(name) for name in names[:-1]] + [tell(names[-1])]
+    split = next(filter(None, [*map(folders.get, names[:-1]), *told[::-1]]), None)
+    return (split, told.index(split)) if split else None
 
 
-def _names_in(path: str) -> list[str]:
-    return path.lower().replace(os.sep, "/").split("/")
-
-
-def _told_by(name: str, words: Mapping[str, str]) -> str | None:
+def _told_by(name: str) -> str | None:
     """A name with words for several splits, as "train_test.csv" has, tells nothing."""
-    splits = {words[word] for word in _BETWEEN_WORDS.split(name) if word in words}
+    splits = {SPLIT_WORDS[word] for word in _BETWEEN_WORDS.split(name.lower()) if word in SPLIT_WORDS}
     return splits.pop() if len(splits) == 1 else None

@@ -16,7 +16,7 @@ from ..storage.remote.replies import Entry
 from ..storage.remote.urls import is_web, public_name, split_query
 from ..storage.remote.waiting import RequestPool
 from .selection import Selection
-from .walk import Children, Tree, find_matches
+from .walk import Children, Tree
 
 # A web server that follows a link to a parent folder shows folders without end.
 _DEEPEST = 32
@@ -35,9 +35,9 @@ def find_remote(
             tree = _StoreTree(client, pool, top, pattern)
             # On the Hub, a root that was not found has no commit.
             is_there = top.is_folder and (top.commit or not client.lists_trees)
-            if not is_there or not (matches := find_matches(tree, suffixes)):
-                raise Missing(f"The glob {public_name(url)!r} matches no file.")
             selection = Selection(tree, public_name(url), suffixes)
+            if not is_there or not (matches := selection.matches()):
+                raise Missing(f"The glob {public_name(url)!r} matches no file.")
             paths, origin = selection.choose(matches)
             if not (entries := [tree.entries[path] for path in paths]):
                 raise selection.no_data()

@@ -6,6 +6,7 @@ import os
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cache
 from typing import ClassVar, NamedTuple
 
 from ..storage.names import EVERY_FILE, in_natural_order, is_clutter
@@ -66,18 +67,22 @@ class Tree(ABC):
         return not path or path.endswith(self.sep)
 
 
-def files_below(tree: Tree, folder: str, suffixes: Sequence[str]) -> Iterator[str]:
-    """The paths of the files at any depth, without clutter and in no order. Each real folder is entered once."""
+def files_below(tree: Tree, folder: str, suffixes: Sequence[str], clutter: list[str]) -> Iterator[str]:
+    """The paths of the files at any depth, in no order. Each real folder is entered once. It adds to `clutter`."""
 
     def enters(name: str) -> bool:
-        return name in tree.never_clutter or not is_clutter(name, suffixes)
+        return name in tree.never_clutter or not is_clutter(name, suffixes, is_folder=True)
 
     for _, held in _descend(tree, [folder], enters, for_glob=False):
-        yield from [path for name, path in held.files if not is_clutter(name, suffixes)]
+        files = [path for name, path in held.files if not is_clutter(name, suffixes)]
+        if len(files) < len(held.files):
+            clutter += {path for _, path in held.files}.difference(files)
+        clutter += [path for name, path in held.folders if not enters(name)]
+        yield from files
 
 
-def find_matches(tree: Tree, suffixes: Sequence[str]) -> list[str]:
-    """The files and folders that the tree's pattern matches, in order.
+def find_matches(tree: Tree, suffixes: Sequence[str], clutter: list[str]) -> list[str]:
+    """The files and folders that the tree's pattern matches, in order, but for those that it adds to `clutter`.
 
     It matches as Python's `glob` does, which reads only disks, and hides that a folder cannot be listed.
     """
@@ -94,7 +99,10 @@ def find_matches(tree: Tree, suffixes: Sequence[str]) -> list[str]:
             level = _matching(tree, level, regex.match, with_files)
         else:
             level = tree.named(level, part, with_files)
-    return tree.in_order(_without_clutter(tree, level, suffixes))
+    matches = _without_clutter(tree, level, suffixes)
+    if len(matches) < len(level):
+        clutter += set(level).difference(matches, [tree.root])
+    return tree.in_order(matches)
 
 
 def _descend(
@@ -137,16 +145,17 @@ def _is_visible(name: str) -> bool:
 
 
 def _without_clutter(tree: Tree, matches: list[str], suffixes: Sequence[str]) -> list[str]:
-    """A pattern that spells out an extension asks for those files, whatever their names.
+    """A pattern passes over clutter that it does not name. One for Markdown asks for documents, READMEs among them."""
+    starts = (re.split(r"[*?\[]", part)[0] for part in tree.pattern)
+    stems = tuple(stem for stem in starts if is_clutter(stem) or is_clutter(stem, is_folder=True))
+    takes_notes = tree.pattern[-1].endswith((".md", ".rst")) and suffixes != EVERY_FILE
 
-    One that ends in a wildcard asks for everything, as a folder does, and passes over clutter that it does not name.
-    """
-    if not tree.pattern[-1].endswith("*") and suffixes != EVERY_FILE:
-        return matches
-    stems = tuple(stem for part in tree.pattern if is_clutter(stem := re.split(r"[*?\[]", part)[0], suffixes))
+    @cache
+    def may_enter(folder: str) -> bool:
+        return all(name.startswith(stems) or not is_clutter(name, suffixes, True) for name in folder.split(tree.sep))
 
     def is_wanted(path: str) -> bool:
-        names = path.removeprefix(tree.root).split(tree.sep)
-        return all(name.startswith(stems) or not is_clutter(name, suffixes) for name in names)
+        folder, _, name = path.removeprefix(tree.root).rpartition(tree.sep)
+        return may_enter(folder) and (takes_notes or name.startswith(stems) or not is_clutter(name, suffixes))
 
     return [path for path in matches if path != tree.root and is_wanted(path)]

@@ -51,8 +51,11 @@ def _lock_of(process: int) -> threading.Lock:
     return threading.Lock()
 
 
-def read_whole(file: str | StoredFile, most: int, quit: threading.Event) -> bytes:
-    """A fault of this one file is a `BadRecord`, without its name. One of the disk or store is a `DataError`."""
+def read_whole(file: str | StoredFile, most: int, quit: threading.Event, listed_at: int | None = None) -> bytes:
+    """A fault of this one file is a `BadRecord`, without its name. One of the disk or store is a `DataError`.
+
+    So is a local file that was written after `listed_at`, in nanoseconds.
+    """
     if isinstance(file, RemoteFile | ZipMember):
         _check_size(file.size, most)
         try:
@@ -65,8 +68,12 @@ def read_whole(file: str | StoredFile, most: int, quit: threading.Event) -> byte
     try:
         # Without the flag, a pipe would wait for a writer.
         with open(path, "rb", buffering=0, opener=lambda name, flags: os.open(name, flags | _NO_WAIT)) as stream:
-            _check_size(size := os.fstat(stream.fileno()).st_size, most)
-            return stream.readall() if size else b""
+            status = os.fstat(stream.fileno())
+            _check_size(status.st_size, most)
+            # Alone, the first time may be set to the future, and the second also moves for a new link or mode.
+            if listed_at is not None and min(status.st_mtime_ns, status.st_ctime_ns) > listed_at:
+                raise StoredFile.local(path, status).changed()
+            return stream.readall() if status.st_size else b""
     except ValueError as error:
         raise BadRecord(f"it cannot be opened: {error}") from None
     except OSError as error:

@@ -14,7 +14,7 @@ from ..storage.stored import Origin, StoredFile
 from ..storage.zips.directory import ZipDirectory
 from ..storage.zips.member import READ_WHOLE, Archive, ZipMember
 from .selection import Selection, advice_on
-from .walk import Children, Tree, files_below, find_matches
+from .walk import Children, Tree, files_below
 
 _INTO_ZIP = re.compile(rf"(.*?\.zip)[/{re.escape(os.sep)}]+([^/].*)", re.IGNORECASE | re.DOTALL)
 # The formats that read a file from front to back, and so can plan their blocks around its seek points.
@@ -57,11 +57,13 @@ class ZipSearch:
             return [self._member(named, outer)]
         paths, origin = self._selection.choose(self._matches())
         origin = origin._replace(root=outer.root if outer else self._start + self._spelled(tree.root))
+        if outer:
+            origin = origin._replace(left_out=outer.left_out + origin.left_out, unknown=outer.unknown + origin.unknown)
         return [] if origin.only_zips else [self._member(path, origin) for path in paths]
 
     def only_file(self, any_extension: bool) -> list[StoredFile]:
         """The zip of one file stands for it, as a path does. For when `files` gives none."""
-        paths, file = list(files_below(self._tree, "", self._suffixes)), self._archive.file
+        paths, file = list(files_below(self._tree, "", self._suffixes, [])), self._archive.file
         if len(paths) != 1:
             return []
         # In "a.csv.zip", the member is "-" if it came from a pipe, and "a.csv.zip" if an old pandas wrote it.
@@ -82,7 +84,7 @@ class ZipSearch:
     def _matches(self) -> list[str]:
         # These are no files of the folder that was zipped, so not even a glob with their extension asks for them.
         added = f"{self._tree.root}__MACOSX/"
-        matches = [path for path in find_matches(self._tree, self._suffixes) if not f"{path}/".startswith(added)]
+        matches = [path for path in self._selection.matches() if not f"{path}/".startswith(added)]
         # Of a file and a folder with one name, a glob means the file.
         return [file if (file := path.removesuffix("/")) in self._directory else path for path in matches]
 

@@ -1,16 +1,19 @@
 """What a run will do, worked out before it is launched."""
 
 import os
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from ..base.errors import printable
 from ..base.sizes import format_bytes
 from ..contract import IndexedSource
+from ..finding import left_out_of
 from ..spec.estimates import with_estimates
 from ..spec.planned.mix import PlannedMix
 from ..spec.spec import Spec
+from ..storage.stored import LeftOut
 from ..storage.unpacked import UnpackedFile
-from .doubts import TrainingData, mixing_in, warn_on_rank_zero
+from .doubts import mixing_in, warn_on_rank_zero
 from .tables import Table, as_html, as_text
 
 
@@ -52,6 +55,8 @@ class Summary:
     """The disk space that the copies made by `unpack=True` take in the cache folder."""
     tokens_left_over: int | None = None
     """For `Tokens`: the tokens at the ends of files that are too few to fill a record. Otherwise None."""
+    left_out: dict[str, str] = field(default_factory=dict, repr=False, hash=False)
+    """Why each of the folders' other files is not read, by its path. It has the first few of each kind."""
     _parts: Table = field(default=(), repr=False)
     _reasons: tuple[str, ...] = field(default=(), repr=False)
     """For a `Mix`, what is shown in place of `reason`."""
@@ -82,10 +87,10 @@ class Summary:
         return as_html(self._rows(), self._parts)
 
 
-def summarize(spec: Spec, training: TrainingData | None = None) -> Summary:
+def summarize(spec: Spec, in_no_split: Iterable[LeftOut] = ()) -> Summary:
     spec = with_estimates(spec)
     data, split, options = spec.data, spec.hooks.split, spec.options
-    warn_on_rank_zero([spec], training)
+    warn_on_rank_zero([spec])
     schedule = spec.schedule(data.records) if data.records and spec.has_length else None
     reason, cost = data.explain(spec.topology)
     if spec.dispatches:
@@ -119,6 +124,9 @@ def summarize(spec: Spec, training: TrainingData | None = None) -> Summary:
         notes.append(("epoch", f"{spec.steps_per_epoch:,} steps, which is the estimate for a pass"))
     elif spec.steps_per_epoch:
         notes.append(("epoch", f"{spec.steps_per_epoch:,} steps. The counts above are for a pass over the data"))
+    of_records = [one for leaf in leaves for one in leaf.layout.left_out()]
+    left_out = list(dict.fromkeys([*left_out_of(files), *of_records, *in_no_split]))
+    notes += [("left out", printable(f"{one.reason}: {_first_of(one)}")) for one in left_out]
     parts, reasons = _parts_of(spec)
     return Summary(
         split=f"{split} ({split.name})" if split.name else str(split),
@@ -137,6 +145,7 @@ def summarize(spec: Spec, training: TrainingData | None = None) -> Summary:
         files=tuple(file.name for file in files),
         unpacked_bytes=unpacked,
         tokens_left_over=left_over,
+        left_out={name: one.reason for one in left_out for name in one.names},
         _parts=parts,
         _reasons=reasons,
     )
@@ -169,6 +178,10 @@ def _some_of(names: tuple[str, ...]) -> str:
     start = start[: max(start.rfind("/"), start.rfind(os.sep)) + 1]
     shown = [name.removeprefix(start) for name in (names if len(names) <= 6 else (*names[:3], "...", *names[-2:]))]
     return f"{len(names):,}{f' in {start}' if start else ''}: {', '.join(shown)}"
+
+
+def _first_of(some: LeftOut) -> str:
+    return ", ".join(some.names) + f" and {some.files - len(some.names):,} more" * (some.files > len(some.names))
 
 
 def _count(count: int | None) -> str:

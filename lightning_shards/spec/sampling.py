@@ -36,6 +36,8 @@ class Measured:
     """Of the samples that were kept, before `too_long` is applied."""
     shares: NDArray[Any]
     """The share of the source's records that each of those stands for."""
+    ids: Ints
+    """Of the records that the hooks kept."""
 
     def fitted(self, policy: Policy) -> "Measured":
         """What is left for the batches."""
@@ -95,4 +97,5 @@ def _measure(
                 if len(chunk := run_stages(stages, raw, spec.skips())):
                     kept.append(chunk.plan_index)
                     lengths.append(np.ones(len(chunk), np.int64) if chunk.lengths is None else chunk.lengths)
-    return Measured(source.records, len(ids), np.concatenate(lengths), weights[np.concatenate(kept)] / source.records)
+    places = np.concatenate(kept)
+    return Measured(source.records, len(ids), np.concatenate(lengths), weights[places] / source.records, ids[places])

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from functools import lru_cache
 
 from .compression.codecs import SUFFIXES as COMPRESSION_SUFFIXES
@@ -17,35 +17,37 @@ EVERY_FILE = ("*",)
 MEDIA_KINDS = {
     suffix: kind
     for kind, suffixes in {
-        "image": ".jpg .jpeg .jpe .jfif .png .gif .bmp .webp .avif .heic .jp2 .exr .tif .tiff .ppm .pgm .dcm .nii",
-        "audio": ".wav .flac .mp3 .ogg .opus .m4a .aac .aif .aiff .sph .wma",
-        "video": ".mp4 .m4v .avi .mkv .mov .webm .mpg .mpeg .wmv .flv",
+        "image": ".jpg .jpeg .jpe .jfif .png .apng .gif .bmp .webp .avif .heic .heif .jxl .jp2 .j2k .exr .hdr "
+        ".tif .tiff .tga .pcx .qoi .ppm .pgm .pbm .pnm .dng .cr2 .nef .arw .dcm .dicom .nii",
+        "audio": ".wav .wave .flac .mp3 .mp2 .ogg .oga .opus .m4a .aac .ac3 .aif .aiff .aifc .au .amr .caf "
+        ".mka .sph .wma",
+        "video": ".mp4 .m4v .avi .mkv .mov .webm .mpg .mpeg .wmv .flv .3gp .ogv .mts .m2ts",
     }.items()
     for suffix in suffixes.split()
 }
 
-# As Hugging Face, Mosaic, LitData, Kaggle, Frictionless and Croissant write them beside the data.
-_METADATA = (
-    "config.json",
-    "croissant.json",
-    "datapackage.json",
-    "dataset-metadata.json",
-    "dataset_dict.json",
-    "dataset_info.json",
-    "dataset_infos.json",
-    "index.json",
-    "state.json",
+# As Hugging Face, Mosaic, LitData, Kaggle, Frictionless, Croissant and img2dataset write them beside the data.
+_METADATA = re.compile(
+    r"(_*(config|croissant|datapackage|dataset[-_](metadata|dict|infos?)|index|state|meta|metadata|info|schema|stats"
+    r"|statistics)|_manifest|[0-9]+_stats)\.json"
 )
-_NOT_DATA = re.compile(
-    r"[._].*|.*\.crc|(readme|license|licence|notice|changelog)(\.(md|txt|rst))?|thumbs\.db|desktop\.ini",
+_NOTES = (
+    r"(readme([-_. ][a-z_. -]+(?=\.(md|txt|rst)$))?|(licen[cs]e|notice|changelog|copying|citation)"
+    r"([-_]([a-z]{2}|mit|apache|data|code))?|(md5|sha[0-9]*|check)sums?|md5)(\.(md|txt|rst))?"
+)
+_CLUTTER_FILE = re.compile(
+    rf"\..*|.*\.crc|{_NOTES}|(eh)?thumbs\.db|desktop\.ini|icon\r|_success|.*:zone\.identifier",
     re.IGNORECASE | re.DOTALL,
 )
-# Cameras and video sites start names with "_", so where a file is a record that is no sign.
-_NO_RECORD = re.compile(
-    r"\..*|.*\.crc|(readme|license|licence|notice|changelog)(\.(md|txt|rst))?|(eh)?thumbs\.db|desktop\.ini|icon\r|_success"
-    r"|__macosx|__pycache__|@eadir|lost\+found|\$recycle\.bin|system volume information|.*:zone\.identifier",
+_SYSTEM_FOLDERS = r"\..*|__macosx|__pycache__|@eadir|lost\+found|\$recycle\.bin|system volume information"
+_NO_CLASS = re.compile(_SYSTEM_FOLDERS, re.IGNORECASE | re.DOTALL)
+# Cameras and video sites start names with "_" too, so that alone is no sign.
+_CLUTTER_FOLDER = re.compile(
+    rf"{_SYSTEM_FOLDERS}|_+(temporary|te?mp|delta_log|change_data|spark_metadata|symlink_format_manifest|impala_insert"
+    r"|metadata|logs?|checkpoints?|staging|cache|old|backup|archive|trash)([-_.].*)?",
     re.IGNORECASE | re.DOTALL,
 )
+_MARKER = re.compile(r"_[^.]*")
 _NUMBER = re.compile("[0-9]+")
 _ONE_DIGIT = str.maketrans("123456789", "0" * 9)
 _SHORT_FORMS = {".tgz": ".tar", ".tbz": ".tar", ".tbz2": ".tar", ".txz": ".tar", ".tzst": ".tar"}
@@ -114,17 +116,15 @@ def _sortable(number: re.Match[str]) -> str:
     return f"\0{chr(len(digits))}{digits}"
 
 
-def compressed_twins(paths: Iterable[str]) -> list[tuple[str, str]]:
-    """The pairs that differ only by a compression's extension, as "1.jsonl" and "1.jsonl.gz" do."""
-    first: dict[str, str] = {}
-    return [(one, path) for path in paths if (one := first.setdefault(without_compression(path), path)) != path]
-
-
-def is_clutter(name: str, suffixes: Sequence[str] = ()) -> bool:
-    """Whether a file or folder is of the kind that tools leave among the data of these suffixes."""
-    return (_NO_RECORD if suffixes == EVERY_FILE else _NOT_DATA).fullmatch(name) is not None
+def is_clutter(name: str, suffixes: Sequence[str] = (), is_folder: bool = False) -> bool:
+    """Whether a file or folder is of the kind that tools and authors leave among the data of these suffixes."""
+    if is_folder:
+        return (_NO_CLASS if suffixes == EVERY_FILE else _CLUTTER_FOLDER).fullmatch(name) is not None
+    if name[:1] == "_" and suffixes != EVERY_FILE and _MARKER.fullmatch(name):
+        return True
+    return _CLUTTER_FILE.fullmatch(name) is not None
 
 
 def is_metadata(path: str) -> bool:
     """Whether a file has a name under which well-known tools describe a data set."""
-    return path.endswith(_METADATA) and os.path.basename(path) in _METADATA
+    return path.endswith(".json") and _METADATA.fullmatch(os.path.basename(path)) is not None

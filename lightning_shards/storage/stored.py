@@ -8,6 +8,15 @@ from typing import BinaryIO, ClassVar, NamedTuple
 from ..base.errors import DataError
 
 
+class LeftOut(NamedTuple):
+    """Files of a folder that are not read, for one reason."""
+
+    reason: str
+    files: int
+    names: tuple[str, ...]
+    """Of the first few."""
+
+
 class Origin(NamedTuple):
     """The folder, glob or zip in which some files were found. It holds no secret."""
 
@@ -16,12 +25,9 @@ class Origin(NamedTuple):
     """The start of the files' names that the user wrote out, with its last slash."""
     suffixes: frozenset[str]
     """The `format_suffix` of each file that was taken, so that a long listing need not be gone through again."""
-    unnamed_parts: tuple[str, ...] = ()
-    """Files that may be more of them, and were left out for having no extension."""
-    other_zips: tuple[str, ...] = ()
-    """Zips that are named like data, as "b.csv.zip" is, and were left out since other data is there."""
-    metadata: tuple[str, ...] = ()
-    """Files that were left out only because their names say that they describe the data."""
+    left_out: tuple[LeftOut, ...] = ()
+    unknown: tuple[str, ...] = ()
+    """Files that were left out, and are no known side files. It depends on the source which of them are errors."""
     only_zips: bool = False
     """True if the files are zips that nobody asked for, taken because no other data is there."""
     media: int = 0
@@ -39,13 +45,16 @@ class StoredFile:
     """None if the user named this very file."""
     touched: int = field(default=0, kw_only=True, repr=False, compare=False)
     """On a disk, when its content or its status last changed. Unlike the version, a copy cannot keep it."""
+    inode: int = field(default=0, kw_only=True, repr=False, compare=False)
 
     concurrency: ClassVar[int] = 1
     """How many reads are worth having in flight at once."""
 
     @classmethod
     def local(cls, path: str, stat: os.stat_result, origin: Origin | None = None) -> "StoredFile":
-        return cls(path, stat.st_size, str(stat.st_mtime_ns), origin=origin, touched=stat.st_ctime_ns)
+        return cls(
+            path, stat.st_size, str(stat.st_mtime_ns), origin=origin, touched=stat.st_ctime_ns, inode=stat.st_ino
+        )
 
     def open(self, offset: int = 0, size: int | None = None) -> BinaryIO:
         """A seekable file, placed at `offset`. `size` is a hint: about how much will be read from there."""

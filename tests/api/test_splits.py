@@ -194,7 +194,7 @@ def test_splits_from_says_what_is_wrong(tmp_path):
         (["x_train.jsonl", "y_train.jsonl", "dev.jsonl"], "x_train.jsonl and y_train.jsonl for the train", "train"),
         (["dev-0.jsonl", "validation-0.jsonl", "train.jsonl"], "dev-0.jsonl and validation-0.jsonl for the val", "val"),
         (["eval.jsonl", "train.jsonl"], "eval.jsonl may be meant as one. Give it as val= or test=", "val"),
-        (["training.jsonl", "dev.jsonl"], "training.jsonl may be meant as one. Give it as train=", "train"),
+        (["my training.jsonl", "dev.jsonl"], "training.jsonl may be meant as one. Give it as train=", "train"),
     ],
 )
 def test_splits_from_does_not_guess(tmp_path, names, message, cure):

@@ -1,7 +1,6 @@
 """Data sets as they are published, on 1 and 3 ranks and across a resume."""
 
 import gzip
-import re
 
 import pytest
 
@@ -66,13 +65,12 @@ def reason_for_refusing(data, state):
 @pytest.mark.parametrize("pattern", ["", "/*"])
 def test_a_state_in_which_metadata_was_a_record_is_refused_with_a_cure_that_resumes_it(store, pattern, wrap):
     files = {"a.jsonl": lines(0, 9), "index.json": b"-1\n", "z/b.ndjson.gz": gzip.compress(lines(9, 20))}
-    url = put_all(store, files | {"_a.json": b"-2\n"})
+    url = put_all(store, files)
     # The first release took these files from the folder, and a state does not hold their names.
     state, rest = saved_in_mid_epoch(wrap([f"{url}/{name}" for name in files]))
     reason = reason_for_refusing(wrap(url + pattern), state)
-    assert f"{url}/index.json is left out of {url}{pattern} as metadata" in reason
-    with pytest.warns(UserWarning, match="also matches"):
-        assert resumed(wrap(re.search("such as '(.*?)'", reason)[1]), state) == rest
+    assert f"{url}/index.json is left out as metadata" in reason and "in a list" in reason
+    assert resumed(wrap([f"{url}/{name}" for name in files]), state) == rest
 
 
 def test_metadata_is_not_blamed_for_another_change(store):

@@ -1,10 +1,15 @@
 import pytest
 
 from lightning_shards import JsonLines, ShardsError
-from lightning_shards.finding.split_folders import find_splits, split_of
+from lightning_shards.finding.split_folders import search_splits
+from lightning_shards.finding.split_folders import splits_of as places_of
 from tests.reading import read_all
 from tests.storage.folders import below, doubts_of, put_all, zipped
 from tests.storage.stores import on
+
+
+def find_splits(*given, **options):
+    return search_splits(*given, **options).paths
 
 
 @pytest.mark.parametrize(
@@ -15,14 +20,17 @@ from tests.storage.stores import on
             "train.csv TRAIN.csv data/train-00000-of-00001.parquet c4-train.00001.json.gz x_train.npy train0.csv",
         ),
         ("train", "train/0.tar train/test_cases.jsonl en/train/a/b.csv train2017/a.csv split=train/0.parquet"),
-        ("train", "dev_set/train.csv test/train/a.csv train.zip/test_1.csv all.zip/train.csv train.csv.zip"),
+        (
+            "train",
+            "dev_set/train.csv Training/a.csv TrainData.csv train.zip/test_1.csv all.zip/train.csv train.csv.zip",
+        ),
         ("val", "val.csv valid.txt validation-0.parquet dev.tsv dev-clean/a.tar validation_matched/data-0.arrow"),
-        ("test", "test.csv wiki.test.txt test/0.csv"),
+        ("test", "test.csv wiki.test.txt test/0.csv test/train/a.csv testset.csv"),
         (None, "latest.csv contest/a.csv interval.csv pretrain.csv trainval.txt train_test.csv device.csv eval.csv"),
     ],
 )
 def test_a_split_is_told_by_a_whole_word(split, paths):
-    assert {path: split_of(path) for path in paths.split()} == dict.fromkeys(paths.split(), split)
+    assert {path: (places_of([path])[0] or [None])[0] for path in paths.split()} == dict.fromkeys(paths.split(), split)
 
 
 def splits_of(store, path="data"):
@@ -58,7 +66,7 @@ def test_a_save_to_disk_folder_gives_a_folder_for_each_split(store):
     [
         ("train_1/train.csv train_1/more.csv train_2/0.csv", {"train": ["train_1", "train_2"]}),
         ("dev_set/train.csv dev_set/a.csv", {"train": ["dev_set/train.csv"], "val": ["dev_set/a.csv"]}),
-        ("train/a.csv train/val/b.csv", {"train": ["train/a.csv"], "val": ["train/val"]}),
+        ("train/a.csv train/val/b.csv", {"train": ["train"]}),
         ("train.zip test.csv.zip sample.csv", {"train": ["train.zip"], "test": ["test.csv.zip"]}),
         ("train.csv train.csv.zip train.zip", {"train": ["train.csv"]}),
         ("train-1.csv train-2.csv.zip", {"train": ["train-1.csv", "train-2.csv.zip"]}),
@@ -104,7 +112,8 @@ def test_the_paths_keep_the_login_and_the_query_and_errors_do_not(store):
     [
         ("a.csv b.csv", r"has no splits.*it holds .*a\.csv.*train=, val= and test="),
         ("de/train.csv en/train.csv", r"2 configurations .* train split: 'de', 'en'.*such as '.*data/de'"),
-        ("train.jsonl train.jsonl.gz", r"holds both .*train\.jsonl and .*train\.jsonl\.gz"),
+        ("train-0-of-3.csv train-2-of-3.csv", r"2 of 3 shards.*lacks .*train-1-of-3\.csv"),
+        ("train-0.csv train-1.csv.lz4", r"train-1\.csv\.lz4 is named like a part of the train split"),
         ("train-0.parquet train-1", "train-1 is named like a part of the train split, but has no extension"),
     ],
 )

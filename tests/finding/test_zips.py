@@ -227,10 +227,9 @@ def test_a_gzip_file_with_the_name_of_a_zip_is_read_as_it_is(store):
 
 
 @on("disk")
-def test_arrays_takes_a_zip_of_npy_files_for_a_npz_file_and_says_so(store):
+def test_arrays_takes_a_zip_of_npy_files_for_a_npz_file(store):
     url = store.put("data/a.zip", arrays(np.savez, x=np.arange(2), y=np.arange(2, 4)))
     assert read_all(Arrays(url)) == [{"x": 0, "y": 2}, {"x": 1, "y": 3}]
-    assert f"Arrays('{url}/**/*.npy')" in doubts_of(Arrays(url))[0]
     for data in [url, Arrays(f"{url}/**/*.npy"), Arrays(f"{store.url}/data")]:
         assert read_all(data) == [0, 1, 2, 3] and doubts_of(data) == []
 

@@ -9,7 +9,7 @@ from functools import partial
 
 import pytest
 
-from lightning_shards import Aligned, BadRecord, Files, Holdout, Mix, ShardedDataModule, ShardsError, read_files
+from lightning_shards import Aligned, BadRecord, Csv, Files, Holdout, Mix, ShardedDataModule, ShardsError, read_files
 from lightning_shards.formats.files import folder_cache
 from lightning_shards.testing._job import play
 from tests.ranks import Evaluates, ids_of, make_trainer, on_ranks, warnings_from
@@ -137,8 +137,9 @@ def test_a_bare_folder_or_glob_of_media_is_read_this_way_unless_it_has_other_dat
     data = ShardedDataModule(val=pets)
     assert data.locate("val", [0])[0].file == records(pets)[0]["path"] == str(pets / "9" / "0.jpg")
     (pets / "labels.csv").write_text("name,label\na,1\n")
-    with pytest.warns(UserWarning, match=r"its \d+ media files are not.*Files\("):
-        assert records(pets) == [{"name": "a", "label": "1"}]
+    with pytest.raises(ShardsError, match=r"labels\.csv and 44 media files.*Files\(.*Csv\("):
+        records(pets)
+    assert records(Csv(pets)) == [{"name": "a", "label": "1"}]
 
 
 @pytest.mark.parametrize(
@@ -149,43 +150,46 @@ def test_match_takes_extensions_and_patterns_in_any_case(pets, match, count):
     assert len(records(Files(write(pets, CLUTTER), match=match))) == count
 
 
-def test_what_may_be_the_wrong_files_is_told_of(tmp_path):
+def test_what_may_be_the_wrong_files_is_refused(tmp_path):
     folder = write(tmp_path / "features", {f"{number}.pt": b"" for number in range(9)})
     assert [record["bytes"] for record in records(Files(folder))] == [b""] * 9
     with pytest.raises(ShardsError, match=r"use Files\("):
         records(folder)
     with pytest.raises(ShardsError, match=r"no file that matches \['\*.wav'\]\. It has 9 \.pt"):
         records(Files(folder, match="wav"))
-    with pytest.warns(UserWarning, match=r"takes 1 \.png, and leaves out 9 \.pt"):
+    with pytest.raises(ShardsError, match=r"0\.pt would be left out.*match="):
         records(Files(write(folder, {"preview.png": b""})))
-    with pytest.warns(UserWarning, match=r"preview\.png lie in no class's folder"):
-        assert len(records(Files(write(folder, {"cat/a.png": b""}), label="folder", match="png"))) == 1
+    write(folder, {"cat/a.png": b"", "dog/a.png": b""})
+    assert len(records(Files(folder, label="folder", match="png"))) == 2
     with pytest.raises(ShardsError, match="named twice"):
-        records(Files([folder, folder / "cat"]))
-    with pytest.warns(UserWarning, match="train and val data share"):
-        ShardedDataModule(Files(folder, match="png"), Files(folder / "cat")).loader("val")
+        records(Files([folder, folder / "cat"], match="png"))
 
 
 @pytest.mark.parametrize(
     ("names", "message"),
     [
-        (["train/a/1.jpg", "val/a/1.jpg"], "train and val, which are taken as classes"),
-        (["Pets/cat/1.jpg", "Pets/dog/1.jpg"], "the one class 'Pets'"),
-        (["cat/1.jpg", "dog/1", "emu/1.jpg"], "dog is no class"),
-        (["cat/1.jpg", "dog/1.jpg", "emu.zip"], r"leaves out 1 \.zip"),
+        (["train/a/1.jpg", "val/a/1.jpg"], "several splits.*splits_from"),
+        (["cat/1.jpg", "dog/1.jpg", "test/cat/1.jpg"], r"test/cat/1\.jpg is in a split's folder"),
+        (["images/cat/1.jpg", "images/dog/1.jpg"], "the one class 'images'"),
+        (["cat/1.jpg", "dog/1", "emu/1.jpg"], "dog/1 would be left out"),
+        (["cat/1.jpg", "dog/1.jpg", "dog/2.xyz"], r"dog/2\.xyz would be left out"),
+        (["cat/1.jpg", "dog/1.jpg", "emu.zip"], r"emu\.zip would be left out"),
+        (["cat/1.jpg", "dog/1.jpg", "3.jpg"], r"3\.jpg lies in no class's folder"),
+        (["photos.tgz"], r"photos\.tgz is an archive.*Unpack"),
     ],
 )
-def test_classes_that_may_be_wrong_are_told_of(tmp_path, names, message):
-    with pytest.warns(UserWarning, match=message):
+def test_classes_that_may_be_wrong_are_refused(tmp_path, names, message):
+    with pytest.raises(ShardsError, match=message):
         records(Files(write(tmp_path / "set", dict.fromkeys(names, b"")), label="folder"))
 
 
-def test_asking_for_classes_that_are_splits_warns_until_they_are_taken_as_splits(tmp_path):
-    files = Files(write(tmp_path / "set", dict.fromkeys(["train/a/1.jpg", "val/a/1.jpg"], b"")), label="folder")
-    with pytest.warns(UserWarning, match="takes the folders train and val as classes"):
-        assert files.classes == ["train", "val"]
+def test_asking_for_classes_that_are_splits_is_refused_until_they_are_taken_as_splits(tmp_path):
+    names = ["train/a/1.jpg", "train/b/1.jpg", "val/a/1.jpg"]
+    files = Files(write(tmp_path / "set", dict.fromkeys(names, b"")), label="folder")
+    with pytest.raises(ShardsError, match="would take the folders train and val as classes"):
+        _ = files.classes
     ShardedDataModule(splits_from=files)
-    assert files.classes == ["a"]
+    assert files.classes == ["a", "b"]
 
 
 def test_a_class_on_a_disk_that_is_not_mounted_is_an_error(pets, tmp_path):

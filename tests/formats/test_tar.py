@@ -146,7 +146,12 @@ def test_a_member_that_cannot_be_read_right_is_refused(tmp_path, entry, cause):
         (packed([member("README", b"x")]), "'README'.*no record"),
         (packed([member("a.x")], pax_headers={"path": "b.x"}), "global header"),
         (packed([member("a.x"), member("b.x")]).replace(b"b.x", b"c.x"), "byte 512.*corrupt"),
-        (packed([member("a.x")]) + b"junk", "corrupt"),
+        (packed([member("a.x")]) + b"junk", "byte 10240: other bytes follow the archive's end marker"),
+        (packed([member("a.x")]) + b"junk" * 200, "byte 10240: other bytes follow the archive's end marker"),
+        (
+            packed([member(f"{kind}.{n}.jpg") for kind in ("cat", "dog") for n in range(3)]),
+            r"cat\.1\.jpg.*one record.*Files",
+        ),
         (bytes(512) + packed([member("a.x")]), "corrupt"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader
 
 from lightning_shards import Aligned, FromDataset, JsonLines, Mix, Parquet, ShardedDataModule, ShardedDataset
 from lightning_shards.cli import main
+from lightning_shards.contract import FileLayout
 from lightning_shards.storage.compression.zstd_frames import zstd
 from tests.ranks import Evaluates, make_trainer, on_ranks, without_warnings, write_records
 
@@ -73,30 +74,6 @@ def test_nothing_is_said_where_nothing_is_shuffled_or_could_be_done(sorted_files
     assert without_warnings(lambda: few_blocks.plan(world_size=4))().mixing < 0.5
 
 
-def test_training_and_evaluation_that_share_a_file(tmp_path):
-    first, second = (write_records(tmp_path / name, 10) for name in ("a.jsonl", "b.jsonl"))
-    for train in tmp_path, f"{tmp_path}/*.jsonl", [first, second], Mix({"a": first, "b": JsonLines(second)}):
-        (text,) = warnings_of(lambda train=train: ShardedDataModule(train, test=second).plan("test"))
-        assert text.startswith(f"The train and test data share {second},")
-
-    limited = ShardedDataModule(JsonLines(second, max_record_bytes="1GB"), second)
-    assert len(warnings_of(lambda: limited.plan("val"))) == 1
-
-    class Divides(ShardedDataModule):
-        def keep(self, record, split):
-            return record["id"] % 2 == (split == "val")
-
-    (both := tmp_path / "both.json").write_text('{"train": [{"a": 1}], "val": [{"a": 2}]}')
-    for data in [
-        ShardedDataModule(first, second),
-        ShardedDataModule(first, 0.5),
-        ShardedDataModule(tmp_path / "missing", second),
-        ShardedDataModule(JsonLines(both, field="train"), JsonLines(both, field="val")),
-        Divides(first, first),
-    ]:
-        assert not warnings_of(lambda data=data: data.plan("val"))
-
-
 def test_aligned_files_of_other_lengths(tmp_path):
     for name, text in {"1.en": "a\nb\n", "2.en": "c\n", "1.de": "A\n", "2.de": "B\nC\n", "all": "A\nB\nC\n"}.items():
         (tmp_path / name).write_text(text)
@@ -113,9 +90,9 @@ def test_plan_shows_the_files(tmp_path):
     assert f"12 in {tmp_path}/: 0.jsonl, 1.jsonl, 2.jsonl, ..., 10.jsonl, 11.jsonl" in str(plan)
 
 
-def test_every_way_of_running_gives_the_same_warnings_once_on_one_rank(tmp_path, sorted_files, capsys):
-    for split, start in ("test", 0), ("train", 20):
-        write_records(tmp_path / f"{split}.jsonl", 20, start)
+def test_every_way_of_running_gives_the_same_warnings_once_on_one_rank(tmp_path, monkeypatch, capsys):
+    write_records(tmp_path / "a.jsonl", 40)
+    monkeypatch.setattr(FileLayout, "doubts", lambda layout, data: ["A doubt."])
     expected = warnings_of(ShardedDataModule(tmp_path).plan)
     assert len(expected) == 1
 

@@ -63,7 +63,7 @@ def without_leftovers(
         if not has_patterns and (missing := sorted(listed.difference(found))):
             raise DataError(
                 f"{folder} lacks {missing[0]}, which its {_STATE} lists. Copy or download the folder again. To read "
-                "only the files that are there, use a glob: 'data-*.arrow'."
+                "only the files that are there, give a list of them."
             )
         # A glob that matches none of the listed files asks for the others.
         if not listed.isdisjoint(found):

@@ -1,11 +1,11 @@
 """The files of a `Files`, in a few arrays, so that millions take little memory and forked workers copy none."""
 
 import hashlib
+import os
 import threading
 import zlib
 from bisect import bisect_right
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import accumulate, groupby, pairwise
@@ -16,11 +16,11 @@ import numpy as np
 
 from ...base.errors import BadRecord
 from ...contract import KEY_BYTES, Index, IndexedSource, Layout
-from ...finding import LOOSE_WORDS, read_whole
+from ...finding import identity_of, read_whole
 from ...plan import Ints, Keys
-from ...storage.names import MEDIA_KINDS
-from ...storage.stored import StoredFile
-from .choice import Chosen, Wanted, packed
+from ...storage.stored import LeftOut, StoredFile
+from .choice import Chosen, packed, unpacked
+from .folder_cache import real_path
 
 _SEARCHED_AT_ONCE = 1 << 20
 
@@ -51,6 +51,35 @@ class Found:
             return self.stored[number]
         return self.chosen.root + self.name(number).decode(errors="surrogateescape")
 
+    def paths(self) -> list[str]:
+        if self.stored is not None:
+            return [file.name for file in self.stored]
+        return [self.chosen.root + name for name in unpacked(self.chosen.names)]
+
+    def identities(self) -> Iterable[Hashable]:
+        """The same for a file by whichever link it was reached."""
+        if self.stored is not None:
+            return (os.path.realpath(file.name) if file.inode else identity_of(file) for file in self.stored)
+        both = unpacked(self.chosen.links)
+        links = dict(zip(both[::2], both[1::2], strict=True))
+        return (real_path(path, links) for path in self.paths())
+
+    def may_share_with(self, other: "Found") -> bool:
+        """False for two local folders that lie apart, and whose links do."""
+        if self.stored is not None or other.stored is not None:
+            return True
+        starts = sorted((start, side) for side, one in enumerate((self, other)) for start in one.real_starts())
+        outer, its_side = "\0", 0
+        for start, side in starts:
+            if not start.startswith(outer):
+                outer, its_side = start, side
+            elif side != its_side:
+                return True
+        return False
+
+    def real_starts(self) -> list[str]:
+        return [self.chosen.root, *unpacked(self.chosen.links)[1::2]]
+
     def only(self, numbers: list[int]) -> "Found":
         names = packed([self.name(number).decode(errors="surrogateescape") for number in numbers])
         ends = list(accumulate(count for _, count in self.chosen.folders))
@@ -64,8 +93,10 @@ class Found:
 class FileListing(Layout):
     found: tuple[Found, ...]
     most_bytes: int
-    doubts_about: Callable[["FileListing"], Iterable[str]]
+    listed_at: int
+    """In nanoseconds. A local file that is written later has changed under the run."""
     classes: tuple[str, ...] | None = None
+    for_evaluation: tuple[LeftOut, ...] = ()
 
     file_is_record = True
 
@@ -116,8 +147,8 @@ class FileListing(Layout):
     def file_names(self) -> Iterable[str]:
         return map(self.path, range(len(self)))
 
-    def roots(self) -> Iterable[str]:
-        return (found.chosen.root for found in self.found)
+    def left_out(self) -> list[LeftOut]:
+        return [*self.for_evaluation, *(one for found in self.found for one in found.chosen.left_out)]
 
     def place(self, data: IndexedSource, number: int) -> tuple[str, str]:
         return self.path(number), ""
@@ -147,9 +178,6 @@ class FileListing(Layout):
     def only(self, data: IndexedSource, files: list[int]) -> IndexedSource:
         return IndexedSource(data.source, data.cache_dir, self.narrowed(files).index())
 
-    def doubts(self, data: IndexedSource) -> list[str]:
-        return list(self.doubts_about(self))
-
     def narrowed(self, numbers: Iterable[int]) -> "FileListing":
         groups = groupby(numbers, lambda number: bisect_right(self._firsts, number) - 1)
         found = (self.found[place].only([number - self._firsts[place] for number in some]) for place, some in groups)
@@ -167,7 +195,9 @@ class RawFile:
     def fetch(self, quit: threading.Event) -> int:
         """Gives its size."""
         try:
-            self.content = read_whole(self.listing.file(self.number), self.listing.most_bytes, quit)
+            self.content = read_whole(
+                self.listing.file(self.number), self.listing.most_bytes, quit, self.listing.listed_at
+            )
         except BadRecord as error:
             self.content = error
             return 0
@@ -180,47 +210,3 @@ class RawFile:
             raise self.content
         record, labels = {"path": self.listing.path(self.number), "bytes": self.content}, self.listing.labels
         return record if labels is None else {**record, "label": int(labels[self.number])}
-
-
-def doubts_about_listing(label: str, wanted: Wanted, has_given_classes: bool, listing: FileListing) -> Iterator[str]:
-    chosen = [found.chosen for found in listing.found]
-    for one in chosen:
-        yield from _of_folders(one, wanted, has_given_classes)
-    if listing.classes and len(listing.classes) == 1 and not has_given_classes:
-        yield (
-            f"{label} has the one class {listing.classes[0]!r}, so every label is 0. Give the folder that has a "
-            "subfolder for each class."
-        )
-    taken = sum((Counter(one.taken) for one in chosen), Counter())
-    left_out = sum((Counter(one.left_out) for one in chosen), Counter())
-    is_mixed = len({MEDIA_KINDS.get(suffix, suffix) for suffix in taken}) > 1
-    if wanted.patterns is None and (is_mixed or ".zip" in left_out or left_out.total() > 3 * taken.total()):
-        passed = f", and leaves out {counted(left_out)}" * bool(left_out)
-        yield f"{label} takes {counted(taken)}{passed}. To choose, pass match=[extensions], or name the zips."
-
-
-def _of_folders(chosen: Chosen, wanted: Wanted, has_given_classes: bool) -> Iterator[str]:
-    if (splits := several_splits(name for name, _ in chosen.folders)) and not has_given_classes:
-        kind = "classes" if wanted.by_folder else "one split"
-        yield (
-            f"{chosen.root} has the folders {' and '.join(splits)}, which are taken as {kind}. Give one of "
-            "them, or pass the source as splits_from=."
-        )
-    if chosen.outside_folders:
-        more = " and others" * (len(chosen.outside_folders) > 1)
-        yield f"{chosen.root}{chosen.outside_folders[0]}{more} lie in no class's folder, and are left out."
-    if chosen.unused_folders and wanted.by_folder and wanted.patterns is None and not has_given_classes:
-        yield (
-            f"{chosen.root}{chosen.unused_folders[0]} is no class, since it has no media file of its own. To keep its "
-            "label, give classes=. For other extensions, give match=."
-        )
-
-
-def several_splits(folders: Iterable[str]) -> list[str]:
-    """A folder for each split that they are named for, if that is more than one."""
-    splits = {LOOSE_WORDS[name.lower()]: name for name in folders if name.lower() in LOOSE_WORDS}
-    return list(splits.values()) if len(splits) > 1 else []
-
-
-def counted(suffixes: Counter[str]) -> str:
-    return ", ".join(f"{count:,} {suffix or 'with no extension'}" for suffix, count in suffixes.most_common(5))

@@ -1,30 +1,49 @@
 """`Files`."""
 
+import copy
 import glob
 import os
-import warnings
+import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import partial
+from contextlib import suppress
 from itertools import groupby
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, Self
 from urllib.parse import unquote
 
 from ...base.checks import check_choice, check_names
-from ...base.errors import DataError, OptionError, printable
+from ...base.errors import DataError, OptionError
 from ...cache import default_cache_dir
-from ...contract import Index, Paths, PathSource, decoder
-from ...finding import absolute, current_listings, find_files, has_braces, listing_once, path_in_zip, split_at_zip
+from ...contract import Index, Paths, PathSource, Source, decoder
+from ...finding import (
+    absolute,
+    current_listings,
+    find_files,
+    has_braces,
+    left_out_of,
+    listing_once,
+    path_in_zip,
+    remembered,
+    several_splits,
+    split_at_zip,
+    summed_up,
+)
+from ...finding.left_out import EVALUATION
 from ...plan import Ints
 from ...storage.names import EVERY_FILE
 from ...storage.remote.cache import RemoteCache
+from ...storage.remote.client import Denied, Missing
 from ...storage.remote.urls import is_remote, is_web, split_query
 from ...storage.stored import StoredFile
 from ...storage.zips.member import ZipMember
-from .choice import Wanted, choose, patterns_of
+from .choice import Wanted, choose, patterns_of, unpacked
+from .classes import check_classes, training_paths_beside
 from .folder_cache import list_folder
-from .listing import FileListing, Found, RawFile, counted, doubts_about_listing, several_splits
+from .listing import FileListing, Found, RawFile
+
+_SECOND = 10**9
+_MOST_PAIRS = 1000
 
 
 class Files(PathSource):
@@ -39,7 +58,8 @@ class Files(PathSource):
         label: "folder" adds "label" to each record. The class is the file's first folder below the path, and the label
             is that folder's position in `classes`.
         classes: The folder names, in the order of their labels. None means sorted, as in torchvision's `ImageFolder`.
-            For an evaluation split, None means the classes of the training split.
+            For an evaluation split, None means the classes of the training split, or else those of a
+            folder such as `train` beside it.
         max_record_bytes: A larger file is a bad record.
         storage_options: For URLs: credentials and other arguments of the file system. See `FileSource`.
         remote_cache: For URLs: how much of what is downloaded to keep on disk. See `FileSource`.
@@ -87,14 +107,7 @@ class Files(PathSource):
     @property
     def classes(self) -> list[str]:
         """The class names, in the order of their labels. It needs `label="folder"`, and only lists the folders."""
-        classes = list(self._labelled().classes or ())
-        if self._classes is None and (splits := several_splits(classes)):
-            warnings.warn(
-                printable(f"{self!r} takes the folders {' and '.join(splits)} as classes. ")
-                + "Give one of them, or first pass this source as splits_from=.",
-                stacklevel=2,
-            )
-        return classes
+        return list(self._labelled().classes or ())
 
     @property
     def labels(self) -> Ints:
@@ -105,16 +118,15 @@ class Files(PathSource):
 
     def index(self, cache_dir: Path) -> Index:
         with listing_once():
-            found = tuple(self._found(cache_dir))
+            found = self._found(cache_dir)
+            self._check_has_files(found)
             classes = self._classes_of(found, cache_dir) if self._wanted.by_folder else None
-        doubts = partial(doubts_about_listing, repr(self), self._wanted, self._classes is not None)
-        listing = FileListing(found, self.max_record_bytes, doubts, classes)
-        if not listing:
-            holds = counted(sum((Counter(one.chosen.left_out) for one in found), Counter()))
-            raise DataError(f"{self!r} has no file that matches {list(self._wanted.patterns or ())}. It has {holds}.")
+        taken_out = summed_up(EVALUATION, self._evaluation_files)
+        listing = FileListing(found, self.max_record_bytes, _time_of_listing(found), classes, taken_out)
         _check_each_once(listing)
-        if (listings := current_listings()) and listings.left_out:
-            listing = listing.narrowed(n for n in range(len(listing)) if listing.path(n) not in listings.left_out)
+        listings = current_listings()
+        if left_out := self._evaluation_files.union(listings.left_out if listings else ()):
+            listing = listing.narrowed(n for n in range(len(listing)) if listing.path(n) not in left_out)
         self._last = listing
         return listing.index()
 
@@ -134,6 +146,51 @@ class Files(PathSource):
         listing: FileListing = self.index(cache_dir).details
         return listing.file_names()
 
+    def _shared_with(self, other: Source, cache_dir: Path) -> dict[str, str]:
+        if not isinstance(other, Files):
+            return {}
+        ours, theirs = self._found(cache_dir), other._found(cache_dir)  # noqa: SLF001
+        if len(ours) * len(theirs) < _MOST_PAIRS and not any(a.may_share_with(b) for a in ours for b in theirs):
+            return {}
+        known = {key: path for one in theirs for key, path in zip(one.identities(), one.paths(), strict=True)}
+        pairs = (pair for one in ours for pair in zip(one.identities(), one.paths(), strict=True))
+        return {path: known[key] for key, path in pairs if key in known}
+
+    def _named_outright(self, cache_dir: Path) -> tuple[set[str], int]:
+        found = self._found(cache_dir)
+        return {file.name for one in found for file in one.stored or () if not file.origin}, sum(map(len, found))
+
+    def _without(self, names: Iterable[str], split: str, cache_dir: Path) -> Self:
+        rest = super()._without(names, split, cache_dir)
+        for found in self._found(cache_dir) if self._wanted.by_folder and not self._classes else ():
+            left = {name.partition("/")[0] for name in rest._names_left(found)}  # noqa: SLF001
+            for name in dict(found.chosen.folders).keys() - left:
+                raise DataError(
+                    f"{found.chosen.root}{name} is {split} data, and would be a class of {self!r} with no file. Move "
+                    "it out of the training folder, or give Files a list of the classes' folders."
+                )
+        return rest
+
+    def _several_splits(self, cache_dir: Path) -> Iterator[tuple[str, dict[str, str]]]:
+        for found in self._found(cache_dir):
+            splits = found.chosen.splits
+            if splits and self._evaluation_files:
+                splits = several_splits(self._names_left(found), are_records=True)
+            if splits and not self._classes and not (found.stored and found.stored[0].origin is None):
+                yield found.chosen.root, splits
+
+    def _names_left(self, found: Found) -> list[str]:
+        pairs = zip(unpacked(found.chosen.names), found.paths(), strict=True)
+        return [name for name, path in pairs if path not in self._evaluation_files]
+
+    def _check_has_files(self, found: Sequence[Found]) -> None:
+        if not any(found):
+            others = sum((Counter(one.chosen.other_suffixes) for one in found), Counter())
+            holds = ", ".join(f"{count:,} {suffix or 'with no extension'}" for suffix, count in others.most_common(5))
+            raise DataError(f"{self!r} has no file that matches {list(self._wanted.patterns or ())}. It has {holds}.")
+        for fault in filter(None, (one.chosen.fault for one in found)):
+            raise DataError(fault)
+
     def _labelled(self) -> FileListing:
         if not self._wanted.by_folder:
             raise AttributeError(f'{self!r} has no classes or labels. Pass label="folder".')
@@ -142,7 +199,11 @@ class Files(PathSource):
         listing: FileListing = self._last or self.index(default_cache_dir()).details
         return listing
 
-    def _found(self, cache_dir: Path) -> Iterator[Found]:
+    def _found(self, cache_dir: Path) -> tuple[Found, ...]:
+        access = self._storage_options, self._retry_for, self._remote_cache
+        return remembered((self.paths, self._wanted, access, cache_dir), lambda: tuple(self._find(cache_dir)))
+
+    def _find(self, cache_dir: Path) -> Iterator[Found]:
         folders = [
             (path, _is_on_disk(path) and list_folder(absolute(path), self._wanted, cache_dir)) for path in self.paths
         ]
@@ -159,8 +220,8 @@ class Files(PathSource):
             zip(map(_place_of, files), files, strict=True), lambda pair: pair[0][:3]
         ):
             places, stored = zip(*some, strict=True)
-            wanted = self._wanted._replace(patterns=self._wanted.patterns or ("*",)) if is_named else self._wanted
-            chosen, numbers = choose(root, [place[3] for place in places], wanted, in_zip)
+            chosen, numbers = choose(root, [place[3] for place in places], self._wanted, in_zip, are_named=is_named)
+            chosen.left_out.extend(left_out_of(stored))
             yield Found(chosen, [stored[number] for number in numbers])
 
     def _classes_of(self, found: Sequence[Found], cache_dir: Path) -> tuple[str, ...]:
@@ -173,8 +234,11 @@ class Files(PathSource):
                 raise DataError(
                     f"{self!r} takes its classes from the training data, and {error} Or give classes=."
                 ) from None
-            own = found if self in self._classes_from or not others else ()
+            if not self._classes_from:
+                their = list(self._training_folder_beside(cache_dir))
+            own = found if self in self._classes_from or not their else ()
             given = sorted({name for some in (*own, *their) for name, _ in some.chosen.folders})
+            check_classes(repr(self), given)
         known = set(given)
         for root, name in (
             (one.chosen.root, name) for one in found for name, _ in one.chosen.folders if name not in known
@@ -187,6 +251,15 @@ class Files(PathSource):
             )
         return tuple(given)
 
+    def _training_folder_beside(self, cache_dir: Path) -> Sequence[Found]:
+        """A test folder may lack a class, and its labels must still be those of training."""
+        beside = copy.copy(self)
+        for path in training_paths_beside(self.paths[0] if is_remote(self.paths[0]) else absolute(self.paths[0])):
+            beside.paths = [path]
+            with suppress(Missing, Denied):
+                return beside._found(cache_dir)  # noqa: SLF001
+        return ()
+
 
 def share_classes(training: Sequence[Files], evaluation: Sequence[Files]) -> None:
     """Gives all that have labels the same classes: those of the training data, unless they were given some."""
@@ -194,6 +267,12 @@ def share_classes(training: Sequence[Files], evaluation: Sequence[Files]) -> Non
     for files in (*labelled, *evaluation):
         if list(files._classes_from) != labelled:  # noqa: SLF001
             files._classes_from, files._last = labelled, None  # noqa: SLF001
+
+
+def _time_of_listing(found: Sequence[Found]) -> int:
+    """A file server's clock may be ahead of this one."""
+    now, newest = time.time_ns(), max(one.chosen.newest for one in found)
+    return newest + _SECOND if newest > now else now
 
 
 def _is_on_disk(path: str) -> bool:

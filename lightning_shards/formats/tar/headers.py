@@ -16,6 +16,11 @@ _KINDS = {
 }
 _NO_DATA = frozenset(b"123456")
 _EXTENSIONS = frozenset(b"xXgLK")
+# A stretch of zeros in the middle of a damaged archive looks the same, so what follows is never just passed over.
+_AFTER_THE_END = (
+    "other bytes follow the archive's end marker, such as a signature or the rest of an older file. If `tar -tf` lists "
+    "all that you expect, cut the uncompressed archive off at this byte, or pack the files again"
+)
 
 Member = tuple[str, str, int, int, int]
 """Name, kind, size, and the offsets of its first header and of its end, padding included."""
@@ -43,7 +48,7 @@ def members(read: Callable[[int], bytes], at: int = 0, stop: int | None = None) 
         if len(header) < _HEADER:
             if stop is None and zeros and not any(header):
                 return
-            raise BadArchiveError(at, _short(at, header, zeros))
+            raise BadArchiveError(at, _AFTER_THE_END if zeros > 1 else _short(at, header, zeros))
         if header == _ZEROS:
             if start != at:
                 raise BadArchiveError(at, "a header is missing, so the archive is corrupt. Copy or download it again")
@@ -51,7 +56,7 @@ def members(read: Callable[[int], bytes], at: int = 0, stop: int | None = None) 
             zeros += 1
             continue
         if stop is None and (zeros == 1 or not _is_intact(header)):
-            raise BadArchiveError(at, _not_a_header(at))
+            raise BadArchiveError(at, _AFTER_THE_END if zeros > 1 else _not_a_header(at))
         zeros, flag, size = 0, header[156], _number(header[124:136])
         if size < 0:
             raise BadArchiveError(at, _not_a_header(at))

@@ -64,6 +64,18 @@ class Tar(FileSource):
                 )
         return index
 
+    def _finished(self, index: Index) -> Index:
+        for file in index.details.files:
+            ends = [file.notes[end] for end in ("first", "last") if end in file.notes]
+            if all(map(_is_numbered, ends)) and len(outline := max(ends, key=len, default=[])) > 2:
+                key, *extensions = (text[1:-1] for text in outline)
+                raise DataError(
+                    f"{file.name}: {key}.{extensions[0]} and {key}.{extensions[1]} would be one record, since a key "
+                    "ends at the first dot. If each file is a record, unpack or zip them, and use Files(...). Or pack "
+                    "them with a number in each key, as in cat_0.jpg."
+                )
+        return index
+
     def scan(self, file: DataFile) -> Iterator[Block]:
         target, hashes = self._block_bytes(file), array("q")
         records = offset = reached = 0
@@ -195,6 +207,13 @@ def _split(name: str) -> tuple[str, str]:
 def _outline(key: str, extensions: set[str]) -> list[str]:
     """In a form that notes can hold: a name need not be valid Unicode."""
     return [ascii(key), *sorted(map(ascii, extensions))]
+
+
+def _is_numbered(outline: list[str]) -> bool:
+    """As "cat.0.jpg" and "cat.1.jpg" are. The frames of "clip7.0.jpg" and "clip7.1.jpg" do belong together."""
+    key, *extensions = outline
+    numbered = [extension for extension in extensions if re.match(r"'[0-9]+\.", extension)]
+    return len(numbered) == len(extensions) and not re.search("[0-9]", key.rpartition("/")[2])
 
 
 def _pass_over(file: DataFile, stream: BinaryIO, size: int) -> None:

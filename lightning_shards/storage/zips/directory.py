@@ -3,7 +3,7 @@
 import stat
 import struct
 import zipfile
-from contextlib import suppress
+import zlib
 from typing import NamedTuple
 
 from ...base.errors import DataError
@@ -12,6 +12,7 @@ from ..stored import StoredFile
 
 _TAIL = 64 << 10
 _ENCRYPTED, _UTF8 = 0x41, 0x800
+_UNICODE_PATH = struct.pack("<H", 0x7075)
 _METHODS = {9: "Deflate64", 12: "bzip2", 14: "LZMA", 93: "zstd", 95: "xz"}
 
 
@@ -69,14 +70,29 @@ def read_members(file: StoredFile) -> list[zipfile.ZipInfo] | None:
 
 def _path_of(info: zipfile.ZipInfo) -> str:
     """Empty for a folder."""
-    name = info.filename
-    if not name.isascii() and not info.flag_bits & _UTF8:
-        # macOS and Info-ZIP write UTF-8 without saying so.
-        with suppress(UnicodeError):
-            name = name.encode("cp437").decode()
-    # Some tools on Windows write backslashes.
-    parts = name.replace("\\", "/").split("/")
+    name, is_legible = _name_of(info)
+    # Some tools on Windows write backslashes. In Shift JIS or Big5, that byte is also the second half of a character.
+    parts = (name.replace("\\", "/") if is_legible or "/" not in name else name).split("/")
     return "/".join([part for part in parts if part not in ("", ".")]) if parts[-1] else ""
+
+
+def _name_of(info: zipfile.ZipInfo) -> tuple[str, bool]:
+    """With whether its encoding is known."""
+    if info.flag_bits & _UTF8 or (info.filename.isascii() and _UNICODE_PATH not in info.extra):
+        return info.filename, True
+    raw, extra = info.orig_filename.encode("cp437"), info.extra
+    while len(extra) >= 4:
+        kind, size = struct.unpack_from("<2sH", extra)
+        # The checksum shows that no later tool has renamed the member.
+        if kind == _UNICODE_PATH and size > 5 and extra[4:9] == struct.pack("<BI", 1, zlib.crc32(raw)):
+            raw = extra[9 : 4 + size]
+            break
+        extra = extra[4 + size :]
+    try:
+        # macOS and Info-ZIP write UTF-8 without saying so.
+        return raw.decode().partition("\0")[0], True
+    except UnicodeError:
+        return info.filename, False
 
 
 def fault_of(info: zipfile.ZipInfo, zip_size: int) -> str:
