@@ -25,14 +25,14 @@ def refuse_broken_series(names: list[str], written: str) -> None:
     text = "\0".join(names)
     if "-of-" not in text and "_of_" not in text:
         return
-    series = defaultdict(list)
-    for name in (without_compression(split_query(name)[0]) for name in names):
-        if match := _NUMBERED.search(name):
-            kind = name[: match.start()], _HASH.sub("", name[match.end() :])
-            series[kind].append(_Shard(int(match[1]), int(match[2]), name))
+    series: dict[tuple[str, str], dict[str, _Shard]] = defaultdict(dict)
+    for name in (split_query(name)[0] for name in names):
+        if match := _NUMBERED.search(plain := without_compression(name)):
+            kind = plain[: match.start()], _HASH.sub("", plain[match.end() :])
+            series[kind][plain] = _Shard(int(match[1]), int(match[2]), name)
     for shards in series.values():
-        _refuse_two_writes(list(dict.fromkeys(shards)), written)
-        _refuse_gap(shards, written)
+        _refuse_two_writes(list(shards.values()), written)
+        _refuse_gap(list(shards.values()), written)
 
 
 def _refuse_two_writes(shards: list[_Shard], written: str) -> None:
@@ -54,7 +54,7 @@ def _refuse_gap(shards: list[_Shard], written: str) -> None:
     lacking = next(number for number in range(first, first + total) if number not in numbers)
     name = _NUMBERED.sub(lambda match: str(lacking).zfill(len(match[1])) + match[0][len(match[1]) :], example, 1)
     # A glob such as "train-0000[0-3]-*" chooses some shards on purpose.
-    pattern = "*" + re.split(r"[/\\]", without_compression(split_query(written)[0]))[-1]
+    pattern = "*" + re.split(r"[/\\]", split_query(written)[0])[-1]
     if fnmatch(name, pattern) or not fnmatch(example, pattern):
         raise DataError(
             f"{written} has {len(numbers):,} of {total:,} shards: beside {example}, it lacks {name}. Copy or download "

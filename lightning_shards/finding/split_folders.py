@@ -169,7 +169,7 @@ def _refuse_kinds(written: str, split: str, files: list[_SplitFile]) -> None:
 
 
 def _kind_of(name: str) -> tuple[str, ...]:
-    words = re.split(r"[^a-z]+", re.sub(r"\b[0-9a-f-]{8,}\b", "", name.lower().replace("_", "-")))
+    words = re.split(r"[^a-z]+", re.sub(r"\b[0-9a-f-]{8,}\b", "", without_compression(name).lower().replace("_", "-")))
     return tuple(word for word in words if word and f".{word}" not in (*DATA_SUFFIXES, *COMPRESSION_SUFFIXES, ".zip"))
 
 

@@ -13,7 +13,10 @@ LOOSE_WORDS = SPLIT_WORDS | {"training": "train", "testing": "test", "eval": "ev
 """An "eval" may be either val or test."""
 
 _FILLERS = "data", "dataset", "set", "split", "part", "shard", "of", "images", "imgs", "files"
-_ENDINGS = {suffix[1:] for suffix in (*DATA_SUFFIXES, *COMPRESSION_SUFFIXES, *MEDIA_KINDS, ".zip", ".bin", ".tgz")}
+_ENDINGS = {
+    suffix.strip(".0123456789")
+    for suffix in (*DATA_SUFFIXES, *COMPRESSION_SUFFIXES, *MEDIA_KINDS, ".zip", ".bin", ".tgz")
+}
 _GLUED = re.compile(rf"({'|'.join(LOOSE_WORDS)})({'|'.join(_FILLERS)})")
 _HASH = re.compile(r"(?<![a-z0-9])(?=[a-f]*[0-9])[0-9a-f-]{8,}(?![a-z0-9])")
 _EVALUATION_STEMS = re.compile("val|dev|test", re.IGNORECASE)
@@ -69,7 +72,8 @@ def several_splits(paths: list[str], are_records: bool = False) -> dict[str, str
     for shape, count in counts.items():
         files[shape.rpartition("/")[2]] += count
     folders = {name for shape in counts for name in shape.split("/")[:-1]}
-    if are_records:
+    # In a corpus of source code, a "test" is as ordinary as among classes.
+    if are_records or {*DATA_SUFFIXES, ".bin"}.isdisjoint(map(format_suffix, files)):
         by_folder, by_file = _splits_among_classes(counts), _if_most(plain_splits(files), files)
     else:
         by_folder, by_file = _splits_among(folders), _splits_among_files(files)

@@ -66,8 +66,8 @@ class Tar(FileSource):
 
     def _finished(self, index: Index) -> Index:
         for file in index.details.files:
-            ends = [file.notes[end] for end in ("first", "last") if end in file.notes]
-            if all(map(_is_numbered, ends)) and len(outline := max(ends, key=len, default=[])) > 2:
+            ends: list[list[str]] = [file.notes[end] for end in ("first", "last") if end in file.notes]
+            if ends and all(map(_is_numbered, ends)) and len(outline := max(ends, key=len)) > 2:
                 key, *extensions = (text[1:-1] for text in outline)
                 raise DataError(
                     f"{file.name}: {key}.{extensions[0]} and {key}.{extensions[1]} would be one record, since a key "

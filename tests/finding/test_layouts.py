@@ -1,0 +1,99 @@
+"""The folders that well-known tools write load with no warning, given at most the source's name or `splits_from`."""
+
+import io
+import json
+
+import pyarrow as pa
+import pytest
+
+from lightning_shards import Csv, Files, Tar
+from tests.formats.awkward import parquet, tar
+from tests.storage.folders import AsTheyAre, anywhere, folder_in, records_of
+
+ROW = {"text": "a"}
+TABLE, CSV, LINE = parquet([ROW]), b"text\na\n", b'{"text": "a"}\n'
+UUID = "0a1b2c3d-0a1b-4c3d-8e9f-0a1b2c3d4e5f"
+
+
+def each(names, content=b"{}"):
+    return dict.fromkeys(names.split(), content)
+
+
+def saved(split):
+    table, stream = pa.Table.from_pylist([ROW]), io.BytesIO()
+    with pa.ipc.new_stream(stream, table.schema) as writer:
+        writer.write_table(table)
+    name = "data-00000-of-00001.arrow"
+    state = json.dumps({"_data_files": [{"filename": name}]}).encode()
+    spare = each(f"{split}/cache-0123456789abcdef.arrow {split}/data-00000-of-00002.arrow", stream.getvalue())
+    return {
+        f"{split}/{name}": stream.getvalue(),
+        f"{split}/state.json": state,
+        f"{split}/dataset_info.json": b"{}",
+    } | spare
+
+
+# The files, the source, and the records of each split. With only "train", the folder is given as that.
+LAYOUTS = {
+    "hub": (
+        each(
+            "data/train-00000-of-00002-a09b74b3ef9c3b56.parquet data/train-00001-of-00002-6e587552aa3c8ac8.parquet",
+            TABLE,
+        )
+        | each("data/test-00000-of-00001.parquet data/unsupervised-00000-of-00001.parquet", TABLE)
+        | each("README.md .gitattributes dataset_infos.json imdb.py .cache/huggingface/download/a.lock"),
+        str,
+        {"train": 2, "test": 1},
+    ),
+    "hub's pictures": (
+        each("train/1.png train/2.png test/3.png README.md") | each("train/metadata.csv test/metadata.csv", CSV),
+        Files,
+        {"train": 2, "test": 1},
+    ),
+    "save_to_disk": (saved("train") | saved("validation") | each("dataset_dict.json"), str, {"train": 1, "val": 1}),
+    "spark": (
+        each(f"day=1/part-00000-{UUID}.c000.snappy.parquet day=2/part-00000-{UUID}.c000.snappy.parquet", TABLE)
+        | each(f"_SUCCESS ._SUCCESS.crc day=1/.part-00000-{UUID}.c000.snappy.parquet.crc _committed_12 _started_12"),
+        str,
+        {"train": 2},
+    ),
+    "spark's json": (each(f"part-00000-{UUID}-c000.json", LINE) | each("_SUCCESS", b""), str, {"train": 1}),
+    "polars": (each("lang=de/00000000.parquet lang=en/00000000.parquet", TABLE), str, {"train": 2}),
+    "pandas": (
+        each(f"year=1/{UUID.replace('-', '')}-0.parquet", TABLE) | each("_metadata _common_metadata"),
+        str,
+        {"train": 1},
+    ),
+    "img2dataset": (
+        each("00000.tar", tar([("000000001.jpg", b"x"), ("000000001.json", b"{}")]))
+        | each("00000.parquet", TABLE)
+        | each("00000_stats.json"),
+        Tar,
+        {"train": 1},
+    ),
+    "img2dataset's files": (
+        each("00000/000000001.jpg 00000/000000001.json 00000/000000001.txt 00000_stats.json 00000.parquet"),
+        Files,
+        {"train": 1},
+    ),
+    "kaggle": (
+        each("train.csv test.csv sample_submission.csv stores.csv oil.csv", CSV)
+        | each("data_description.txt dataset-metadata.json house-prices.zip"),
+        str,
+        {"train": 1, "test": 1},
+    ),
+    "kaggle with a database": (each("Iris.csv", CSV) | each("database.sqlite"), Csv, {"train": 1}),
+    "image folder": (
+        each("train/ants/1.jpg train/bees/2.JPEG train/bees/Thumbs.db val/bees/3.png train/.DS_Store LICENSE.txt"),
+        lambda path: Files(path, label="folder"),
+        {"train": 2, "val": 1},
+    ),
+}
+
+
+@anywhere
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_a_tools_folder_loads(store, as_zip, layout):
+    files, source, counts = LAYOUTS[layout]
+    data = AsTheyAre(**{"splits_from" if len(counts) > 1 else "train": source(folder_in(store, files, as_zip))})
+    assert {split: len(records_of(data, split)) for split in counts} == counts
