@@ -76,6 +76,11 @@ LAYOUTS = {
         Files,
         {"train": 1},
     ),
+    "videos with features": (
+        each(" ".join(f"{n}.mp4" for n in range(12))) | each(" ".join(f"features/c{n}.pt" for n in range(96))),
+        Files,
+        {"train": 12},
+    ),
     "kaggle": (
         each("train.csv test.csv sample_submission.csv stores.csv oil.csv", CSV)
         | each("data_description.txt dataset-metadata.json house-prices.zip"),

@@ -1,5 +1,6 @@
 """What `Files` makes of the files that it does not take."""
 
+import posixpath
 import re
 from collections import defaultdict
 from collections.abc import Sequence
@@ -15,6 +16,8 @@ _ILLUSTRATION = re.compile(
 _WHOLE_SET = {"all", "archive", "data", "dataset", "images"}
 # Beyond so many other files for each that is taken, the media only illustrate those.
 _OTHERS_TO_A_RECORD = 3
+# So many media files are the data even if other folders hold far more files, such as features for each clip.
+_MORE_THAN_ILLUSTRATIONS = 10
 
 
 def account_for(
@@ -23,8 +26,12 @@ def account_for(
     """What is left out, and the text of an error if some of that may be data. Those `outside` are in no class."""
     by_reason = {NO_MATCH: list(others)} if is_matched else _by_reason(root, taken, others)
     unknown, fault = by_reason.pop("", []), ""
-    if len(by_reason.get(OTHER_FORMAT, ())) > _OTHERS_TO_A_RECORD * len(taken):
-        unknown += by_reason[OTHER_FORMAT]
+    rivals = by_reason.get(OTHER_FORMAT, [])
+    if rivals and len(taken) >= _MORE_THAN_ILLUSTRATIONS:
+        folders = set(map(posixpath.dirname, taken))
+        rivals = [name for name in rivals if posixpath.dirname(name) in folders]
+    if len(rivals) > _OTHERS_TO_A_RECORD * len(taken):
+        unknown += rivals
     if unknown and taken:
         fault = (
             f"{root}{unknown[0]} would be left out, and may be data like {root}{taken[0]}. Say which are records, "
