@@ -61,9 +61,10 @@ def sets_of(module: Any, split: str) -> Sets:
     if any(map(has_classes, sets.values())):
         share_classes_with(_given_or_found(module, "train").get(None), sets.values() if split != "train" else ())
     val, test = _holdout(module, "val"), _holdout(module, "test")
+    in_use = module._shards_draw  # noqa: SLF001 - the DataModule's, whose part this module is
     for name, data in sets.items():
         if isinstance(data, Holdout) or (split == "train" and (val or test)):
-            sets[name] = Side(training_data(module), split, val, test)
+            sets[name] = Side(training_data(module), split, val, test, in_use.number, in_use)
         elif split == "train":
             sets[name] = training_data(module)
         elif split != "predict" and _has_files(data):

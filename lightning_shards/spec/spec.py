@@ -49,11 +49,13 @@ class Estimates(NamedTuple):
     """From a sample of the data. `estimates.py` makes them, and checkpoints hold them."""
 
     lengths: dict[str, float] | None = None
-    """For `Mix(by="tokens")`: what a record of each part adds to the batches, on average."""
+    """For a `Mix`: the tokens or the samples that a record of each part adds to the batches, on average."""
     rows: int | None = None
     """For `steps_per_epoch="auto"`: those of all batches in a pass."""
     rows_under: list[Any] | None = None
     """The batching for which that holds."""
+    plain_weights: bool | None = None
+    """True in a run that began before format 3: weights count records before `keep`, and hold in evaluation too."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,6 +73,8 @@ class Spec:
     """After a resume with another accumulation, this stands in for `steps_per_epoch`."""
     history: History | None = None
     """If the data has changed during the run."""
+    side: Side | None = None
+    """What was given, if the data has holdouts."""
 
     def __post_init__(self) -> None:
         check_count("world_size", self.world_size, 1)
@@ -90,6 +94,11 @@ class Spec:
         is_same = all(getattr(self, name) == value for name, value in changes.items())
         return self if is_same else replace(self, given=self.opened, **changes)
 
+    def with_draw_in_use(self) -> "Spec":
+        """A state of an earlier release may have been loaded since this was made."""
+        side = self.side and self.side.as_in_use()
+        return self if side is None or side == self.side else replace(self, given=side, side=side)
+
     def with_estimates(self, **values: Any) -> "Spec":
         return self.but(estimates=self.estimates._replace(**values))
 
@@ -108,7 +117,8 @@ class Spec:
     def _data(self) -> PlannedData:
         # Ranks that agree on each step drop what is left at the end, which the plan cannot foresee.
         planned = replace(self.options, drop_last=False) if self.synced else self.options
-        data = plan_data(self.opened, planned, self.hooks.split, self.seed, self.estimates.lengths)
+        lengths, plain_weights = self.estimates.lengths, bool(self.estimates.plain_weights)
+        data = plan_data(self.opened, planned, self.hooks.split, self.seed, lengths, plain_weights)
         if self.history is None:
             return data
         assert isinstance(self.opened, IndexedSource)

@@ -21,7 +21,7 @@ from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signatu
 
 from .device_loader import DeviceLoader
 from .quirks import lightning_module
-from .wrappers import Method
+from .wrappers import Method, Wrappers
 
 
 @dataclass(frozen=True)
@@ -139,6 +139,15 @@ def is_reloading(trainer: Trainer) -> bool:
 def loader_states_in_checkpoint(trainer: Trainer) -> list[dict[str, Any]]:
     """Of the checkpoint being loaded, if any is."""
     return list(_fit_loop_in_checkpoint(trainer).get("state_dict", {}).get("combined_loader", ()))
+
+
+def has_state_for(trainer: Trainer, datamodule: Any) -> bool:
+    return type(datamodule).__qualname__ in trainer._checkpoint_connector._loaded_checkpoint
+
+
+def states_to_load(trainer: Trainer) -> list[dict[str, Any]]:
+    """Those of the training loaders, from a resume until Lightning has set the loaders up."""
+    return trainer.fit_loop._combined_loader_states_to_load or loader_states_in_checkpoint(trainer)
 
 
 def rewrite_checkpoint(trainer: Trainer, epoch: int, within: bool) -> None:
@@ -260,10 +269,10 @@ def announce_last_batch(trainer: Trainer) -> None:
     fetcher.length = fetcher.fetched + 1
 
 
-def drop_length(trainer: Trainer) -> None:
+def drop_length(trainer: Trainer, wrappers: Wrappers) -> None:
     """Has this epoch go on until the loader ends."""
     fit_loop: Any = trainer.fit_loop
-    fit_loop.max_batches = math.inf
+    wrappers.set(fit_loop, "max_batches", math.inf)
     fit_loop._combined_loader.limits = [math.inf]
     if isinstance(trainer.val_check_interval, float) and trainer.val_check_interval == 1:
         trainer.val_check_batch = math.inf
@@ -294,7 +303,7 @@ def saved_state_of(trainer: Trainer, loader: Any) -> dict[str, Any] | None:
     """What the checkpoint holds for a training loader that Lightning is setting up."""
     frame: Any = next(frame for frame, _ in traceback.walk_stack(None) if frame.f_code.co_name == "setup_data")
     stateful = [one for one in frame.f_locals["combined_loader"].flattened if hasattr(one, "load_state_dict")]
-    states = trainer.fit_loop._combined_loader_states_to_load or loader_states_in_checkpoint(trainer)
+    states = states_to_load(trainer)
     return states[stateful.index(loader)] if len(states) == len(stateful) else None
 
 

@@ -3,6 +3,7 @@
 `steps_per_epoch` counts batches. A resume with another accumulation has to keep the optimizer's steps instead.
 """
 
+import warnings
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -14,6 +15,7 @@ from ...stream.loader import Loader
 from ...stream.state import EpochPosition, dump_state, order_options
 from ..agreement import TrainerAgreement
 from ..internals import loops
+from ..internals.quirks import accumulation_schedulers
 
 
 class EpochLength(NamedTuple):
@@ -72,7 +74,8 @@ def like_the_last(spec: Spec, last: Spec) -> Spec:
     """With its estimates and its length of an epoch, where those still hold."""
     same_data = last.fingerprint() == spec.fingerprint()
     if same_data:
-        spec = with_saved_estimates(spec, last.estimates._asdict())
+        lengths = last.estimates.lengths if last.options.batching == spec.options.batching else None
+        spec = with_saved_estimates(spec, last.estimates._replace(lengths=lengths)._asdict())
     if spec.options.steps_per_epoch == "auto" and not (same_data and last.options == spec.options):
         return spec
     is_alike = (last.options.steps_per_epoch, last.turns) == (spec.options.steps_per_epoch, spec.turns)
@@ -85,7 +88,8 @@ def carried_over(ranks: TrainerAgreement, last: Loader, loader: Loader, at: Epoc
     if not new.options.continues and _order_of(old) != _order_of(new):
         fresh = position.next_pass() if position.is_begun else position
         return at._replace(position=fresh.new_phase(new.topology))
-    loads, moved = new.options.continues or old.history, old.topology != new.topology or old.options != new.options
+    loads = new.options.continues or old.history or old.estimates.lengths != new.estimates.lengths
+    moved = old.topology != new.topology or old.options != new.options
     if (loads or moved) and position.buffers and ranks.only_first_saves:
         at = at._replace(position=position._replace(buffers=ranks.of_first(position.buffers)))
     if loads:
@@ -94,4 +98,24 @@ def carried_over(ranks: TrainerAgreement, last: Loader, loader: Loader, at: Epoc
 
 
 def _order_of(spec: Spec) -> object:
-    return spec.seed, order_options(spec), spec.fingerprint(), spec.estimates.lengths
+    return spec.seed, order_options(spec), spec.fingerprint()
+
+
+def warn_of_another_global_batch(trainer: Trainer, state: Mapping[str, Any], world_size: int) -> None:
+    """With `canonical_ranks`. On the same ranks, another accumulation is taken to be meant."""
+    saved = state.get("canonical", {})
+    if (
+        "accumulate" not in saved
+        or saved["world_size"] == world_size
+        or not trainer.lightning_module.automatic_optimization
+        or accumulation_schedulers(trainer)
+    ):
+        return
+    had, has = saved["world_size"] * saved["accumulate"], world_size * trainer.accumulate_grad_batches
+    if had != has:
+        cure = f"accumulate_grad_batches={had // world_size}" if had % world_size == 0 else "fewer ranks"
+        warnings.warn(
+            f"An optimizer step had {had} batches before the checkpoint, and has {has} now, so this is not the same "
+            f"run despite canonical_ranks. To keep it, resume with {cure}.",
+            stacklevel=1,
+        )
