@@ -7,7 +7,7 @@ from .conversion import BulkError, as_rows, decode_rows, is_arrow_table, rows_of
 from .doubts import Doubt, warn_of, why_fewer_files
 from .file_layout import Block, FileLayout, as_listed, note_columns
 from .file_list import FileList
-from .files import FileSource, PathSource, file_names_of, paths_of, unpacks, way_of_reading
+from .files import FileSource, PathSource, file_names_of, paths_of, unpacks
 from .indexed import IndexedSource, Subset, Wrapped
 from .layout import FACTS_OF_FORM, HEADER_FACT, KEY_BYTES, KEY_CONTENT, PAIRS_FACT, ChangeOfPart, Fetchable, Layout
 from .rows import ColumnMap, Records, Rows, concat, pick

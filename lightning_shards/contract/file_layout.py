@@ -17,7 +17,7 @@ from ..storage.datafile import DataFile
 from ..storage.stored import StoredFile
 from ..storage.unpacked import UnpackedFile
 from .content import content_hash
-from .doubts import Doubt, listing_doubts, one_of_each_kind
+from .doubts import Doubt, one_of_each_kind
 from .indexed import IndexedSource
 from .layout import KEY_BYTES, KEY_CONTENT, UNPACK_FACT, Layout
 from .shuffling import check_room, needs_copies
@@ -166,10 +166,7 @@ class FileLayout(Layout):
         return self._again(data, _unpack=had_copies) if differs else data
 
     def doubts(self, data: IndexedSource) -> list[str]:
-        source = self.format_of(data)
-        return (
-            one_of_each_kind([*listing_doubts(source, self.stored_files()), *self.doubts_in_files()]) if source else []
-        )
+        return one_of_each_kind(list(self.doubts_in_files())) if self.format_of(data) else []
 
     def doubts_in_files(self) -> Iterator[Doubt]:
         assert self.source is not None
