@@ -42,7 +42,7 @@ class DefaultHooks:
 
         Args:
             columns: If records are dicts, a mapping from field name to column. Otherwise, the one column. A column is a
-                NumPy array if the file gives it a numeric type, and otherwise a list. JSON gives lists.
+                NumPy array if the file gives it a type of numbers or times, and otherwise a list, as from JSON.
             split: "train", "val", "test" or "predict". In a `Mix`, all records of a call are from the part
                 `split.name`.
 
@@ -106,8 +106,9 @@ class DefaultHooks:
     def collate(self, samples: list[Any], split: Split) -> Any:
         r"""Override it to turn samples into a batch in your own way.
 
-        The default works as torch's `default_collate` does, except that dicts with different keys are an error. With
-        `batching`, it pads or packs the samples.
+        The default works as torch's `default_collate` does, except that dicts with different keys are an error,
+        integers among floats give float64, and dates and decimals stay a list. With `batching`, it pads or packs the
+        samples.
 
         With `keep`, `batching` or `on_error="skip"`, this hook runs in the training process, where slow code delays
         each step. Move such code to `transform`, or pass `collate_in_workers=True`.

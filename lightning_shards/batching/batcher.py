@@ -58,6 +58,8 @@ class Collator:
     split: Any
     hint: str | None = None
     """A note for the errors of the default collate."""
+    locate: Callable[[int], str] | None = None
+    """Names the record with an id, if each row is one record."""
 
     def __call__(self, rows: Rows, ids: Ints | None, group: Group = ()) -> Any:
         if self.hook is not None:
@@ -72,6 +74,8 @@ class Collator:
         try:
             return self.policy.collate_rows(rows, group)
         except CollateError as error:
+            if self.locate and ids is not None and error.rows:
+                error.args = (f"{error} See {' and '.join(self.locate(int(ids[row])) for row in error.rows)}.",)
             if self.hint:
                 error.add_note(self.hint)
             raise

@@ -1,8 +1,13 @@
 """The default collate: torch's results, sooner for plain values, with errors that name the field."""
 
 from collections.abc import Sequence
+from contextlib import suppress
+from datetime import date, time, timedelta
+from decimal import Decimal
+from numbers import Integral, Real
 from operator import itemgetter
 from typing import Any
+from uuid import UUID
 
 import numpy as np
 import torch
@@ -13,10 +18,15 @@ from ..contract import Columns, Rows
 from .messages import empty_shared, is_worth_sharing
 
 _DTYPES = {int: np.dtype(np.int64), float: np.dtype(np.float64), bool: np.dtype(np.bool_)}
+# No tensor holds these, so they stay a list.
+_LISTED = (str, bytes, date, time, timedelta, Decimal, UUID, np.datetime64, np.timedelta64)
 
 
 class CollateError(ShardsError):
     """Samples that the default collate cannot put into one batch."""
+
+    rows: tuple[int, ...] = ()
+    """Two samples that differ, if that is the cause."""
 
 
 def collate_rows(rows: Rows, field: str = "sample") -> Any:
@@ -37,6 +47,9 @@ def collate(samples: Sequence[Any], field: str = "sample") -> Any:
     kind = type(first)
     if kind is str or kind is bytes:
         return samples
+    if kind in _DTYPES and set(map(type, samples)) == {kind}:
+        with suppress(OverflowError):
+            return torch.from_numpy(np.fromiter(samples, _DTYPES[kind], len(samples)))
     if first is None and _is_text_with_nulls(samples, field):
         return samples
     if field == "sample" and type(None) in map(type, samples):
@@ -48,27 +61,51 @@ def collate(samples: Sequence[Any], field: str = "sample") -> Any:
             if len(lengths := set(map(len, samples))) > 1:
                 raise ValueError(f"its length varies from {min(lengths)} to {max(lengths)}")
             return [collate(column, f"{field}[{place}]") for place, column in enumerate(zip(*samples, strict=True))]
-        if kind in _DTYPES:
-            array = np.array(samples)
-            if array.dtype == _DTYPES[kind] and array.ndim == 1:
-                return torch.from_numpy(array)
-        elif kind is np.ndarray:
-            dtype = first.dtype
-            if dtype.kind in "biuf" and all(type(other) is kind and other.dtype == dtype for other in samples):
-                return _stack_arrays(samples)
+        if kind is np.ndarray:
+            if all(type(other) is kind and other.dtype == first.dtype for other in samples):
+                if first.dtype.kind in "biuf":
+                    return _stack_arrays(samples)
+            elif {other.dtype.kind for other in map(np.asarray, samples)} in ({"f", "i"}, {"f", "u"}):
+                # torch would make float32 of int64 and float32.
+                return torch.from_numpy(np.stack(samples))
         elif kind is torch.Tensor and first.layout is torch.strided and not first.is_nested:
             # torch's own version would put even the smallest result in shared memory.
             return _stack_tensors(list(samples))
+        elif isinstance(first, _LISTED):
+            return samples
+        elif (first is None or isinstance(first, Real)) and _are_mixed_numbers(samples):
+            return _as_float64(samples)
         return default_collate(list(samples))
     except (TypeError, ValueError, RuntimeError, OverflowError) as error:
         kinds = " and ".join(sorted({type(sample).__name__ for sample in samples}))
-        raise _failure(f"{field} ({kinds}): {error}") from error
+        other = next((row for row, sample in enumerate(samples) if _form(sample) != _form(first)), None)
+        raise _failure(f"{field} ({kinds}): {error}", other) from error
+
+
+def _form(sample: Any) -> object:
+    return type(sample), len(sample) if type(sample) in (list, tuple) else getattr(sample, "shape", None)
+
+
+def _are_mixed_numbers(samples: Sequence[Any]) -> bool:
+    """Floats among other numbers or nulls. torch would let the first sample choose the type."""
+    kinds = set(map(type, samples))
+    has_floats = any(issubclass(kind, float | np.floating) for kind in kinds)
+    return len(kinds) > 1 and has_floats and all(issubclass(kind, Real | None) for kind in kinds)
+
+
+def _as_float64(numbers: Sequence[Any]) -> torch.Tensor:
+    """A null becomes NaN."""
+    array = np.array(numbers, np.float64)
+    for row in np.flatnonzero(np.abs(array) >= 2**53).tolist():
+        if isinstance(number := numbers[row], Integral) and int(array[row]) != int(number):
+            raise ValueError(f"it has floats, and float64 cannot hold {number}")
+    return torch.from_numpy(array)
 
 
 def _is_text_with_nulls(samples: Sequence[Any], field: str) -> bool:
     """Text stays a list whatever else it holds, so a null must not fail for coming first."""
     first = next((sample for sample in samples if sample is not None), None)
-    return field != "sample" if first is None else isinstance(first, str | bytes)
+    return field != "sample" if first is None else isinstance(first, _LISTED)
 
 
 def _stack_arrays(arrays: Sequence[Any]) -> torch.Tensor:
@@ -102,13 +139,16 @@ def _collate_dicts(samples: Sequence[Any], field: str) -> dict[Any, Any]:
 
 
 def check_keys(samples: Sequence[Any], field: str) -> None:
-    for sample in samples:
+    for row, sample in enumerate(samples):
         for key in sample.keys() ^ samples[0].keys():
-            raise _failure(f"{field}[{key!r}]: only some samples have this key")
+            raise _failure(f"{field}[{key!r}]: only some samples have this key", row)
 
 
-def _failure(cause: str) -> CollateError:
-    return CollateError(
+def _failure(cause: str, other: int | None) -> CollateError:
+    """`other` is a sample that differs from the first."""
+    error = CollateError(
         f"The default collate cannot batch {cause}. Override the `collate` hook, or make the samples alike "
         "in `transform`."
     )
+    error.rows = () if other is None else (0, other)
+    return error

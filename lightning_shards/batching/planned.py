@@ -84,7 +84,7 @@ def batches_of(chunk: Chunk, bounds: Iterable[tuple[int, int]], collator: Collat
     rows, ids = chunk.rows, chunk.ids
     if _is_late(chunk, collator):
         return (Batch(rows.slice(start, stop), ids[start:stop]) for start, stop in bounds)
-    return (Batch(collator(rows.slice(start, stop), None), ids[start:stop]) for start, stop in bounds)
+    return (Batch(collator(rows.slice(start, stop), ids[start:stop]), ids[start:stop]) for start, stop in bounds)
 
 
 def _is_late(chunk: Chunk, collator: Collator) -> bool:

@@ -17,6 +17,7 @@ _NUMBERS = {
     pa.from_numpy_dtype(np.dtype(name)).id
     for name in "? i1 i2 i4 i8 u1 u2 u4 u8 f2 f4 f8".split()  # noqa: SIM905
 }
+_WITHOUT_VIEWS = {pa.string_view().id: pa.large_string(), pa.binary_view().id: pa.large_binary()}
 
 
 def rows_of_table(table: Any) -> Rows:
@@ -98,6 +99,8 @@ class ArrowColumn(Rows):
         return ArrowColumn, self.array.type
 
     def column(self) -> Any:
+        if any(test(self.array.type) for test in (pa.types.is_timestamp, pa.types.is_date, pa.types.is_duration)):
+            return self.array.to_numpy(zero_copy_only=False, writable=True)
         found = _numbers_in(self.array)
         if found is None:
             return self.records()
@@ -130,7 +133,9 @@ def _joined(column: Any, name: str) -> Rows:
 def _rows_of(array: Any, name: str) -> Rows:
     if pa.types.is_dictionary(array.type):
         # Each row group has a dictionary of its own, and their union may not fit the index type.
-        array = array.dictionary_decode()
+        values = array.dictionary
+        # Polars writes views, from which pyarrow cannot take.
+        array = values.cast(_WITHOUT_VIEWS.get(values.type.id, values.type)).take(array.indices)
     if found := _numbers_in(array):
         values, shape = found
         # What Python value a float16 or an extension type has is for pyarrow to say.

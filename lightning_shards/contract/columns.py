@@ -154,8 +154,14 @@ class Numbers(ArrayRows):
 
     def for_collate(self) -> Rows:
         # uint64 may not fit, and the default collate turns a list into one tensor for each of its places.
-        if self.array.ndim > 1 or self.array.dtype == np.uint64 or self._null_rows():
+        if self.array.ndim > 1 or self.array.dtype == np.uint64:
             return Records(self.records())
+        if not self.is_plain() and (rows := self._null_rows()):
+            cause = ValueError(
+                f"column {self.name!r} holds a null, which a tensor of {self.array.dtype} cannot. Fill it in "
+                "`transform`, or leave the column out with columns=[...]"
+            )
+            raise BadValuesError(dict.fromkeys(rows, cause))
         return Numbers(self.array.astype(_COLLATED_AS[self.array.dtype.kind]), self.name)
 
     def stacked(self) -> Any | None:

@@ -279,4 +279,6 @@ def pick(items: Sequence[Any], rows: Ints) -> list[Any]:
 def _describe(column: Any) -> str:
     if isinstance(column, list):
         return "Python objects"
-    return f"{column.dtype}{f' of shape {column.shape[1:]}' if column.ndim > 1 else ''}"
+    # Times of any unit can be joined.
+    name = column.dtype.type.__name__ if column.dtype.kind in "mM" else column.dtype
+    return f"{name}{f' of shape {column.shape[1:]}' if column.ndim > 1 else ''}"

@@ -76,7 +76,7 @@ def test_parquet_numbers_keep_their_type_and_the_rest_are_lists(tmp_path):
     others = {
         "text": list("abcdef"),
         "tokens": [[1, 2]] * 6,
-        "day": [datetime.date(2020, 1, 1)] * 6,
+        "clock": [datetime.time(12)] * 6,
         "about": [{"a": 1}] * 6,
     }
     table = arrays | others | {"category": pa.array(arrays["int32"]).dictionary_encode()}
@@ -171,12 +171,12 @@ def test_keep_sees_records_and_leaves_the_columns_as_they_were(nulls):
 
 def test_files_may_differ_in_the_columns_that_are_not_asked_for(tmp_path):
     parquet(tmp_path / "1.parquet", {"x": np.arange(3, dtype="f4"), "n": np.arange(3, dtype="i4"), "only": [1, 2, 3]})
-    parquet(tmp_path / "2.parquet", {"n": np.arange(3) / 2, "x": np.arange(3, 6, dtype="f4")})
+    parquet(tmp_path / "2.parquet", {"n": list("abc"), "x": np.arange(3, 6, dtype="f4")})
     loader = module(lambda columns: columns["x"], tmp_path, shuffle=True).loader("train")
     (batch,) = loader
     assert batch.dtype == torch.float32 and batch.tolist() == loader.batch_info(0).ids != list(range(6))
     with pytest.raises(
-        ShardsError, match=r"Column 'n' cannot be one array.*some hold float64 and others int32"
+        ShardsError, match=r"Column 'n' cannot be one array.*some hold Python objects and others int32"
     ) as caught:
         batches(lambda columns: columns | {"only": columns["x"]}, tmp_path)
     assert "1.parquet, row 0, row 1, row 2; " in caught.value.__notes__[0]
