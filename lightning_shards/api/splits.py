@@ -3,14 +3,15 @@
 import os
 import re
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from ..base.checks import check_choice, check_count
-from ..base.errors import OptionError
+from ..base.errors import OptionError, ShardsError
 from ..catalog.detect import check_data
 from ..catalog.splits_from import found_splits, has_classes, share_classes_with, take_classes_from_training
-from ..contract import Data, PathSource, Source
+from ..contract import Data, FileSource, PathSource, Source, given_leaves
 from ..reading.hooks import Split
 from ..sources.holdout import AbstractHoldout, Holdout, Side, check_holdouts, is_holdout
 from ..spec.options import Options
@@ -71,6 +72,14 @@ def training_data(module: Any) -> Data | None:
     return _given_or_found(module, "train").get(None)
 
 
+def training_files(module: Any) -> tuple[Data, ...]:
+    """The paths and the file formats in the training data, which need not be there for a test."""
+    with suppress(ShardsError):
+        leaves = given_leaves(training_data(module))
+        return tuple(leaf for leaf in leaves if isinstance(leaf, FileSource) or not isinstance(leaf, Source))
+    return ()
+
+
 def sets_of_stage(module: Any, stage: str | None) -> Iterator[tuple[Split, Data | Side]]:
     """Those of all splits, if the stage is not one of Lightning's."""
     for split in _SPLITS_OF_STAGE.get(stage or "", SPLITS):
@@ -96,6 +105,7 @@ def set_named(module: Any, split: str, name: str | None) -> Data | Side:
 def options_for(module: Any, split: str, overfits: bool) -> Options:
     """With `overfits`, as under `overfit_batches`, every epoch has the same batches."""
     own: dict[str, Any] = {"batching": batching_for(module, split), "continues": split == "train" and continues(module)}
+    own["columns_from"] = ()
     if overfits or split != "train":
         own |= {"shuffle": False, "steps_per_epoch": None}
     if split != "train":

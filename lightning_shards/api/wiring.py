@@ -194,6 +194,8 @@ class Wiring:
     def _spec(self, split: Split, data: Data | Side, run: Run | None, rank: int = 0, world_size: int = 1) -> Spec:
         options, hooks = self._options(split), Hooks.of(self.module, DefaultHooks, split)
         options = replace(options, batching=fitted_to_use(options.batching, split, self.trainer))
+        if split != "train" and not isinstance(data, Side):
+            options = replace(options, columns_from=splits.training_files(self.module))
         if run is None:
             return Spec(data, options, hooks, rank, world_size, self._seed(world_size == 1 or processes() > 1))
         return Spec(run.opened(split, data, options), options, hooks, run.ranks.rank, run.ranks.size, run.seed)

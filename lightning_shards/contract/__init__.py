@@ -1,13 +1,15 @@
 """What a source is, what it gives, and what can be asked of it. Built-in sources and users' build on this alone."""
 
+from .agreement import Groups
 from .arguments import KeepsArguments, holds_objects, restored, storable
 from .chunk import Chunk, concat_chunks
 from .columns import ArrayRows, Columns, NarrowRows, Numbers
 from .conversion import BulkError, as_rows, decode_rows, is_arrow_table, rows_of
 from .doubts import Doubt, warn_of, why_fewer_files
-from .file_layout import Block, FileLayout, note_columns
+from .file_layout import Block, FileLayout
 from .file_list import FileList
-from .files import FileSource, PathSource, file_names_of, paths_of, unpacks, way_of_reading
+from .files import FileSource, PathSource, file_names_of, first_columns_of, paths_of, unpacks, way_of_reading
+from .headings import Fit, note_columns
 from .indexed import IndexedSource, Subset, Wrapped
 from .layout import KEY_BYTES, KEY_CONTENT, Fetchable, Layout
 from .rows import ColumnMap, Records, Rows, concat, pick

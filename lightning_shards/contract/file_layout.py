@@ -2,10 +2,10 @@
 
 import hashlib
 import os
-import zlib
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -14,7 +14,9 @@ from ..plan import FileShapes, Ints, offsets_of
 from ..storage.datafile import DataFile
 from ..storage.stored import StoredFile
 from ..storage.unpacked import UnpackedFile
+from .agreement import Groups, refuse_unlike_records
 from .doubts import Doubt, listing_doubts, one_of_each_kind
+from .headings import by_heading, fit_files
 from .indexed import IndexedSource
 from .layout import KEY_BYTES, KEY_CONTENT, Layout
 
@@ -137,14 +139,22 @@ class FileLayout(Layout):
         for file, start, stop in zip(self.files, self.first_blocks, self.first_blocks[1:], strict=False):
             yield from self.source._doubts(file, self.blocks(start, min(stop, start + 2)))
 
-    def column_orders(self) -> tuple[str, str] | None:
-        firsts: dict[int, tuple[int, str]] = {}
-        for file in self.files:
-            if "columns" in file.findings:
-                names, order = file.findings["columns"]
-                if (first := firsts.setdefault(names, (order, file.name)))[0] != order:
-                    return first[1], file.name
-        return None
+    @cached_property
+    def headings(self) -> Groups:
+        return by_heading(self.files)
+
+    def columns(self) -> list[str]:
+        return [name for heading, _ in self.headings[:1] if heading.row is None for name in heading.types]
+
+    def order_columns(self, order: Sequence[str]) -> None:
+        if self.source:
+            fit_files(self.headings, order, self.source._has_chosen_columns())
+
+    def check_columns(self, is_training: bool, as_they_are: bool) -> None:
+        if self.source and is_training:
+            self.source._check_training_columns(self.headings)
+        if self.source and as_they_are:
+            refuse_unlike_records(self.source, self.headings)
 
     def _sizes(self) -> Ints:
         return np.array([file.stored.size for file in self.files], np.int64)
@@ -158,11 +168,6 @@ class FileLayout(Layout):
             versions = [as_listed(file).version for file in self.stored_files()]
             # That of a local file is its time, in digits.
             yield sorted(sorted(range(count), key=lambda number: (len(versions[number]), versions[number]))[:files])
-
-
-def note_columns(file: DataFile, names: Sequence[str]) -> None:
-    """For `column_orders`. As two checksums, since a table may have thousands of columns."""
-    file.findings["columns"] = [zlib.crc32(ascii(order).encode()) for order in (sorted(names), list(names))]
 
 
 def content_of(digests: Iterable[str]) -> str:

@@ -24,6 +24,8 @@ class FileList:
         self.source, self._cache_dir = source, cache_dir
         self.files = source._list_files(cache_dir)
         self.sizes = [file.size for file in self.files]
+        self.order: Sequence[str] = ()
+        """Of the columns."""
         ends = b"".join(map(sample_of, self.files[:1] + self.files[-1:]))
         self._digest = hashlib.blake2b(ends + repr(self.sizes).encode(), digest_size=8).hexdigest()
 
@@ -45,4 +47,5 @@ class FileList:
     def indexed(self, numbers: Sequence[int]) -> IndexedSource:
         """Indexes some of the files, when a reader gets to them."""
         index = self.source._index_of([self.files[number] for number in numbers], self._cache_dir, quiet=True)
+        index.details.order_columns(self.order)
         return IndexedSource(self.source, self._cache_dir, index)

@@ -20,9 +20,11 @@ from ..storage.remote.cache import RemoteCache
 from ..storage.remote.urls import redact
 from ..storage.stored import StoredFile
 from ..storage.unpacked import Content
+from .agreement import Groups, refuse_other_tables
 from .doubts import Doubt
 from .file_layout import Block, FileLayout
-from .indexing import index_of
+from .headings import heading_of
+from .indexing import index_of, sample_of
 from .source import Index, Paths, RawBlock, Source, is_built_in
 from .unpacking import decompressed, unpack_files
 
@@ -110,6 +112,12 @@ class FileSource(PathSource):
     """Raise it when this class's `scan` gives other blocks or notes than before, so that files are scanned again."""
     _blocks_vary: ClassVar[bool] = False
     """True if blocks depend on the chosen columns or on the other files. A holdout must then not go by them."""
+    _notes_columns: ClassVar[bool] = False
+    """True if `scan` calls `note_columns`, and `read_blocks` follows each file's `fit`."""
+    _has_fixed_columns: ClassVar[bool] = False
+    """True if all records of a file have the same columns, among which `columns=` chooses."""
+    _if_columns_differ: ClassVar[str] = ""
+    """A sentence for the errors about files that do not agree."""
     _only_files: list[StoredFile] | None = None
     """In place of those that the paths name."""
     _is_detected = False
@@ -201,6 +209,12 @@ class FileSource(PathSource):
         """The columns or the field that are read, or None for all of each file."""
         return None
 
+    def _has_chosen_columns(self) -> bool:
+        return self._has_fixed_columns and self._chosen_part() is not None
+
+    def _check_training_columns(self, groups: Groups) -> None:
+        """Raises if an option names a column that no file has. Evaluation data may lack its labels."""
+
     def _after_listing(self, files: list[StoredFile]) -> list[StoredFile]:
         """The files to read, given all that the paths name. Every process calls it before it indexes or reads any."""
         return files
@@ -268,6 +282,8 @@ class FileSource(PathSource):
             name, facts = f"{name} unpacked", {"unpack": "True"}
         index = index_of(files, self.scan, codec_of, IndexCache(cache_dir, name, self._is_quick_to_scan), quiet)
         index = self._finished(replace(index, details=replace(index.details, source=self)))
+        refuse_other_tables(self, index.details.headings)
+        index.details.order_columns(())
         # A copy has nothing left to decompress, and threads would only wait for each other.
         releases_gil = vars(_owner_of(type(self), "read_blocks")).get("releases_gil") is True and not self._unpack
         return replace(index, fingerprint={**index.fingerprint, **facts}, releases_gil=releases_gil)
@@ -311,6 +327,24 @@ def paths_of(paths: Paths, taker: str) -> list[str]:
 def file_names_of(source: Source, cache_dir: Path) -> Iterable[str]:
     """Listed anew, by a copy, since listing may leave something in a source."""
     return copy.copy(source)._file_names(cache_dir) if isinstance(source, PathSource) else ()
+
+
+def first_columns_of(source: Source, cache_dir: Path, files: list[StoredFile] | None = None) -> list[str]:
+    """Those of a table's first file: from its cached index, or else from no more than its first block."""
+    if not isinstance(source, FileSource) or not source._notes_columns:
+        return []
+    source, cache = copy.copy(source), IndexCache(cache_dir, source._index_name(), source._is_quick_to_scan)
+    for stored in (files or source._list_files(cache_dir))[:1]:
+        if entry := cache.load([stored])[0]:
+            findings = entry.findings
+        else:
+            file = DataFile(stored, source._codec_of(stored, sample_of(stored)), cache)
+            blocks, findings = iter(source.scan(file)), file.findings
+            if "columns" not in findings:
+                next((block for block in blocks if block.records), None)
+        if "columns" in findings and (heading := heading_of(findings["columns"])).row is None:
+            return list(heading.types)
+    return []
 
 
 def way_of_reading(source: Source) -> str | None:

@@ -71,6 +71,18 @@ class Layout:
         """The raw records with these ascending ids, if there is a quicker way to them than `read`."""
         return None
 
+    # Tables.
+
+    def columns(self) -> list[str]:
+        """Those of the first file."""
+        return []
+
+    def order_columns(self, order: Sequence[str]) -> None:
+        """From now on, records have their columns in this order, unless the user has chosen one."""
+
+    def check_columns(self, is_training: bool, as_they_are: bool) -> None:
+        """Raises if the files lack a column that they need. `as_they_are` says that no hook makes records alike."""
+
     # Holdouts.
 
     def units(self, data: "IndexedSource") -> FileShapes | None:
@@ -124,10 +136,6 @@ class Layout:
     def doubts(self, data: "IndexedSource") -> list[str]:
         """Signs that the data may be misread, as whole sentences."""
         return [text for part in self.parts().values() for text in part.doubts()]
-
-    def column_orders(self) -> tuple[str, str] | None:
-        """Two files that have the same columns in different orders."""
-        return None
 
     def left_over(self) -> tuple[int, int] | None:
         """Where records are cut from a run of tokens: how many are in no record, and how many there are."""

@@ -54,8 +54,6 @@ def _doubts(spec: Spec, training: TrainingData | None) -> Iterator[str]:
         return
     yield from opened.doubts()
     yield from mixing_doubts(spec)
-    if spec.hooks.transform_batch and isinstance(opened, IndexedSource):
-        yield from _column_order_doubts(opened)
     # `keep` may well divide one file between the splits.
     if training is None or split not in ("val", "test") or spec.hooks.keep:
         return
@@ -65,15 +63,6 @@ def _doubts(spec: Spec, training: TrainingData | None) -> Iterator[str]:
             f"The train and {split} data share {shared[0]}{more}, so the model is scored on records that it trains on. "
             f"Give {split} files of its own, or hold a share of train out with {split}=0.1."
         )
-
-
-def _column_order_doubts(data: IndexedSource) -> Iterator[str]:
-    for leaf in data.leaves():
-        if two := leaf.layout.column_orders():
-            yield (
-                f"{two[0]} and {two[1]} have their columns in different orders, so a transform_batch that loops over "
-                "the columns would mix them up. Give the source columns=[...], which fixes the order."
-            )
 
 
 def files_in_both(

@@ -53,6 +53,8 @@ class Options:
     collate_in_workers: bool = False
     continues: bool = False
     """Whether `on_change` is "continue"."""
+    columns_from: tuple[Any, ...] = ()
+    """For evaluation data: the training data's paths and file sources, whose order of columns it takes."""
 
     def __post_init__(self) -> None:
         check_count("batch_size", self.batch_size, 1)

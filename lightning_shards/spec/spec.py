@@ -30,6 +30,7 @@ from .field_kinds import fields_with_own_length
 from .history import History, parts_of
 from .options import Options
 from .planned.changed import PlannedAfterChanges
+from .planned.columns import check_columns, locator_of
 from .planned.data import PlannedData
 from .planned.opening import Opened, knows_its_length, open_data, plan_data
 
@@ -286,7 +287,8 @@ class Spec:
         if self.options.batching:
             stages = self.stages_for(hooks, Measure(hooks.sample_length or default_sample_length))
             policy.kinds = FieldKinds(partial(fields_with_own_length, self.opened, stages, self.skips))
-        return Collator(policy, hooks.collate, hooks.split, _SEVERAL_CALLS if hooks.transform_batch else None)
+        locate = None if self.options.batching else locator_of(self.opened)
+        return Collator(policy, hooks.collate, hooks.split, _SEVERAL_CALLS if hooks.transform_batch else None, locate)
 
     @property
     def batcher_type(self) -> type[Batcher]:
@@ -310,6 +312,7 @@ class Spec:
     ) -> tuple[Batcher, _W]:
         """`workers_for` takes the plan's ranks to read for. `find_group` may be a collective."""
         options, turns = self.options, Turns(self.rank, self.world_size, self.batch_ranks)
+        check_columns(self.opened, self.hooks, options)
         if not self.synced:
             workers = workers_for(turns.mine)
             return PlannedBatcher(workers, turns, self._shrinking() if options.on_error == "shrink" else None), workers

@@ -26,7 +26,7 @@ class DataFile:
         codec: The file's compression, such as "gzip", or None.
         cache: For this package's own use: where the file's index is cached.
         notes: A dict in which `scan` can leave JSON values for `read_blocks`, such as a header. It is cached too.
-        findings: For this package's own use: like `notes`, but only for warnings, and not compared on a resume.
+        findings: For this package's own use: like `notes`, but not compared on a resume.
 
     Example:
         >>> import gzip
@@ -45,6 +45,8 @@ class DataFile:
     cache: IndexCache
     notes: dict[str, Any] = field(default_factory=dict)
     findings: dict[str, Any] = field(default_factory=dict, repr=False)
+    fit: Any = field(default=None, init=False, repr=False, compare=False)
+    """For this package's own use: how its columns are made to agree with those of the other files."""
     _compressed: CompressedFile | None = field(init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:

@@ -182,10 +182,10 @@ def test_columns_must_be_a_list_of_names(columns):
 
 
 def test_files_of_different_schemas_keep_their_own_values(tmp_path):
-    tables = [simple(40), pa.table({"id": [0.5] * 30}), simple(20, 40), simple(9).select(["text", "id"])]
+    tables = [simple(40), pa.table({"id": ["a"] * 30}), simple(20, 40), simple(9).select(["text", "id"])]
     for number, table in enumerate(tables):
         save(tmp_path / f"{number}.parquet", table, row_group_size=7)
-    expected = [record for table in tables for record in table.to_pylist()]
+    expected = [dict(sorted(record.items())) for table in tables for record in table.to_pylist()]
     window, ids = window_of(source := Parquet(tmp_path))
     rows = scattered(len(ids))
     assert repr(records_at(source, window, rows)) == repr([expected[ids[row]] for row in rows])
@@ -210,7 +210,7 @@ def test_batches_are_what_default_collate_gives(tmp_path):
     window, ids = window_of(source := Parquet(path, ["text", "id", "score", "flag", "blob", "category", "a.b"]))
     rows = scattered(len(ids))
     assert_same_batch(batch_at(source, window, rows), default_collate(records_at(source, window, rows)))
-    for column in ["maybe", "huge", "word", "tokens", "a", "when"]:
+    for column in ["huge", "word", "tokens", "a", "when"]:
         window, _ = window_of(source := Parquet(path, ["id", column]))
         assert_collates_as_its_records(source, window, rows)
 

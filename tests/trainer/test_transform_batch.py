@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 import pytest
 import torch
 
-from lightning_shards import Aligned, Arrow, Csv, Mix, Packing, Parquet, ShardedDataModule, TokenBudget
+from lightning_shards import Aligned, Mix, Packing, ShardedDataModule, TokenBudget
 from tests.ranks import ids_of, on_ranks, without_warnings, write_records
 from tests.trainer.test_resume import SaveAndStop, assert_continues, run
 
@@ -82,14 +82,3 @@ def test_each_record_comes_once_in_equal_steps_on_two_and_three_ranks_and_across
     assert ids_of(whole) == ids_of([*before, *after]) == ids_of(after, epoch=1) == expected
     steps = [step for rank in (*whole, *after) for step in rank]
     assert all(step["ids"] == step["info"].ids for step in steps)
-
-
-@pytest.mark.parametrize("kind", [Parquet, Arrow, Csv])
-def test_files_whose_columns_are_in_another_order_are_warned_of(tmp_path, kind):
-    write = {Parquet: pq.write_table, Arrow: pyarrow.feather.write_feather, Csv: pyarrow.csv.write_csv}[kind]
-    for number, names in enumerate([["id", "x"], ["id", "x"], ["x", "id"]]):
-        write(pa.table({name: [1, 2] for name in names}), tmp_path / f"{number}.{kind.__name__.lower()}")
-    without_warnings(ShardedDataModule(kind(tmp_path)).plan)()
-    without_warnings(InBulk(kind(tmp_path, columns=["id", "x"])).plan)()
-    with pytest.warns(UserWarning, match=r"0\.\w+ and .*2\.\w+ have their columns in different orders"):
-        InBulk(kind(tmp_path), val=0.5).plan()

@@ -66,8 +66,9 @@ class ArrowFile:
         self._columns = {name: layouts[name] for name in selection.among(stored.name, self._schema.names)}
         self._last_dictionaries: dict[int, tuple[int, DictionaryValues]] = {}
 
-    def names(self) -> list[str]:
-        return list(self._columns)
+    def types(self) -> dict[str, Any]:
+        """Of the columns that are read."""
+        return {name: column.extension or column.type for name, column in self._columns.items()}
 
     def width(self) -> int:
         """The number of arrays without children that are read."""

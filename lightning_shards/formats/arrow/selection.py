@@ -1,9 +1,11 @@
 """Which of a table's columns a record has: those of its file, and those that its folders' names give."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from ...base.errors import DataError
+from ...contract import Fit
 
 
 class ColumnSelection(NamedTuple):
@@ -46,6 +48,28 @@ class ColumnSelection(NamedTuple):
         if not (names := list(self.wanted or columns)):
             return without_columns(rows)
         return pa.RecordBatch.from_arrays([columns[name] for name in names], names)
+
+
+def type_name(kind: Any) -> str:
+    """For `note_columns`."""
+    import pyarrow as pa
+
+    if pa.types.is_floating(kind):
+        return f"float{kind.bit_width}"
+    return str(kind) if pa.types.is_integer(kind) else ""
+
+
+def fitted(batch: Any, fit: Fit | None) -> Any:
+    if fit is None:
+        return batch
+    import pyarrow as pa
+
+    for name, kind in fit.types.items():
+        place = batch.schema.get_field_index(name)
+        # Whole numbers that a float cannot hold stay as they are.
+        with suppress(pa.ArrowInvalid, pa.ArrowNotImplementedError):
+            batch = batch.set_column(place, name, batch.column(place).cast(pa.type_for_alias(kind)))
+    return batch.select(fit.names(batch.schema.names))
 
 
 def without_columns(rows: int) -> Any:

@@ -12,6 +12,7 @@ from ...storage.datafile import DataFile
 from ...storage.stored import StoredFile
 from ...storage.unpacked import Content
 from .saved_dataset import without_leftovers
+from .selection import fitted, type_name
 from .table_source import TableSource, explained
 
 if TYPE_CHECKING:
@@ -44,7 +45,7 @@ class Arrow(TableSource):
     """
 
     suffixes = (".arrow", ".arrows", ".feather")
-    scan_version = 1
+    scan_version = 2
     _blocks_vary = True
     _format_name, _pyarrow_module = "Arrow", "pyarrow.ipc"
     _joined_advice = (
@@ -58,7 +59,8 @@ class Arrow(TableSource):
         return self._scan(file)
 
     def read_blocks(self, file: DataFile, blocks: Sequence[Block]) -> Iterator[Sequence[Any]]:
-        yield from map(_as_one, self._batches(file, blocks))
+        for batches in self._batches(file, blocks):
+            yield _as_one([fitted(batch, file.fit) for batch in batches])
 
     def _unpacked_content(self, file: DataFile) -> Content | None:
         selection = self._selection(file)
@@ -72,7 +74,8 @@ class Arrow(TableSource):
         from .file import ArrowFile
 
         arrow, target = ArrowFile(file.stored, selection, file.notes, self.max_record_bytes), self._block_bytes(file)
-        note_columns(file, arrow.names())
+        types = arrow.types()
+        note_columns(file, types, map(type_name, types.values()))
         width = 1 if self._unpack else min(max(arrow.width(), 1), _WIDEST)
         # So that the batches of 1,000 texts that `save_to_disk` writes are read whole, which is quicker.
         uncut = target * (2 if self._unpack else max(2 * width, 8))

@@ -36,6 +36,7 @@ class TableSource(FileSource):
         **options: Those of `FileSource`.
     """
 
+    _notes_columns = _has_fixed_columns = True
     _format_name: ClassVar[str]
     _pyarrow_module: ClassVar[str]
     _joined_advice: ClassVar[str]

@@ -9,6 +9,7 @@ import pyarrow as pa
 import pyarrow.csv
 
 from .dialect import Dialect
+from .first_row import MISSING
 from .schema import Schema
 
 _MOST_BYTES = 4 << 20
@@ -18,7 +19,7 @@ _SEPARATOR = b"\x1f"
 def read_columns(schema: Schema, data: bytes, count: int, types: tuple[str, ...]) -> Any | None:
     """A record batch of `count` rows. None if a row is bad, or if pyarrow's grammar may differ from ours here."""
     dialect, delimiter = schema.dialect, schema.dialect.delimiter.encode()
-    if not _splits_alike(schema, data):
+    if not _splits_alike(schema, data) or _may_wrap(data, types):
         return None
     if dialect.spaced or len(delimiter) > 1:
         if _SEPARATOR in data or not dialect.is_plain(data):
@@ -35,14 +36,28 @@ def read_columns(schema: Schema, data: bytes, count: int, types: tuple[str, ...]
         batch = pyarrow.csv.open_csv(pa.BufferReader(buffer), read, parse, convert).read_next_batch()
     except (pa.ArrowInvalid, StopIteration):
         return None
-    # To pyarrow, a row of only delimiters is a record.
-    return batch.rename_columns(schema.keys) if batch.num_rows == count else None
+    # To pyarrow, any row of only delimiters is a record.
+    if batch.num_rows != count:
+        return None
+    columns = batch.columns
+    for place, column in enumerate(columns):
+        if column.null_count:
+            if not pa.types.is_floating(column.type):
+                return None
+            columns[place] = column.fill_null(np.nan)
+    return pa.RecordBatch.from_arrays(columns, schema.keys)
+
+
+def _may_wrap(data: bytes, types: tuple[str, ...]) -> bool:
+    """pyarrow reads 0xFF as the int8 -1. The search for one byte is the quick one."""
+    has_signed = any(kind.startswith("int") for kind in types)
+    return has_signed and any(letter in data and b"0" + letter in data for letter in (b"x", b"X"))
 
 
 def _splits_alike(schema: Schema, data: bytes) -> bool:
     """pyarrow drops a byte order mark, ends a row at any CR, and takes any quote that starts a cell for quoting."""
     dialect = schema.dialect
-    checks_unnamed = schema.places is None and schema.width > len(schema.names)
+    checks_unnamed = not schema.options.columns and schema.width > len(schema.names)
     if len(data) > _MOST_BYTES or checks_unnamed or b"\0" in data:
         return False
     if not data.isascii() and (schema.encoding != "utf-8" or data.startswith("\ufeff".encode()) or not _is_utf8(data)):
@@ -84,5 +99,5 @@ def _options(width: int, places: Sequence[int], types: Sequence[str]) -> tuple[A
     kinds = dict(zip(chosen, map(pa.type_for_alias, types), strict=True))
     return (
         pyarrow.csv.ReadOptions(use_threads=False, block_size=_MOST_BYTES + 1, column_names=names),
-        pyarrow.csv.ConvertOptions(check_utf8=False, column_types=kinds, null_values=[], include_columns=chosen),
+        pyarrow.csv.ConvertOptions(check_utf8=False, column_types=kinds, null_values=MISSING, include_columns=chosen),
     )

@@ -10,6 +10,7 @@ from ...base.errors import DataError
 from ...storage.names import format_suffix
 from ..text.encoding import not_decodable
 from .dialect import ALIGNED, Dialect, dialect_of, inside_quotes
+from .first_row import sign_of_data
 from .options import TableOptions
 from .schema import LONG_ROW
 
@@ -33,6 +34,8 @@ class CsvHeader(NamedTuple):
     """Its number of cells. Those beyond the names are the empty columns that spreadsheets leave."""
     end: int
     """The offset of the first row."""
+    replaced: list[str] | None = None
+    """The names that it has in the file, if `names` gives others."""
 
 
 class _Row(NamedTuple):
@@ -129,14 +132,31 @@ class HeaderFinder:
             self._check_size(header)
         spaced = self._are_spaced(chosen, [header])
         header = header._replace(cells=self._cells(self._dialect(chosen, spaced), header.start, header.end))
-        names = self._names(header) if self.options.names is None else self._renamed(header, self.options.names)
-        return CsvHeader(chosen, spaced, names, len(header.cells), header.end)
+        if self.options.names is not None:
+            own = [cell.encode("latin-1").decode(self.encoding, "replace").strip() for cell in header.cells]
+            names = self._renamed(header, self.options.names)
+            return CsvHeader(chosen, spaced, names, len(header.cells), header.end, own[: header.named])
+        if self.options.header is None:
+            self._check_is_header(header, [row for row in tables[chosen] if row.start >= header.end])
+        return CsvHeader(chosen, spaced, self._names(header), len(header.cells), header.end)
+
+    def _check_is_header(self, header: _Row, rows: list[_Row]) -> None:
+        whole = [row.cells for row in rows if row.end - row.start <= LONG_ROW]
+        if sign := sign_of_data(header.cells, whole):
+            raise DataError(
+                f"{self._place(header)}: the first row looks like data and not like a header, since "
+                f"{sign.encode('latin-1', 'replace').decode(self.encoding, 'replace')}. If it is data, use "
+                "Csv(..., names=[...]) or header=False; if it is the header, header=True."
+            )
 
     def _made_up(self, delimiter: str, rows: list[_Row]) -> CsvHeader:
         # A stated delimiter is taken as it is, since it can hold the space itself.
         if spaced := self.delimiter is None and self._are_spaced(delimiter, rows):
             rows = self._rows(rows[0].start, delimiter, spaced) or rows
         first = rows[0]
+        if len(first.cells) == 1 and self.options.names == [first.cells[0].strip()]:
+            # `RowKinds` leaves out wider headers, wherever they are. One word further down may be data.
+            return CsvHeader(delimiter, spaced, self.options.names, 1, first.end)
         names = self.options.names or list(map(str, range(len(first.cells))))
         # Rows may end in a delimiter, as a header may.
         width = max(len(names), len(first.cells) if first.named <= len(names) else 0)

@@ -1,5 +1,6 @@
 """From one row's bytes to the cells of its record."""
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from ...base.errors import DataError
@@ -23,7 +24,7 @@ class Schema(NamedTuple):
     keys: list[str]
     """Those of a record."""
     places: list[int] | None
-    """Where the keys are among the names, if columns were chosen."""
+    """Where the keys are among the names, if they are others or in another order."""
     options: TableOptions
     doubts_quotes: bool
     """Many TSV writers quote nothing, so there even a well-formed pair of quotes may be text."""
@@ -31,12 +32,14 @@ class Schema(NamedTuple):
 
 def schema_of(file: DataFile, quoting: bool | None, options: TableOptions) -> Schema:
     notes, quote, escape = file.notes, options.quotechar, options.escapechar
+    quoting = False if "unquoted" in file.findings else quoting
     dialect = dialect_of(notes["delimiter"], quoting is not False, newline_of(file), notes["spaced"], quote, escape)
     names, width, places = notes["names"], notes["width"], None
-    if options.columns:
-        places = list(map({name: place for place, name in enumerate(names)}.__getitem__, options.columns))
+    keys = options.columns or (file.fit.names(names) if file.fit else names)
+    if keys is not names:
+        places = list(map({name: place for place, name in enumerate(names)}.__getitem__, keys))
     doubts_quotes = width > 1 and may_lack_quoting(dialect, quoting)
-    return Schema(dialect, notes["encoding"], names, width, options.columns or names, places, options, doubts_quotes)
+    return Schema(dialect, notes["encoding"], names, width, keys, places, options, doubts_quotes)
 
 
 def may_lack_quoting(dialect: Dialect, quoting: bool | None) -> bool:
@@ -44,18 +47,12 @@ def may_lack_quoting(dialect: Dialect, quoting: bool | None) -> bool:
     return quoting is None and (dialect.delimiter, dialect.quote, dialect.escape) == ("\t", '"', None)
 
 
-def check_columns(name: str, names: list[str], options: TableOptions) -> None:
-    """Raises unless a file with these names has each column that the options ask for."""
-    typed = list(options.types) if isinstance(options.types, dict) else []
-    for option, wanted, present in (
-        ("columns", options.columns or [], names),
-        ("types", typed, options.columns or names),
-    ):
-        if missing := sorted(set(wanted).difference(present)):
-            raise DataError(
-                f"{name}: {option}= names {missing[0]!r}, but the columns are {present!r:.300}. Correct the name, or "
-                "if the file is misread, set delimiter=, skip_lines=, header= or names= on Csv."
-            )
+def check_columns(name: str, option: str, wanted: Iterable[str], present: list[str]) -> None:
+    if missing := sorted(set(wanted).difference(present)):
+        raise DataError(
+            f"{name}: {option}= names {missing[0]!r}, but the columns are {present!r:.300}. Correct the name, or "
+            "if the file is misread, set delimiter=, skip_lines=, header= or names= on Csv."
+        )
 
 
 def cells_of(schema: Schema, row: bytes) -> list[str]:
@@ -83,7 +80,7 @@ def _fit(schema: Schema, text: str, cells: list[str]) -> list[str]:
         return cells + [fill] * (named - len(cells))
     if not named <= len(cells) <= schema.width:
         raise _misfit(schema, text, len(cells))
-    if schema.places is None and (extra := next((cell for cell in cells[named:] if cell.strip()), None)):
+    if not schema.options.columns and (extra := next((cell for cell in cells[named:] if cell.strip()), None)):
         raise ValueError(
             f"the cell {extra[:80]!r} is in a column that has no name. Name it, or take only the others with "
             f"Csv(..., columns={schema.names!r:.200}). If the header is further down, use skip_lines=..."

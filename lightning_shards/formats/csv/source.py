@@ -8,12 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from ...base.errors import DataError, OptionError, ShardsError
-from ...contract import Block, Doubt, Index, Paths, Rows, decoder, note_columns
+from ...contract import Block, Groups, Index, Paths, Rows, decoder, note_columns
 from ...storage.datafile import DataFile
 from ..text.lines import ChunkBlocks, LineSource, newline_of
-from .doubts import header_doubts, note_quotes, quoting_doubts
 from .header import CsvHeader, HeaderFinder, newline_in
 from .options import TableOptions, checked_options, checked_types
+from .quotes import lacks_quoting, note_quotes, refuse_backslashes, refuse_unlike_quoting
+from .records import RowKinds
 from .schema import Schema, cells_of, check_columns, may_lack_quoting, schema_of
 from .splitter import LARGE, RowSplitter
 
@@ -31,20 +32,19 @@ class Csv(LineSource):
             comma, semicolon, tab and `|`, from each file's first rows or its `sep=` line.
         skip_lines: How many lines to skip at the top of each file, before any header. With None, lines that are clearly
             a title are skipped, and doubtful ones are an error that says what to pass.
-        quoting: Whether quotes enclose cells. Pass False for a file written without quoting, as many TSV files are, or
-            a cell such as "Hello" loses its quotes. None is like True, except in tab-separated files, where quotes that
-            would merge whole cells or rows are read as text or refused.
+        quoting: Whether quotes enclose cells. Pass False for a file written without quoting, as many TSV files are.
+            None is like True, but a tab-separated file with a quote that encloses no cell is read as written, and
+            quotes that may mean something else are an error.
         quotechar: The character that encloses a cell.
         escapechar: A character that makes the next one plain text, in quotes or not. Spark writes a backslash.
-        header: Whether each file's first row is a header. None means that it is, unless you give `names`. So for a file
-            with no header, pass False or `names`, or its first row is lost. With False and no `names`, the keys are
-            "0", "1" and so on.
+        header: Whether each file's first row is a header. None means that it is, unless you give `names`, and then a
+            first row that looks like data is an error. With False and no `names`, the keys are "0", "1" and so on.
         names: A name for each column. With `header=True`, they replace the names in the header.
         columns: The columns to read, in this order. Every file must have them. None means all.
         fill: The text to use for the missing cells of a short row. With None, a short row is a bad record.
-        types: A NumPy number type for all columns, such as "float32", or a dict of those by column name. A cell that
-            does not parse, even an empty one, makes its row a bad record. `transform_batch` gets arrays of these types.
-            Without that hook, batches hold float64 and int64. It needs pyarrow.
+        types: A NumPy number type for all columns, such as "float32", or a dict of those by column name. An empty or
+            `NA` cell is NaN as a float. Any other that does not parse makes its row a bad record. `transform_batch`
+            gets arrays of these types. Without that hook, batches hold float64 and int64. It needs pyarrow.
         **options: `encoding`, as in `TextLines`, and the options that all file formats share. See `FileSource`.
 
     Example:
@@ -55,7 +55,9 @@ class Csv(LineSource):
     """
 
     suffixes = (".csv", ".tsv")
-    scan_version = 1
+    scan_version = 2
+    _notes_columns = _has_fixed_columns = True
+    _if_columns_differ = " If a file has no header, give Csv(..., names=[...]), and leave header= out."
 
     def __init__(
         self,
@@ -91,7 +93,7 @@ class Csv(LineSource):
 
     def scan_options(self) -> dict[str, Any]:
         stated = self._table_options.stated()
-        return super().scan_options() | ({"table options": stated} if stated else {})
+        return super().scan_options() | {"table options": stated, "header": self._table_options.header}
 
     def index(self, cache_dir: Path) -> Index:
         if self._table_options.types:
@@ -109,12 +111,14 @@ class Csv(LineSource):
                     f"{file.name} has no {missing} after its first {self.skip_lines} lines. Lower skip_lines."
                 )
             return iter(())
-        check_columns(file.name, header.names, options)
+        check_columns(file.name, "columns", options.columns or (), header.names)
         note_columns(file, options.columns or header.names)
         # The notes are part of the fingerprint, and these options change what the same bytes mean.
         file.notes.update(header._asdict(), quoting=self.quoting)
         file.notes.update(options.stated())
-        return self._scan_lines(file, offset + header.end, head.count(newline_of(file), 0, header.end) + 1)
+        if replaced := file.notes.pop("replaced"):
+            file.findings["header"] = replaced
+        return self._scan_rows(file, offset + header.end, head.count(newline_of(file), 0, header.end) + 1)
 
     def read_blocks(self, file: DataFile, blocks: Sequence[Block]) -> Iterator[Sequence[Any]]:
         splitter = self._splitter(file)
@@ -122,16 +126,18 @@ class Csv(LineSource):
 
         def rows_in(block: Block, data: bytes) -> list[bytes]:
             rows = splitter.split(data)
-            if len(rows) != block.records:
-                rows = [row for row in rows if not splitter.schema.dialect.is_blank(row)]
-            if len(rows) != block.records:
-                raise file.stored.changed()
-            return rows
+            return rows if len(rows) == block.records else [rows[at] for at in self._places(file, block, rows)]
 
         if self._table_options.types:
             yield from _typed_blocks()(splitter.schema, with_bytes, rows_in)
         else:
             yield from (list(zip(repeat(splitter.schema), rows_in(block, data))) for block, data in with_bytes)
+
+    def locate_in(self, file: DataFile, block: Block, row: int) -> str:
+        (data,) = self._bytes_of(file, [block])
+        rows = self._splitter(file).split(data)
+        start = sum(map(len, rows[: self._places(file, block, rows)[row]]))
+        return f"line {block.line + data.count(newline_of(file), 0, start)}"
 
     def _decode_all(self, raws: Sequence[Any]) -> Sequence[Any]:
         if self._table_options.types:
@@ -148,11 +154,35 @@ class Csv(LineSource):
     def _chosen_part(self) -> object:
         return self._table_options.columns
 
-    def _doubts(self, file: DataFile, blocks: Sequence[Block]) -> Iterator[Doubt]:
-        if self._table_options.header is None and self._table_options.names is None:
-            yield from header_doubts(file)
-        if blocks and may_lack_quoting(self._schema(file).dialect, self.quoting):
-            yield from quoting_doubts(file)
+    def _check_training_columns(self, groups: Groups) -> None:
+        if groups and isinstance(types := self._table_options.types, dict):
+            present = list(dict.fromkeys(name for heading, _ in groups for name in heading.types))
+            check_columns(groups[0][1][0].name, "types", types, present)
+
+    def _finished(self, index: Index) -> Index:
+        refuse_unlike_quoting(index.details.files)
+        return index
+
+    def _scan_rows(self, file: DataFile, offset: int, line: int) -> Iterator[Block]:
+        """Only the end of a file shows whether it quotes, and which of its empty rows are between others."""
+        blocks = list(self._scan_lines(file, offset, line))
+        if lacks_quoting(file):
+            file.findings["unquoted"] = True
+            file.findings.pop("empty_at_end", None)
+            blocks = list(self._scan_lines(file, offset, line))
+        surplus = file.findings.pop("empty_at_end", 0)
+        while surplus:
+            last = blocks.pop()
+            if last.records > surplus:
+                blocks.append(last._replace(records=last.records - surplus))
+            surplus = max(surplus - last.records, 0)
+        yield from blocks
+
+    def _places(self, file: DataFile, block: Block, rows: list[bytes]) -> list[int]:
+        places = RowKinds(file, self._schema(file)).places(rows, block.records)
+        if places is None:
+            raise file.stored.changed()
+        return places
 
     def _find_header(self, file: DataFile, offset: int) -> tuple[CsvHeader | None, bytes]:
         """With the whole lines that were read for it."""
@@ -182,16 +212,19 @@ class Csv(LineSource):
     def _cut_chunk(self, file: DataFile, offset: int, data: bytes, line: int, final: bool) -> ChunkBlocks:
         """Here one row may have millions of lines."""
         splitter, used = self._splitter(file), 0
+        dialect, kinds = splitter.schema.dialect, RowKinds(file, splitter.schema)
         if len(data) > LARGE:
             for starts, first in splitter.rows_by_block(data, line, final, self._block_bytes(file)):
-                count, begin, used = self._are_records(file, data, starts).sum(), used, int(starts[-1])
+                count, begin, used = kinds.count(data, starts).sum(), used, int(starts[-1])
                 yield Block(int(count), offset + begin, used - begin, first, "recode" in file.notes)
             next_line = line + data.count(newline_of(file), 0, used)
         else:
             starts, numbers = splitter.rows(data, line, final)
-            yield from self._cut(file, offset, starts, numbers, self._are_records(file, data, starts))
+            yield from self._cut(file, offset, starts, numbers, kinds.count(data, starts))
             used, next_line = int(starts[-1]), int(numbers[-1])
-        if may_lack_quoting(splitter.schema.dialect, self.quoting):
+        if self.quoting is None and dialect.quoting and not dialect.escape:
+            refuse_backslashes(file.name, dialect, data, used, line)
+        if dialect.quoting and may_lack_quoting(dialect, self.quoting):
             note_quotes(file, data, used, line)
         return used, next_line
 
@@ -200,12 +233,6 @@ class Csv(LineSource):
 
     def _splitter(self, file: DataFile) -> RowSplitter:
         return RowSplitter(file.name, self._schema(file), self._longest_line, partial(self._too_large, file))
-
-    def _blank_bytes(self, file: DataFile) -> bytes:
-        return self._schema(file).dialect.blank
-
-    def _split(self, file: DataFile, data: bytes) -> list[bytes]:
-        return self._splitter(file).split(data)
 
 
 def _typed_blocks() -> Callable[..., Iterator[Rows]]:

@@ -1,6 +1,9 @@
-"""Blocks as columns with types. Whichever way a block is split into cells, pyarrow parses every number."""
+"""Blocks as columns with types. Whichever way a block is split into cells, pyarrow parses every float."""
 
+import re
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from decimal import Decimal
 from typing import Any, NoReturn, Self
 
 import numpy as np
@@ -14,13 +17,15 @@ from ...contract import Block, Rows, concat
 from ...contract.arrow_rows import ArrowTable
 from ...plan import Ints
 from .bulk import read_columns
+from .first_row import MISSING
 from .schema import Schema, cells_of
 
 # A call to pyarrow costs as much as parsing some 20 KB, so neighbouring blocks share one.
 _AT_ONCE = 1 << 20
-# pyarrow parses nothing that these refuse, and they spare an exception for each bad cell.
-_INTEGER = r"(?i)^[+-]?(\d+|0x[\da-f]+)$"
+# pyarrow parses nothing that this refuses, and it spares an exception for each bad cell.
 _FLOAT = r"(?i)^[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|nan.*|inf.*)$"
+_is_decimal = re.compile(r"[+-]?(?:[0-9]++\.?[0-9]*+|\.[0-9]++)(?:[eE][+-]?[0-9]{1,4})?").fullmatch
+_is_hex = re.compile(r"0[xX][0-9a-fA-F]{1,16}").fullmatch
 
 
 def typed_blocks(
@@ -75,13 +80,32 @@ def _converted(texts: Any, types: tuple[str, ...], causes: NDArray[np.object_]) 
 
 def _numbers(texts: Any, kind: Any) -> tuple[Any, list[int]]:
     """The numbers, with 0 for each text that is none, and the places of those."""
+    if pa.types.is_integer(kind):
+        return _integers(texts, kind)
+    texts = pc.if_else(pc.is_in(texts, pa.array(MISSING)), "nan", texts)
     try:
         return texts.cast(kind), []
     except pa.ArrowInvalid:
-        good = pc.match_substring_regex(texts, _FLOAT if pa.types.is_floating(kind) else _INTEGER)
+        good = pc.match_substring_regex(texts, _FLOAT)
     if refused := _refused(texts.filter(good), kind):
         good = pc.and_not(good, pc.is_in(texts, pa.array(refused, pa.string())))
     return pc.if_else(good, texts, "0").cast(kind), np.flatnonzero(~good.to_numpy(zero_copy_only=False)).tolist()
+
+
+def _integers(texts: Any, kind: Any) -> tuple[Any, list[int]]:
+    if not pc.any(pc.starts_with(texts, "0x", ignore_case=True)).as_py():
+        with suppress(pa.ArrowInvalid):
+            return texts.cast(kind), []
+    limits, coded = np.iinfo(str(kind)), texts.dictionary_encode()
+    values = [_whole_number(text, limits.min, limits.max) for text in coded.dictionary.to_pylist()]
+    numbers = pa.array(values, kind).take(coded.indices)
+    return numbers.fill_null(0), np.flatnonzero(numbers.is_null().to_numpy(zero_copy_only=False)).tolist()
+
+
+def _whole_number(text: str, least: int, most: int) -> int | None:
+    """Also of 1.0 and 1e+00, as pandas and NumPy write whole numbers among floats."""
+    number = Decimal(text) if _is_decimal(text) else int(text, 16) if _is_hex(text) else None
+    return int(number) if number is not None and least <= number <= most and number == int(number) else None
 
 
 def _refused(texts: Any, kind: Any) -> list[str]:
@@ -99,7 +123,8 @@ def _not_a_number(name: str, kind: str, cell: Any) -> str:
     start = cell.as_buffer()[:80].to_pybytes().decode(errors="ignore")
     if not start.strip():
         return (
-            f"the cell in column {name!r} is empty. To keep such rows, leave that column out of Csv(..., types={{...}})"
+            f"the cell in column {name!r} is empty, which {kind} cannot hold. To get NaN, give that column a float "
+            "type in Csv(..., types={...})"
         )
     return (
         f"the cell {start!r} in column {name!r} is not a number of type {kind}. Correct it, or give the column another "

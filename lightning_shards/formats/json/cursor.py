@@ -51,6 +51,10 @@ class Cursor:
     def line(self) -> int:
         return self._first_line + int(self._newlines.searchsorted(self._at))
 
+    @property
+    def offset(self) -> int:
+        return self._base + self._at
+
     def restart_checksum(self) -> None:
         """Leaves the text before this place out of it."""
         self.checksum = isal_zlib.crc32(self._data[self._at :])

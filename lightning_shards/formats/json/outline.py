@@ -1,6 +1,7 @@
 """Tells the shape of JSON text: whether its objects span lines, and whether its only record holds the real ones."""
 
 import json
+import math
 import re
 from contextlib import suppress
 from typing import NamedTuple
@@ -11,6 +12,7 @@ from .field import listed, written
 
 _DEEPEST, _MOST_KEYS, _MOST_INNER_KEYS = 4, 2000, 100
 _MOST_NAMES = 11
+_KEYS_OF_RECORDS = ("data", "records", "rows", "examples", "samples")
 # An empty object is on one line, indented or not, so it tells nothing.
 _SKIPPED = re.compile(rb"\s*(?:\{\}[ \t\r]*\n\s*)*")
 _VISIBLE = re.compile(rb"\S")
@@ -48,10 +50,10 @@ def _end_of_value(data: bytes) -> int:
 class Outline(NamedTuple):
     shape: str
     """Is "array" or "wrapper" for an array of objects, or an object with one in it. "lists" for an object of other
-    arrays. "keyed" for one of many keys or of objects that are alike, and "columns" if pandas numbered those.
-    Else empty."""
+    arrays, and "fields" if that is small and has plain values too, as a record may. "keyed" for one of many keys or of
+    objects that are alike, and "columns" if pandas numbered those. Else empty."""
     arrays: list[str]
-    """As values of `field`. Those that hold objects are first."""
+    """As values of `field`. The largest is first."""
     has_objects: bool = False
     """Whether any of those holds objects."""
 
@@ -87,8 +89,8 @@ def outline_of(cursor: Cursor, is_large: bool) -> Outline:
             cursor.enter_array()
             return Outline("array", [], True) if cursor.peek() == b"{" else NO_OUTLINE
         walk.object([])
-    paths = sorted(walk.of_objects, key=len) + sorted(walk.of_others, key=len)
-    arrays, has_objects = list(map(written, paths[:_MOST_NAMES])), bool(walk.of_objects)
+    paths = sorted(walk.arrays, key=walk.arrays.__getitem__, reverse=True)
+    arrays, has_objects = list(map(written, paths[:_MOST_NAMES])), walk.has_objects
     if set(walk.starts) == {b"{"} and len(set(walk.first_keys)) == 1:
         (first_key,) = set(walk.first_keys)
         if first_key is not None and first_key.isdecimal():
@@ -97,17 +99,18 @@ def outline_of(cursor: Cursor, is_large: bool) -> Outline:
             return Outline("keyed", arrays, has_objects)
     if has_objects:
         return Outline("wrapper", arrays, True)
-    # A record such as {"id": 1, "tags": ["a"]} is no cause for doubt.
-    if arrays and (is_large or set(walk.starts) <= {b"{", b"["}):
-        return Outline("lists", arrays)
+    if arrays:
+        are_records = is_large or set(walk.starts) <= {b"{", b"["} or paths[0][-1] in _KEYS_OF_RECORDS
+        return Outline("lists" if are_records else "fields", arrays)
     return Outline("keyed", []) if is_large and walk.keys > _MOST_INNER_KEYS else NO_OUTLINE
 
 
 class _Walk:
     def __init__(self, cursor: Cursor) -> None:
         self._cursor, self.keys = cursor, 0
-        self.of_objects: list[list[str]] = []
-        self.of_others: list[list[str]] = []
+        self.arrays: dict[tuple[str, ...], float] = {}
+        """The bytes of each that is not empty, by its keys."""
+        self.has_objects = False
         self.starts: list[bytes] = []
         """The first character of each outermost value."""
         self.first_keys: list[str | None] = []
@@ -116,7 +119,10 @@ class _Walk:
     def object(self, path: list[str]) -> str | None:
         """Goes through an object, or leaves it early, and gives its first key."""
         cursor, first = self._cursor, None
+        array, began = None, 0
         for number, key in enumerate(cursor.keys(len(path) + 1)):
+            if array:
+                self.arrays[array], array = cursor.offset - len(f',"{key}":') - began, None
             first, start = key if first is None else first, cursor.peek()
             self.keys += 1
             if not path:
@@ -124,11 +130,16 @@ class _Walk:
             if start == b"[":
                 cursor.enter_array()
                 if (inner := cursor.peek()) != b"]":
-                    (self.of_objects if inner == b"{" else self.of_others).append([*path, key])
+                    array, began = (*path, key), cursor.offset
+                    # If the text ends inside it, it is what made the record too large.
+                    self.arrays[array] = math.inf
+                    self.has_objects |= inner == b"{"
             elif start == b"{" and len(path) + 1 < _DEEPEST:
                 inner_key = self.object([*path, key])
                 if not path:
                     self.first_keys.append(inner_key)
             if self.keys >= _MOST_KEYS or (path and number >= _MOST_INNER_KEYS):
                 break
+        if array:
+            self.arrays[array] = cursor.offset - began
         return first

@@ -84,7 +84,7 @@ def decode_columns(lines: list[Any]) -> Columns | None:
 
 
 def _column(values: list[Any], kind: type, name: str) -> Rows:
-    # What the default collate makes of ints among floats depends on which comes first in a batch.
+    # The default collate sees to it that ints among floats stay exact.
     if kind is str or (kind is float and int in set(map(type, values))):
         return Records(values)
     return Numbers(np.fromiter(values, _DTYPES[kind], len(values)), name)

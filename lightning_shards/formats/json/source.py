@@ -11,13 +11,14 @@ import numpy as np
 
 from ...base.errors import DataError
 from ...base.sizes import format_bytes
-from ...contract import Block, Doubt, Paths, decoder
+from ...contract import Block, Index, Paths, decoder, note_columns
 from ...storage.datafile import DataFile
 from ...storage.names import format_suffix
 from ..text.blanks import WHITESPACE
 from ..text.lines import LineSource, newline_of
 from .cursor import Cursor, Spans
 from .field import DOCUMENT, Field, parse_field, read_field, written
+from .keys import first_keys, fitted
 from .lexer import MOST_GROWTH, parses_to_more_than, split_documents, split_elements
 from .members import MemberKeys, as_record
 from .outline import NO_OUTLINE, Outline, is_spread, outline_of
@@ -58,7 +59,8 @@ class JsonLines(LineSource):
     """
 
     suffixes = (".jsonl", ".ndjson", ".json")
-    scan_version = 1
+    scan_version = 2
+    _notes_columns = True
     _short_name = "jsonl"
 
     def __init__(self, paths: Paths, *, encoding: str = "utf-8", field: str | None = None, **options: Any) -> None:
@@ -97,16 +99,26 @@ class JsonLines(LineSource):
     def _chosen_part(self) -> object:
         return self.field
 
-    def _doubts(self, file: DataFile, blocks: Sequence[Block]) -> Iterator[Doubt]:
-        if self.field is not None or [block.records for block in blocks] != [1] or "array" in file.notes:
-            return
-        if "outline" not in file.findings:
-            return
-        outline = Outline(*file.findings["outline"])
-        # A last shard of one line, such as {"tokens": [1, 2]}, is no cause for doubt.
-        if outline.shape and not (outline.shape == "lists" and _is_named_lines(file)):
-            text = f'{file.name} is read as one record, which is {outline.advice()} If it is one record, use field=".".'
-            yield Doubt(f"json {outline.shape}", text)
+    def _finished(self, index: Index) -> Index:
+        """Refuses a file whose only record seems to hold the real ones. That depends on the files beside it."""
+        files = index.details.files
+        for file in files:
+            if "outline" in file.findings:
+                outline, is_alone = Outline(*file.findings["outline"]), len(files) == 1
+                if _is_named_lines(file):
+                    # A shard may well have one line.
+                    is_wrapper = outline.shape in ("array", "columns") or (
+                        is_alone and not file.stored.origin and outline.shape in ("wrapper", "keyed")
+                    )
+                else:
+                    is_wrapper = is_alone or outline.shape != "fields"
+                if is_wrapper:
+                    raise _holds_records(file, outline)
+        return index
+
+    def _raw(self, file: DataFile, records: list[bytes]) -> Sequence[Any]:
+        raws = super()._raw(file, records)
+        return raws if file.fit is None else [fitted(raw, file.fit) for raw in raws]
 
     def _blank_bytes(self, file: DataFile) -> bytes:
         return WHITESPACE
@@ -149,6 +161,8 @@ class JsonLines(LineSource):
         try:
             for block in blocks:
                 if block.records:
+                    if not records and (keys := first_keys(head[block.offset - offset :], file.notes["encoding"])):
+                        note_columns(file, keys)
                     records, last = records + block.records, block
                     large += [block] * (block.size * MOST_GROWTH > self._most_parsed())
                 yield block
@@ -161,8 +175,9 @@ class JsonLines(LineSource):
         if records == 1 and last and self.field is None and "array" not in file.notes:
             outline = self._outline(file, last.offset, last.size, head[last.offset - offset :])
             if outline.has_objects and "documents" in file.notes:
-                raise DataError(f'{file.name} holds {outline.advice()} If the file is one record, use field=".".')
-            file.findings["outline"] = list(outline)
+                raise _holds_records(file, outline)
+            if outline.shape:
+                file.findings["outline"] = list(outline)
 
     def _outline(self, file: DataFile, offset: int, size: int, known: bytes = b"") -> Outline:
         """`known` is the text from `offset` on, as far as it is at hand."""
@@ -273,6 +288,10 @@ class JsonLines(LineSource):
             if len(records) != block.records:
                 raise file.stored.changed()
             yield self._raw(file, records)
+
+
+def _holds_records(file: DataFile, outline: Outline) -> DataError:
+    return DataError(f'{file.name} holds {outline.advice()} If the file is one record, use field=".".')
 
 
 def _is_named_lines(file: DataFile) -> bool:

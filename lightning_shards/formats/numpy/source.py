@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from ...base.checks import check_names
 from ...base.errors import DataError, OptionError
-from ...contract import ArrayRows, Block, FileSource, Index, Paths
+from ...contract import ArrayRows, Block, Columns, FileSource, Fit, Index, Paths, note_columns
 from ...storage.datafile import DataFile
 from ...storage.names import format_suffix
 from ...storage.stored import StoredFile
@@ -64,7 +64,8 @@ class Arrays(FileSource):
     """
 
     suffixes = (".npy", ".npz")
-    scan_version = 1
+    scan_version = 2
+    _notes_columns = _has_fixed_columns = True
     _blocks_vary = True
 
     def __init__(
@@ -104,6 +105,10 @@ class Arrays(FileSource):
                 yield from self._scan_npz_arrays(file)
 
     def read_blocks(self, file: DataFile, blocks: Sequence[Block]) -> Iterator[Sequence[Any]]:
+        read = self._read_blocks(file, blocks)
+        return read if file.fit is None else (_fitted(rows, file.fit) for rows in read)
+
+    def _read_blocks(self, file: DataFile, blocks: Sequence[Block]) -> Iterator[Sequence[Any]]:
         with npy.explained(file.name):
             if "members" in file.notes:
                 yield from read_npz_rows(file, blocks)
@@ -153,6 +158,7 @@ class Arrays(FileSource):
         if self.records == "arrays":
             yield Block(1, 0, start + size)
             return
+        note_columns(file, [""], [_type_name(header)], header.shape[1:])
         joined = header.fortran and file.codec is not None
         for row, rows in self._cut(file, [header], self._block_bytes(file)):
             yield Block(rows, start + row * header.row_size, rows * header.row_size, row, joined)
@@ -170,6 +176,7 @@ class Arrays(FileSource):
                 f"its arrays must have as many rows each, but {lengths}. Choose those that belong together with "
                 'Arrays(..., columns=[...]), or for each array as a record, use Arrays(..., records="arrays")'
             )
+        note_columns(file, [member.name for member in members], map(_type_name, headers))
         deflated, row_size = any(member.deflated for member in members), sum(header.row_size for header in headers)
         target = _DEFLATED_BLOCK if deflated else self._block_bytes(file)
         for row, rows in self._cut(file, headers, target) if members else ():
@@ -234,6 +241,21 @@ def refuse_bare_npz(files: Iterable[StoredFile]) -> None:
                 f'{file.name} can be read in two ways. Choose Arrays(path, records="rows") for a dict with '
                 'the i-th row of each array, or Arrays(path, records="arrays") for each array as a record.'
             )
+
+
+def _type_name(header: npy.NpyHeader) -> str:
+    return header.dtype.name if header.dtype.kind in "iuf" else ""
+
+
+def _fitted(rows: Any, fit: Fit, name: str = "") -> Any:
+    if isinstance(rows, Columns):
+        return Columns({key: _fitted(rows.fields[key], fit, key) for key in fit.names(rows.fields)}, len(rows))
+    if name not in fit.types:
+        return rows
+    wide = rows.array.astype(fit.types[name])
+    # Whole numbers that a float cannot hold stay as they are.
+    is_exact = rows.array.dtype.kind == "f" or wide.dtype.kind != "f" or np.abs(wide).max(initial=0) < 2**53
+    return ArrayRows(wide) if is_exact else rows
 
 
 def _check_length(header: npy.NpyHeader, size: int) -> None:

@@ -54,6 +54,11 @@ class ParquetFile:
         self.width = len(self._leaves)
         """The number of Parquet columns that are read."""
 
+    def types(self) -> list[Any]:
+        """One for each of `names`."""
+        schema = self._reader.schema_arrow
+        return [schema.field(name).type for name in self.names]
+
     def sizes(self) -> list[tuple[int, int]]:
         """For each row group, by the footer: the bytes that its records take at least, and those of its values.
 

@@ -9,6 +9,7 @@ from ...base.errors import DataError
 from ...contract import Block, concat, note_columns
 from ...storage.datafile import DataFile
 from ...storage.unpacked import Content
+from ..arrow.selection import fitted, type_name
 from ..arrow.source import Arrow
 from ..arrow.table_source import TableSource, is_copy
 
@@ -44,7 +45,7 @@ class Parquet(TableSource):
 
     suffixes = (".parquet", ".parq", ".pq")
     releases_gil = True
-    scan_version = 1
+    scan_version = 2
     _format_name, _pyarrow_module = "Parquet", "pyarrow.parquet"
     _joined_advice = (
         "Some row groups are large, and a row group can only be read from its start. Pass unpack=True, or write the "
@@ -62,7 +63,7 @@ class Parquet(TableSource):
         for batches in self._batches(file, blocks):
             from ...contract.arrow_rows import ArrowTable
 
-            yield concat(list(map(ArrowTable, batches)))
+            yield concat([ArrowTable(fitted(batch, file.fit)) for batch in batches])
 
     def _reader_of_copies(self) -> Arrow:
         return Arrow(self.paths[0], max_record_bytes=self.max_record_bytes, unpack=True)
@@ -76,7 +77,7 @@ class Parquet(TableSource):
 
         parquet = ParquetFile(file.stored, selection, self.max_record_bytes)
         file.notes["checksum"] = parquet.checksum
-        note_columns(file, parquet.names)
+        note_columns(file, parquet.names, map(type_name, parquet.types()))
         starts, sizes = parquet.first_rows, parquet.sizes()
         for group, (least, _) in enumerate(sizes):
             # Page headers and statistics count in the footer's figure, so only a clear excess is refused here.

@@ -16,6 +16,7 @@ from ...sources.holdout import Side
 from ...sources.mix import mixture_of
 from ...storage.stored import StoredFile
 from ..options import Options
+from .columns import order_columns
 from .data import PlannedData
 from .files import PlannedFiles
 from .mix import PlannedMix
@@ -64,10 +65,12 @@ def open_data(data: Data | Side, options: Options) -> Opened:
         if isinstance(data, Side):
             if options.sharding == "files":
                 raise OptionError('A holdout needs numbered records, and sharding="files" has none. Use "auto".')
-            return data.open(options.cache_path)
-        return (FileList if options.sharding == "files" else IndexedSource)(
-            as_source(data, options.cache_path), options.cache_path
-        )
+            opened: IndexedSource | FileList = data.open(options.cache_path)
+        else:
+            kind = FileList if options.sharding == "files" else IndexedSource
+            opened = kind(as_source(data, options.cache_path), options.cache_path)
+        order_columns(opened, options.columns_from, options.cache_path)
+        return opened
 
 
 def prepare(data: Data | Side, options: Options) -> None:

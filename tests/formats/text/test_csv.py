@@ -44,7 +44,7 @@ SAVED_AS = {
     "spaces around names": written().replace("id,text,label", " id,text ,label ", 1),
     "sep line": "sep=:\r\n" + written(delimiter=":"),
     "blank rows": "\n \n" + written(lineterminator="\r\n\r\n \t\r\n"),
-    "rows of separators": ";;\r\n" + written(delimiter=";", lineterminator="\r\n;;\r\n"),
+    "rows of separators": ";;\r\n" + written(delimiter=";", lineterminator="\r\n;\r\n") + ";;\r\n" * 3000,
     "empty last columns": written(lineterminator=",,\r\n"),
     "title and a gap": "Sales, by region\nDraft\n\n" + written(delimiter=";"),
     "padded title": "Sales,,\r\n" + written(),
@@ -81,7 +81,7 @@ def test_the_lines_of_a_long_first_cell_are_not_taken_for_a_table(tmp_path):
 
 def test_a_header_longer_than_the_first_read(tmp_path):
     names = [f"column {i}" for i in range(20_000)]
-    assert read_all(saved(tmp_path, written([names, names], delimiter=";"))) == [{name: name for name in names}]
+    assert read_all(saved(tmp_path, written([names, ["x"] * 20_000], delimiter=";"))) == [dict.fromkeys(names, "x")]
 
 
 @pytest.mark.parametrize(
@@ -129,7 +129,7 @@ def test_a_row_above_the_limit_is_refused(tmp_path, cell):
     [(b"1,2,3,4", "4 cells where the header has 3"), (b'"1\n1",2', "2 cells"), (b"1,caf\xe9,3", "0xe9.*encoding=")],
 )
 def test_a_bad_row_fails_alone_and_is_located_by_its_physical_line(tmp_path, row, cause):
-    before = ("sep=,\n" + written() + "\n,,\n").encode()
+    before = ("sep=,\n" + written() + "\n,\n").encode()
     path = saved(tmp_path, before + row + b"\n7,8,9\n")
     line = before.count(b"\n") + 1
     assert re.search(rf"a\.csv, line {line}: .*{cause}", first_fault(path))
@@ -193,8 +193,9 @@ def test_rows_match_the_csv_module_wherever_the_file_is_cut(tmp_path_factory, ro
     lines = [written([row], delimiter=delimiter, quoting=quoting)[:-2] + ending for row in [["a", "b"], *rows]]
     text = "".join(lines)
     parsed = list(csv.DictReader(io.StringIO(text, newline=""), delimiter=delimiter))
-    kept = [number for number, line in enumerate(lines[1:]) if line.replace(delimiter, "").strip()]
-    source = Csv(saved(tmp_path_factory.mktemp("csv"), text), quoting=True)
+    filled = [number for number, line in enumerate(lines[1:]) if line.replace(delimiter, "").strip()]
+    kept = range(max(filled, default=-1) + 1)
+    source = Csv(saved(tmp_path_factory.mktemp("csv"), text), quoting=True, header=True)
     with cut_small(Csv, *cuts):
         assert read_all(source) == [parsed[number] for number in kept]
         indexed = indexed_of(source)

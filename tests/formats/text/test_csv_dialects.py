@@ -64,15 +64,17 @@ def files(draw):
 
     text = f"A title{ending}" * ours["skip_lines"]
     text += line_of(names if naming == "header" else "pqr"[:width]) if ours["header"] else ""
-    shortest, wanted = width if ours["fill"] is None else 1, []
+    shortest, wanted, kept = width if ours["fill"] is None else 1, [], 0
     for row in draw(st.lists(st.lists(cells(ours, theirs), min_size=shortest, max_size=width), max_size=6)):
         line = line_of(row)
-        if line.strip(" \t\r\n" + (ours["delimiter"] if len(ours["delimiter"]) == 1 else "")):
+        is_filled = line.strip(" \t\r\n" + (ours["delimiter"] if len(ours["delimiter"]) == 1 else ""))
+        # A row of empty cells is a record if a filled row follows it.
+        if is_filled or (len(row) == width > 1 and ours["delimiter"] != " " and len(ours["delimiter"]) == 1):
             stream = io.StringIO(theirs["delimiter"].join(row) + ending, newline="")
             (record,) = csv.DictReader(stream, keys, restval=ours["fill"], strict=True, **theirs)
             wanted.append(({key: record[key] for key in ours["columns"] or keys}, text.count(ending[-1]) + 1))
-        text += line
-    return text, ours, wanted
+        text, kept = text + line, len(wanted) if is_filled else kept
+    return text, ours, wanted[:kept]
 
 
 @settings(max_examples=300)

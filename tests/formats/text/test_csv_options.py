@@ -1,11 +1,10 @@
-"""Files with no header, other dialects, chosen columns and short rows, and the warnings that lead to those options."""
+"""Files with no header, other dialects, chosen columns and short rows, and the errors that lead to those options."""
 
 import pickle
-import warnings
 
 import pytest
 
-from lightning_shards import Csv, ShardedDataModule
+from lightning_shards import Csv
 from lightning_shards.base.errors import DataError, OptionError
 from tests.formats.csv_files import records_of, rows_of, saved
 from tests.formats.cutting import cut_small, first_fault
@@ -26,13 +25,6 @@ HEADERLESS = {
 }
 
 
-def doubts(data):
-    """They must be the same from the index cache."""
-    cold, warm = indexed_of(data).doubts(), indexed_of(data).doubts()
-    assert cold == warm
-    return cold
-
-
 @pytest.mark.parametrize("form", HEADERLESS)
 @pytest.mark.parametrize(("options", "keys"), [({"header": False}, "012"), ({"names": ["x", "y", "z"]}, "xyz")])
 def test_a_file_with_no_header_gives_every_row(tmp_path, form, options, keys):
@@ -40,37 +32,70 @@ def test_a_file_with_no_header_gives_every_row(tmp_path, form, options, keys):
     saved(tmp_path, text, "1.csv"), saved(tmp_path, text + text.lstrip("\ufeff") * 3, "2.csv")
     source = Csv(tmp_path, **options)
     assert records_of(source) == [dict(zip(keys, row, strict=True)) for row in rows * 5]
-    assert not doubts(source)
     assert indexed_of(source).locate(0).endswith("1.csv, line 1")
 
 
-@pytest.mark.parametrize("first", ["5.1,3.5,a", '"3","Title","Text"', "a,-1e-3,b", "a;0,5;b", "a,.5,b"])
-def test_a_number_in_the_header_is_a_doubt_until_header_is_set(tmp_path, first):
-    path = saved(tmp_path, f"{first}\n" * 4 if ";" not in first else f"{first}\n" + "c;1;d\n" * 3)
-    (doubt,) = doubts(path)
-    assert all(part in doubt for part in ["a.csv", "is a number", "names=", "header=False", "header=True"])
-    assert not doubts(Csv(path, header=True))
-    assert len(read_all(path)) == 3 and read_all(Csv(path, header=True)) == read_all(path)
+@pytest.mark.parametrize(
+    "text",
+    [
+        "5.1,3.5,a\n4.9,3.0,b\n",
+        '"3","Title","Text"\n"4","A","B"\n',
+        "a,-1e-3,b\nc,1,d\n",
+        "a;0,5;b\nc;1;d\n",
+        "0,1,2\n3,4,5\n",
+        "NA,.5\n1,2\n",
+        "hám\tGo now\nspam\tWin\nhám\tOk\n",
+    ],
+)
+def test_a_first_row_that_looks_like_data_is_refused_until_header_is_set(tmp_path, text):
+    path, rows = saved(tmp_path, text), text.count("\n")
+    assert len(read_all(Csv(path, header=True))) == rows - 1
+    with pytest.raises(DataError, match=r"a\.csv, line 1: .*(number|'hám' comes again).*names=.*=False.*header=True"):
+        read_all(path)
+    assert len(read_all(Csv(path, header=False))) == rows
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        ",f1,2nd,nan,1_000\n1,2,3,4,5\n",
+        "id,2019,2020\n1,2,3\n",
+        ",0,1\n0,a,b\n",
+        "0,1,2\n0.5,1.0,2.5\n",
+        "word,n\nword,5\n",
+    ],
+)
+def test_a_header_that_the_rows_bear_out_needs_no_option(tmp_path, text):
+    path = saved(tmp_path, text)
+    assert [list(record) for record in read_all(path)] == [text.partition("\n")[0].split(",")]
     assert indexed_of(Csv(path, header=True)).fingerprint() == indexed_of(path).fingerprint()
 
 
-def test_names_that_only_hold_digits_or_spell_a_float_are_no_doubt(tmp_path):
-    assert not doubts(saved(tmp_path, ",f1,2nd,nan,inf,1_000,e\n1,2,3,4,5,6,7\n"))
+def test_a_repeated_name_names_the_options(tmp_path):
+    with pytest.raises(DataError, match=r"line 1: the column name 'a' is repeated.*names=.*header=False"):
+        read_all(saved(tmp_path, "a,a,b\nc,d,e\n"))
 
 
-def test_training_warns_once_for_all_files_with_no_header(tmp_path):
-    for number in range(3):
-        saved(tmp_path, "5.1,3.5,a\n4.9,3.0,b\n", f"{number}.csv")
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        list(ShardedDataModule(tmp_path, batch_size=2).loader("train"))
-    (text,) = [str(one.message) for one in caught if "header" in str(one.message)]
-    assert "0.csv" in text and "2 more" in text
+@pytest.mark.parametrize(
+    "options", [{}, {"names": ["id", "é"]}, {"names": ["n", "t"], "header": True}, {"types": {"id": "int8"}}]
+)
+def test_the_header_is_left_out_wherever_it_comes_again(tmp_path, options):
+    source = Csv(saved(tmp_path, 'id,é\n1,à\nid,é\n2,id\n\ufeff"id","é"\r\n3,c\nid,é\n'), **options)
+    assert [(int(number), text) for number, text in rows_of(source)] == [(1, "à"), (2, "id"), (3, "c")]
+    assert indexed_of(source).locate(2).endswith("line 6")
 
 
-def test_a_first_row_that_repeats_a_value_names_the_options(tmp_path):
-    with pytest.raises(DataError, match=r"line 1: the column name '1' is repeated.*names=.*header=False"):
-        read_all(saved(tmp_path, "1,1,a\n2,3,b\n"))
+def test_a_row_that_only_may_be_the_header_stays(tmp_path):
+    assert rows_of(Csv(saved(tmp_path, "word\na\nword\n"), names=["word"])) == [["a"], ["word"]]
+    assert rows_of(Csv(saved(tmp_path, "0,1\n0,1\n", "b.csv"), header=True)) == [["0", "1"]]
+
+
+@pytest.mark.parametrize("delimiter", ",\t")
+def test_a_row_of_empty_cells_is_a_record_between_others(tmp_path, delimiter):
+    path = saved(tmp_path, ("a,b\n1,2\n,\n\n3,4\n" + ",\n" * 40).replace(",", delimiter))
+    assert rows_of(path) == [["1", "2"], ["", ""], ["3", "4"]]
+    assert repr(rows_of(Csv(path, types="float32"))) == "[[1.0, 2.0], [nan, nan], [3.0, 4.0]]"
+    assert indexed_of(path).locate(2).endswith("line 5")
 
 
 def test_names_replace_a_header_and_must_cover_it(tmp_path):
@@ -101,27 +126,39 @@ UNQUOTED = 'id\ttext\n1\t"Yes"\n' + "2\tplain\n" * 20 + '3\t"No" he said\n'
 
 
 @pytest.mark.parametrize("cuts", [(7, 7), (1 << 20, 4096)])
-def test_a_tsv_file_that_may_have_no_quoting_is_a_doubt_until_quoting_is_set(tmp_path, cuts):
+def test_a_tsv_file_with_a_bare_quote_is_read_as_written(tmp_path, cuts):
     path = saved(tmp_path, UNQUOTED, "a.tsv")
-    with cut_small(Csv, *cuts):
-        (doubt,) = doubts(path)
-    assert all(part in doubt for part in ["a.tsv", "line 2 ", "line 23 ", "quoting=False", "quoting=True"])
-    for quoting, first in (None, "Yes"), (True, "Yes"), (False, '"Yes"'):
-        source = Csv(path, quoting=quoting)
-        assert [text for _, text in rows_of(source)] == [first, *["plain"] * 20, '"No" he said']
-        assert len(doubts(source)) == (quoting is None)
+    for quoting, first in (None, '"Yes"'), (True, "Yes"), (False, '"Yes"'):
+        with cut_small(Csv, *cuts):
+            records = read_all(Csv(path, quoting=quoting))
+        assert [list(record.values())[1] for record in records] == [first, *["plain"] * 20, '"No" he said']
+
+
+def test_tsv_files_that_disagree_about_quotes_are_refused(tmp_path):
+    saved(tmp_path, 'a\tb\n1\t"Yes"\n', "1.tsv"), saved(tmp_path, 'a\tb\n2\tx\n3\t5" disk\n', "2.tsv")
+    with pytest.raises(DataError, match=r"1\.tsv, line 2: .*2\.tsv, line 3 .*quoting=False.*quoting=True"):
+        read_all(tmp_path)
 
 
 @pytest.mark.parametrize(
-    "text",
+    ("text", "cells"),
     [
-        'a\tb\n1\t"Yes"\n2\t"say ""No"""\r\n3\t"x\ny"\n',
-        'a\tb\n1\t5" disk\n2\t"No" he said\n',
-        'a,b\n1,"Yes"\n2,"No" he said\n',
+        ('a\tb\n1\t"Yes"\n2\t"say ""No"""\r\n3\t"x\ny"\n', ["Yes", 'say "No"', "x\ny"]),
+        ('a\tb\n1\t5" disk\n2\t"No" he \\"said\\"\n', ['5" disk', '"No" he \\"said\\"']),
+        ('a,b\n1,"Yes"\n2,"No" he said\n', ["Yes", '"No" he said']),
+        ('a,b\n"C:\\","D:\\"\n2,"say \\""hi\\"""\n', ["D:\\", 'say \\"hi\\"']),
     ],
 )
-def test_regular_quoting_and_quotes_that_all_stay_are_no_doubt(tmp_path, text):
-    assert not doubts(saved(tmp_path, text))
+def test_regular_quoting_and_quotes_that_all_stay_need_no_option(tmp_path, text, cells):
+    assert [record["b"] for record in read_all(saved(tmp_path, text))] == cells
+
+
+@pytest.mark.parametrize("cell", ['"say \\"hi\\""', '"a\\",b"', '"5\\""', '"\\"a\\"\nb"'])
+def test_quotes_after_a_backslash_are_refused_until_escapechar_is_set(tmp_path, cell):
+    path = saved(tmp_path, f'id,text\n1,"x,y"\n2,{cell}\n3,z\n')
+    with pytest.raises(DataError, match=r"a\.csv, line 3: .*escapechar="):
+        read_all(path)
+    assert read_all(Csv(path, escapechar="\\"))[1]["text"] == cell[1:-1].replace("\\", "")
 
 
 @pytest.mark.parametrize(

@@ -40,7 +40,7 @@ FORMS = {
     "gzip": (gzip.compress(table().encode()), {}, True),
     "utf-16": (table().encode("utf-16"), {}, True),
     "old mac": (table(ending="\r"), {}, False),
-    "rows of delimiters": (table(ending="\n,,\n"), {}, False),
+    "rows of delimiters": (table(ending="\n,\n"), {}, False),
     "empty last columns": (table(ending=",,\n"), {}, False),
 }
 
@@ -91,9 +91,11 @@ def test_large_integers_are_exact(tmp_path):
 @pytest.mark.parametrize(
     ("row", "cause"),
     [
-        ([1, "n/a", "t"], "the cell 'n/a' in column 'x' is not a number of type float32"),
+        ([1, "n/b", "t"], "the cell 'n/b' in column 'x' is not a number of type float32"),
         ([1, '"1,5"', "t"], "the cell '1,5' in column 'x'"),
-        ([1, "", "t"], "the cell in column 'x' is empty"),
+        (["", 1, "t"], "the cell in column 'id' is empty"),
+        (["0xFFFF", 1, "t"], "the cell '0xFFFF' in column 'id'"),
+        (["1e9999", 1, "t"], "the cell '1e9999' in column 'id'"),
         ([1.5, "?", "t"], "the cell '1.5' in column 'id' is not a number of type int16"),
         ([32768, 1, "t"], "the cell '32768' in column 'id'"),
         ([1, 2], "the row has 2 cells"),
@@ -128,9 +130,19 @@ def test_a_bad_row_is_named_as_a_part_of_aligned(tmp_path):
         list(AsRecords(Aligned(parts), batch_size=2).loader("train"))
 
 
-def test_a_type_for_a_column_that_is_not_there_is_refused(tmp_path):
-    with pytest.raises(DataError, match=r"a\.csv: types= names 'y', but the columns are \['id', 'x', 'text'\]"):
-        indexed_of(Csv(saved(tmp_path, table()), types={"y": "int64"}))
+@pytest.mark.parametrize("whole", ["1", "1.0", "+1", "1.000e+00", "0x1"])
+def test_missing_floats_are_nan_and_whole_floats_are_integers(tmp_path, whole):
+    path = saved(tmp_path, f"n,x\n{whole},\n{2**53 + 1},NA\n3,0.5\n")
+    records = read_all(Csv(path, types={"n": "int64", "x": "float32"}))
+    assert repr([list(record.values()) for record in records]) == f"[[1, nan], [{2**53 + 1}, nan], [3, 0.5]]"
+
+
+def test_a_type_may_name_a_column_that_only_the_evaluation_data_lacks(tmp_path):
+    saved(tmp_path, "x,y\n1,2\n", "train.csv"), saved(tmp_path, "x\n3\n", "test.csv")
+    data = ShardedDataModule(splits_from=Csv(tmp_path, types={"x": "int64", "y": "int64"}))
+    assert [batch["x"].tolist() for split in ("train", "test") for batch in data.loader(split)] == [[1], [3]]
+    with pytest.raises(DataError, match=r"train\.csv: types= names 'z', but the columns are \['x', 'y'\]"):
+        list(ShardedDataModule(Csv(tmp_path / "train.csv", types={"z": "int64"})).loader("train"))
 
 
 def test_without_pyarrow_the_error_comes_before_any_reading(tmp_path, monkeypatch):
@@ -171,7 +183,7 @@ def test_a_rows_outcome_does_not_depend_on_the_rows_that_it_is_parsed_with(
     path = saved(
         tmp_path_factory.mktemp("csv"), "".join(between.join(row) + ending for row in [["first", "n", "b"], *rows])
     )
-    options = options | {"delimiter": delimiter, "skip_lines": 0}
+    options = options | {"delimiter": delimiter, "skip_lines": 0, "header": True}
     source = Csv(path, types={"n": kind}, **options)
     with cut_small(Csv, *cuts), pytest.MonkeyPatch.context() as patch:
         together = outcomes(source)
@@ -181,6 +193,6 @@ def test_a_rows_outcome_does_not_depend_on_the_rows_that_it_is_parsed_with(
         assert repr(together) == repr(by_block) == repr(outcomes(source))
         for record, texts in zip(together, outcomes(Csv(path, **options)), strict=True):
             if isinstance(record, dict):
-                number = int(texts["n"], 16) if "x" in texts["n"] else float(texts["n"])
+                number = int(texts["n"], 16) if "x" in texts["n"] else float(texts["n"].strip() or "nan")
                 with np.errstate(over="ignore"):
                     assert repr(record) == repr(texts | {"n": np.dtype(kind).type(number).item()})

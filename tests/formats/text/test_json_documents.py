@@ -1,56 +1,54 @@
 """Indented objects, and files whose only record more likely holds the records."""
 
 import json
-import re
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lightning_shards import JsonLines, ShardedDataModule
+from lightning_shards import JsonLines
 from lightning_shards.base.errors import DataError
 from tests.formats.cutting import CUTS, cut_small, first_fault
 from tests.formats.text.test_json_array import RECORDS, VALUES, saved
 from tests.reading import indexed_of, read_all
 
 WRAPPER = {"info": {"authors": [{"name": "x"}]}, "labels": ["a"], "data": [{"a": 1}, {"a": 2}]}
-DOUBTED = {
+WRAPPED = {
     "wrapper": ("a.json", WRAPPER, '"data", "info.authors", "labels".*field="data"'),
     "wrapper named jsonl": ("a.jsonl", WRAPPER, 'field="data"'),
     "array on one line": ("a.jsonl", [{"a": 1}, {"a": 2}], r'array of objects.*field="\*"'),
     "pandas": ("a.json", {"a": {"0": 1, "1": 2}, "b": {"0": "x", "1": "y"}}, 'orient="records", lines=True'),
     "pandas, named rows": ("a.json", {"a": {"x": 1}, "b": {"x": 2}}, 'orient="records", lines=True'),
-    "pandas, split": ("a.json", {"columns": ["a"], "index": [0], "data": [[1]]}, '"columns", "index", "data"'),
+    "pandas, split": ("a.json", {"columns": ["a"], "index": [0], "data": [[1000]]}, 'field="data"'),
+    "largest last": ("a.json", {"tags": [{"a": 1}], "more": {"items": ["a" * 9]}, "n": 1}, 'field="more.items"'),
+    "few texts": ("a.json", {"version": 1, "data": ["a", "b"]}, 'field="data"'),
+    "under any key": ("a.json", {"version": 1, "texts": ["a", "b"]}, 'field="texts"'),
     "keyed": ("a.json", {"id1": {"a": 1}, "id2": {"a": 2}}, r'field="\*"'),
     "many keys": ("a.json", {str(key): "x" * 50 for key in range(2000)}, r'field="\*"'),
     "many texts": ("a.json", {"version": 1, "texts": ["x" * 50] * 2000}, 'field="texts"'),
 }
 
 
-@pytest.mark.parametrize("form", DOUBTED)
-def test_a_lone_record_that_may_hold_the_records_is_kept_and_doubted(tmp_path, form):
-    name, value, advice = DOUBTED[form]
+@pytest.mark.parametrize("form", WRAPPED)
+def test_a_lone_record_that_may_hold_the_records_is_refused(tmp_path, form):
+    name, value, advice = WRAPPED[form]
     path = saved(tmp_path, json.dumps(value) + "\n", name)
-    (doubt,) = indexed_of(path).doubts()
-    assert re.search(rf'{name} is read as one record.*{advice}.*field="\."', doubt)
-    assert indexed_of(path).doubts() == [doubt], "with a warm cache"
-    settled = JsonLines(path, field=".")
-    assert read_all(path) == read_all(settled) == [value]
-    assert not indexed_of(settled).doubts()
+    for _ in "cold", "warm":
+        with pytest.raises(DataError, match=rf'{name} holds .*{advice}.*field="\."'):
+            indexed_of(path)
+    assert read_all(JsonLines(path, field=".")) == [value]
 
 
-def test_training_warns_until_the_field_is_named(tmp_path, recwarn):
-    path = saved(tmp_path, json.dumps(WRAPPER))
-    ShardedDataModule(JsonLines(path, field="data")).setup("fit")
-    assert not [one for one in recwarn if "one record" in str(one.message)]
-    with pytest.warns(UserWarning, match='a.json is read as one record.*field="data"'):
-        ShardedDataModule(path).setup("fit")
+def test_a_shard_may_have_one_line(tmp_path):
+    for number in range(2):
+        saved(tmp_path, '{"messages": [{"a": 1}]}\n', f"{number}.jsonl")
+    assert read_all(tmp_path) == [{"messages": [{"a": 1}]}] * 2
 
 
 @pytest.mark.parametrize(
     ("name", "text"),
     [
-        ("a.json", '{"id": 1, "tags": ["a"], "user": {"name": "x"}}'),
+        ("a.json", '{"id": 1, "user": {"name": "x"}}'),
         ("a.json", '{"text": "[{"}'),
         ("a.json", '[{"data": [{"a": 1}]}]'),
         ("a.jsonl", '{"tokens": [1, 2]}'),
@@ -58,8 +56,8 @@ def test_training_warns_until_the_field_is_named(tmp_path, recwarn):
         ("a.jsonl", '{"messages": [{"a": 1}]}\n' * 2),
     ],
 )
-def test_ordinary_records_are_not_doubted(tmp_path, name, text):
-    assert not indexed_of(saved(tmp_path, text, name)).doubts()
+def test_ordinary_records_are_not_refused(tmp_path, name, text):
+    assert len(read_all(saved(tmp_path, text, name))) == len(text.splitlines())
 
 
 def test_each_file_of_one_indented_object_is_a_record(tmp_path):
@@ -67,7 +65,6 @@ def test_each_file_of_one_indented_object_is_a_record(tmp_path):
     for number, record in enumerate(records):
         saved(tmp_path, json.dumps(record, indent=number), f"{number}.json")
     assert read_all(tmp_path) == records
-    assert not indexed_of(tmp_path).doubts()
 
 
 @pytest.mark.parametrize("name", ["a.json", "a.jsonl"])

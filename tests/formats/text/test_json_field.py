@@ -60,7 +60,11 @@ def test_each_form_of_field(tmp_path, document, field, records, indent):
 def test_each_field_has_its_own_index_and_fingerprint(tmp_path):
     path = saved(tmp_path, '{"a": [1, 2], "b": [3, 4]}')
     a, b = (pickle.loads(pickle.dumps(JsonLines(path, field=field))) for field in "ab")
-    assert [read_all(a), read_all(b), read_all(path)] == [[1, 2], [3, 4], [{"a": [1, 2], "b": [3, 4]}]]
+    assert [read_all(a), read_all(b), read_all(JsonLines(path, field="."))] == [
+        [1, 2],
+        [3, 4],
+        [{"a": [1, 2], "b": [3, 4]}],
+    ]
     assert indexed_of(a).fingerprint() != indexed_of(b).fingerprint()
 
 

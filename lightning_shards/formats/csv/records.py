@@ -1,0 +1,98 @@
+"""Which rows are records. Blank lines are not, nor is the header where it comes again, nor empty rows at the end."""
+
+import codecs
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ...plan import Ints
+from ...storage.datafile import DataFile
+from ..text.blanks import are_filled
+from .first_row import is_number
+from .schema import Schema
+
+
+class RowKinds:
+    """Of one file. A row is *empty* if it has a cell for each column, and nothing in them, as in `,,`."""
+
+    def __init__(self, file: DataFile, schema: Schema) -> None:
+        self._file, self._schema, self._dialect = file, schema, schema.dialect
+        stated = [schema.names] if schema.options.has_header or schema.options.names else []
+        replaced = [file.findings["header"]] if "header" in file.findings else []
+        # One word, or a row of numbers, may well be data too.
+        self._headers = [names for names in stated + replaced if len(names) > 1 and not all(map(is_number, names))]
+
+    def count(self, data: bytes, starts: Ints) -> Ints:
+        """While indexing: 1 for each record between two of the `starts`, and for each empty row."""
+        filled = are_filled(data, starts, self._dialect.blank)
+        filled[self._header_rows(data, starts)] = False
+        counts = filled.astype(np.int64)
+        findings = self._file.findings
+        if filled.any():
+            findings.pop("empty_at_end", None)
+        if not filled.all():
+            rows = np.flatnonzero(~filled & (np.diff(starts) >= len(self._schema.names)))
+            empty = rows[self._are_empty(data, starts, rows)]
+            counts[empty] = 1
+            if at_end := int((empty > np.flatnonzero(filled).max(initial=-1)).sum()):
+                findings["empty_at_end"] = findings.get("empty_at_end", 0) + at_end
+        return counts
+
+    def places(self, rows: list[bytes], records: int) -> list[int] | None:
+        """Where a block's records are among its rows. None if it has another number of them."""
+        is_blank, has_headers = self._dialect.is_blank, "headers" in self._file.findings
+        places = [
+            place
+            for place, row in enumerate(rows)
+            if (self._is_empty(row) if is_blank(row) else not (has_headers and self._is_header(row)))
+        ]
+        fits = len(places) >= records and all(is_blank(rows[place]) for place in places[records:])
+        return places[:records] if fits else None
+
+    def _are_empty(self, data: bytes, starts: Ints, rows: Ints) -> NDArray[np.bool_]:
+        if self._dialect.delimiter.encode() not in data:
+            return np.zeros(len(rows), bool)
+        pieces = (data[start:end] for start, end in zip(starts[rows].tolist(), starts[rows + 1].tolist(), strict=True))
+        return np.array([self._dialect.is_blank(piece) and self._is_empty(piece) for piece in pieces], bool)
+
+    def _is_empty(self, blank: bytes) -> bool:
+        schema, delimiter = self._schema, self._dialect.delimiter
+        if len(delimiter) > 1 or delimiter == " " or len(schema.names) < 2 or len(blank) < len(schema.names):
+            return False
+        return len(schema.names) <= blank.count(delimiter.encode()) + 1 <= schema.width
+
+    def _header_rows(self, data: bytes, starts: Ints) -> list[int]:
+        found: list[int] = []
+        for names in self._headers:
+            found += [
+                row
+                for row in self._like(names, data, starts).tolist()
+                if self._is_header(data[starts[row] : starts[row + 1]])
+            ]
+        if found:
+            self._file.findings["headers"] = True
+        return found
+
+    def _like(self, names: list[str], data: bytes, starts: Ints) -> Ints:
+        """The rows that have about the size of this header, and its longest name."""
+        if len(names[0]) > len(data):
+            return starts[:0]
+        word = max(max(names, key=len).split(self._dialect.quote), key=len).encode(self._schema.encoding, "replace")
+        least = sum(map(len, names)) + len(names) - 1
+        rows = np.flatnonzero(np.diff(starts) >= least)
+        first = names[0].encode(self._schema.encoding, "replace")[:1] or self._dialect.delimiter[0].encode()
+        may_start = np.zeros(256, bool)
+        may_start[list(first + self._dialect.quote.encode() + b" \t" + codecs.BOM_UTF8[:1])] = True
+        rows = rows[may_start[np.frombuffer(data, np.uint8)[starts[rows]]]]
+        # A header has little but its names, so long rows of text are not searched.
+        rows = rows[starts[rows + 1] - starts[rows] <= 4 * least + 32 * self._schema.width]
+        if not len(rows) or word not in data:
+            return rows[:0]
+        bounds = zip(starts[rows].tolist(), starts[rows + 1].tolist(), strict=True)
+        return rows[[data.find(word, start, end) >= 0 for start, end in bounds]]
+
+    def _is_header(self, row: bytes) -> bool:
+        """Files that are joined with `cat` bring their byte order marks along."""
+        text = row.removeprefix(codecs.BOM_UTF8).decode(self._schema.encoding, "replace")
+        cells = [cell.strip() for cell in self._dialect.cells(self._dialect.without_ending(text))]
+        return any(cells[: len(names)] == names and not any(cells[len(names) :]) for names in self._headers)

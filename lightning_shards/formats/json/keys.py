@@ -1,0 +1,31 @@
+"""The keys of a file's first record, and records with their keys in the order of another file's."""
+
+import json
+from contextlib import suppress
+
+import msgspec
+
+from ...contract import Fit
+
+_first_value = json.JSONDecoder().raw_decode
+_members = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
+
+
+def first_keys(text: bytes, encoding: str) -> list[str]:
+    """Empty, unless the text starts with a whole object."""
+    with suppress(ValueError, RecursionError):
+        if (text := text.lstrip()).startswith(b"{"):
+            return list(_first_value(text.decode(encoding, "replace"))[0])
+    return []
+
+
+def fitted(raw: bytes, fit: Fit) -> bytes:
+    """Anything but a valid object is left for `decode`."""
+    with suppress(ValueError, TypeError, RecursionError, msgspec.MsgspecError):
+        members = _members(raw)
+        return msgspec.json.encode({key: members[key] for key in fit.names(members)})
+    # Python's json takes more, such as NaN.
+    with suppress(ValueError, TypeError, RecursionError):
+        if isinstance(record := json.loads(raw), dict):
+            return json.dumps({key: record[key] for key in fit.names(record)}).encode()
+    return raw
