@@ -330,7 +330,7 @@ def file_names_of(source: Source, cache_dir: Path) -> Iterable[str]:
 
 
 def first_columns_of(source: Source, cache_dir: Path, files: list[StoredFile] | None = None) -> list[str]:
-    """Those of a table's first file: from its cached index, or else from no more than its first block."""
+    """Those of a table's first file: from its cached index, or else by scanning it up to its first block."""
     if not isinstance(source, FileSource) or not source._notes_columns:
         return []
     source, cache = copy.copy(source), IndexCache(cache_dir, source._index_name(), source._is_quick_to_scan)

@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, Self
 
@@ -53,7 +53,7 @@ class Options:
     collate_in_workers: bool = False
     continues: bool = False
     """Whether `on_change` is "continue"."""
-    columns_from: tuple[Any, ...] = ()
+    columns_from: tuple[Any, ...] = field(default=(), repr=False)
     """For evaluation data: the training data's paths and file sources, whose order of columns it takes."""
 
     def __post_init__(self) -> None:
@@ -87,7 +87,7 @@ class Options:
     @classmethod
     def of(cls, holder: object, **overrides: Any) -> Self:
         """The options that an object has as attributes."""
-        names = (field.name for field in fields(cls) if field.name not in overrides)
+        names = (one.name for one in fields(cls) if one.name not in overrides)
         return cls(**{name: getattr(holder, name) for name in names}, **overrides)
 
     @property

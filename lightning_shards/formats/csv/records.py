@@ -1,6 +1,7 @@
 """Which rows are records. Blank lines are not, nor is the header where it comes again, nor empty rows at the end."""
 
 import codecs
+from functools import reduce
 
 import numpy as np
 from numpy.typing import NDArray
@@ -75,17 +76,19 @@ class RowKinds:
 
     def _like(self, names: list[str], data: bytes, starts: Ints) -> Ints:
         """The rows that have about the size of this header, and its longest name."""
-        if len(names[0]) > len(data):
-            return starts[:0]
-        word = max(max(names, key=len).split(self._dialect.quote), key=len).encode(self._schema.encoding, "replace")
-        least = sum(map(len, names)) + len(names) - 1
-        rows = np.flatnonzero(np.diff(starts) >= least)
-        first = names[0].encode(self._schema.encoding, "replace")[:1] or self._dialect.delimiter[0].encode()
-        may_start = np.zeros(256, bool)
-        may_start[list(first + self._dialect.quote.encode() + b" \t" + codecs.BOM_UTF8[:1])] = True
-        rows = rows[may_start[np.frombuffer(data, np.uint8)[starts[rows]]]]
+        encoding, quote = self._schema.encoding, self._dialect.quote
+        first = (names[0] or self._dialect.delimiter).encode(encoding, "replace")
+        # Most rows differ in their first byte, or in the one after their first quote.
+        array, marks = np.frombuffer(data, np.uint8), first[:1] + b" \t" + codecs.BOM_UTF8[:1]
+        leads = array.take(starts[:-1])
+        if quote.encode() in data:
+            leads = array.take(starts[:-1] + (leads == ord(quote)), mode="clip")
+            marks += quote.encode()
+        rows = np.flatnonzero(reduce(np.logical_or, (leads == mark for mark in marks)))
         # A header has little but its names, so long rows of text are not searched.
-        rows = rows[starts[rows + 1] - starts[rows] <= 4 * least + 32 * self._schema.width]
+        least, sizes = sum(map(len, names)) + len(names) - 1, starts[rows + 1] - starts[rows]
+        rows = rows[(least <= sizes) & (sizes <= 4 * least + 32 * self._schema.width)]
+        word = max(max(names, key=len).split(quote), key=len).encode(encoding, "replace")
         if not len(rows) or word not in data:
             return rows[:0]
         bounds = zip(starts[rows].tolist(), starts[rows + 1].tolist(), strict=True)
