@@ -41,7 +41,7 @@ class RowKinds:
 
     def places(self, rows: list[bytes], records: int) -> list[int] | None:
         """Where a block's records are among its rows. None if it has another number of them."""
-        is_blank, has_headers = self._dialect.is_blank, "headers" in self._file.findings
+        is_blank, has_headers = self._dialect.is_blank, "headers" in self._file.notes
         places = [
             place
             for place, row in enumerate(rows)
@@ -71,7 +71,8 @@ class RowKinds:
                 if self._is_header(data[starts[row] : starts[row + 1]])
             ]
         if found:
-            self._file.findings["headers"] = True
+            # In the fingerprint, since a checkpoint from when such rows were records must not go on.
+            self._file.notes["headers"] = True
         return found
 
     def _like(self, names: list[str], data: bytes, starts: Ints) -> Ints:
