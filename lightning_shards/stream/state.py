@@ -37,6 +37,8 @@ def dump_state(spec: Spec, at: EpochPosition) -> dict[str, Any]:
         "step": position.step,
         **spec.data.position_details(position),
     }
+    if spec.side is not None:
+        state["holdouts"] = spec.side.dump()
     if glimpses := glimpses_of(spec.opened):
         state["glimpses"] = glimpses
     if estimates := {name: value for name, value in spec.estimates._asdict().items() if value is not None}:
@@ -77,6 +79,11 @@ def saved_position(state: Mapping[str, Any]) -> EpochPosition:
     if within := state.get("canonical"):
         position = position.within(within["played"], buffers, within["turn"])
     return EpochPosition(state["epoch"], state["done"], position)
+
+
+def saved_estimates(state: Mapping[str, Any]) -> dict[str, Any]:
+    """The fields of `Estimates` that it has."""
+    return {**state.get("estimates", {}), **({"plain_weights": True} if state[FORMAT_KEY] < 3 else {})}
 
 
 def batching_of(spec: Spec) -> list[Any]:

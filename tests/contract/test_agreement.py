@@ -253,3 +253,10 @@ def test_text_tables_read_alike_wherever_they_lie(put):
     for name, cure in {"spark.csv": "escapechar=", "bare.csv": "names=", "wrapper.json": 'field="data"'}.items():
         with pytest.raises(DataError, match=f"{name}.*{cure}"):
             read_all(f"{root}/{name}")
+
+
+def test_the_order_of_the_files_moves_no_record_of_a_holdout(tmp_path):
+    files = {"1.jsonl": {"a": range(50), "b": range(50)}, "2.jsonl": {"b": range(50), "a": range(50, 100)}}
+    paths = [f"{on_disk(tmp_path, files)}/{name}" for name in files]
+    one, other = (batches(TakesA(order, 0.2, batch_size=100), "val")[0].tolist() for order in (paths, paths[::-1]))
+    assert sorted(one) == sorted(other)

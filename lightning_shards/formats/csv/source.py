@@ -139,6 +139,12 @@ class Csv(LineSource):
         start = sum(map(len, rows[: self._places(file, block, rows)[row]]))
         return f"line {block.line + data.count(newline_of(file), 0, start)}"
 
+    def _first_record(self, file: DataFile, block: Block) -> object:
+        splitter, (data,) = self._splitter(file), self._bytes_of(file, [block])
+        rows = splitter.split(data)
+        records = (rows[at] for at in self._places(file, block, rows))
+        return next((row for row in records if not splitter.schema.dialect.is_blank(row)), b"")
+
     def _decode_all(self, raws: Sequence[Any]) -> Sequence[Any]:
         if self._table_options.types:
             return raws

@@ -11,10 +11,10 @@ from lightning.pytorch.utilities import rank_zero_info
 
 from ...base.errors import START_AFRESH, ResumeError
 from ...plan import PassPosition
-from ...spec.estimates import warn_of_stale_lengths, with_saved_estimates
+from ...spec.estimates import with_saved_estimates
 from ...spec.spec import Spec
 from ...stream.loader import Loader
-from ...stream.state import FORMAT_KEY, FORMAT_VERSION, EpochPosition, check_format, dump_state
+from ...stream.state import FORMAT_KEY, FORMAT_VERSION, EpochPosition, check_format, dump_state, saved_estimates
 from ..agreement import TrainerAgreement
 from ..faults.failure import HALF_APPLIED
 from ..faults.guard import Guard
@@ -22,8 +22,14 @@ from ..internals import loops
 from ..internals.loops import Progress
 from ..internals.quirks import accumulated_by_strategy, accumulation_schedulers, is_scaling_batch_size, is_tuning
 from .attributes import Attributes
-from .carrying_over import EpochLength, carried_over, length_to_keep, like_the_last, steps_after_resume
-from .checkpoint_warnings import warn_of_another_global_batch
+from .carrying_over import (
+    EpochLength,
+    carried_over,
+    length_to_keep,
+    like_the_last,
+    steps_after_resume,
+    warn_of_another_global_batch,
+)
 from .epoch import Epoch
 from .pace import Pace
 from .train_loader import TrainLoader
@@ -109,8 +115,8 @@ class Tracker:
         if self._loaded is None:
             return spec if self.loader is None else like_the_last(spec, self.loader.stream.spec)
         if self._loaded.get("data") == spec.fingerprint():
-            warn_of_stale_lengths(spec, saved := self._loaded.get("estimates", {}))
-            spec = with_saved_estimates(spec, saved)
+            # A Mix's lengths are measured anew, so that the load can tell whether the saved ones still hold.
+            spec = with_saved_estimates(spec, {**saved_estimates(self._loaded), "lengths": None})
         return spec.but(epoch_steps=steps_after_resume(self.trainer, self._loaded, spec))
 
     def begin_epoch(self, loader: TrainLoader, epoch: int) -> None:
@@ -174,7 +180,7 @@ class Tracker:
             stream.spec.estimates_steps and epoch + 1 == trainer.max_epochs and is_whole and is_alone
         )
         if stream.ends_with_pass:
-            loops.drop_length(trainer)
+            loops.drop_length(trainer, self._guard.wrappers)
             if self._guard.run is not None:
                 self._guard.run.limit.give_back()
 
@@ -200,11 +206,12 @@ class Tracker:
         elif before is not None and epoch == before.start.epoch + 1 and before.steps() >= 0:
             at = before.loader.stream.next_epoch(before.position_after(before.steps()))
         else:
-            if before is None and loader.stream.spec.options.continues and loops.batches_processed(self.trainer):
-                warnings.warn(
-                    "This Trainer has trained with another DataModule, which has the place in the data, so records may "
-                    "come again. Assign the new data to that one's `train`, or resume from a checkpoint.",
-                    stacklevel=1,
+            continues = self.restores and loader.stream.spec.options.continues
+            if before is None and continues and loops.batches_processed(self.trainer):
+                raise ResumeError(
+                    'on_change="continue" has no place to go on from: this Trainer has trained with another '
+                    "DataModule, which holds it. Assign the new data to that one's `train`, or resume from a "
+                    f"checkpoint. {START_AFRESH}"
                 )
             return loader.first_position(epoch)
         return at if before.loader is loader else carried_over(self._ranks, before.loader, loader, at)
