@@ -260,3 +260,9 @@ def test_the_order_of_the_files_moves_no_record_of_a_holdout(tmp_path):
     paths = [f"{on_disk(tmp_path, files)}/{name}" for name in files]
     one, other = (batches(TakesA(order, 0.2, batch_size=100), "val")[0].tolist() for order in (paths, paths[::-1]))
     assert sorted(one) == sorted(other)
+
+
+def test_folders_with_a_key_and_a_value_give_a_column(put):
+    root = put({f"lr=3/d/label={label}/0.parquet": {"a": [label + 5]} for label in (0, 1)})
+    for data in f"{root}/lr=3/d", f"{root}/lr=3/d/*/*.parquet":
+        assert read_all(data) == [{"a": 5, "label": 0}, {"a": 6, "label": 1}]

@@ -54,7 +54,10 @@ def test_folder_names_give_the_columns_that_pyarrow_gives(tmp_path, source, fold
     assert repr(by_id(read_all(source(tmp_path / "run=1", partitioning="hive")))) == repr(records)
     with HttpServer(tmp_path) as server:
         assert by_id(read_all(source(f"{server.url}/run=1/", partitioning="hive"))) == records
-    assert by_id(read_all(source(tmp_path))) == simple(len(records)).to_pylist()
+    for unpack in False, True:
+        assert by_id(read_all(source(tmp_path / "run=1", unpack=unpack))) == records
+    named = sorted(tmp_path.rglob("part-0.*"))
+    assert by_id(read_all(source(named))) == simple(len(records)).to_pylist()
 
 
 @SOURCES
@@ -74,7 +77,7 @@ def test_columns_choose_among_the_partition_keys_too(tmp_path, source):
         expected = [{name: record[name] for name in names} for record in records]
         assert repr(read_all(source(tmp_path, names, partitioning="hive"))) == repr(expected)
     with pytest.raises(ShardsError, match=r"has no column 'lang'.*partitioning=\"hive\""):
-        indexed_of(source(tmp_path, ["lang"]))
+        indexed_of(source(sorted(tmp_path.rglob("part-0.*")), ["lang"]))
     with pytest.raises(ShardsError, match="partitioning='Hive'"):
         source(tmp_path, partitioning="Hive")
 

@@ -16,7 +16,9 @@ _NULL = "__HIVE_DEFAULT_PARTITION__"
 class HivePartitions:
     """The keys of all files of a source. Each is an int32 if all its values are, and else a string."""
 
-    def __init__(self, paths: Sequence[str], files: Sequence[str]) -> None:
+    def __init__(self, paths: Sequence[str], files: Sequence[str], only_inside: bool = False) -> None:
+        """With `only_inside`, a file that is in none of the `paths` has no values."""
+        self._only_inside = only_inside
         self._roots = {_folders(_name_of(path).rstrip("/" + os.sep) + "/") for path in paths}
         found: dict[str, set[str | None]] = {}
         for file in files:
@@ -40,6 +42,8 @@ class HivePartitions:
         """Of a folder that was given, only the folders inside it count. Of a file or a glob, all do."""
         folders = _folders(file)
         start = next((depth for depth in range(len(folders), 0, -1) if folders[:depth] in self._roots), 0)
+        if self._only_inside and not start:
+            return {}
         texts: dict[str, str | None] = {}
         for folder in folders[start:]:
             key, equals, value = folder.partition("=")

@@ -34,7 +34,8 @@ class Arrow(TableSource):
     Args:
         paths: A path, glob, folder or URL, or a list of those.
         columns: The top-level columns to read, in this order. Every file must have them. None means all.
-        partitioning: "hive" adds a column for each key in folder names such as `lang=en/`. None adds no columns.
+        partitioning: Folders such as `lang=en/` that a folder or glob finds give a column for each key. With "hive", so
+            do those that a glob or a file's path spells out.
         **options: The options that all file formats share. See `FileSource`.
 
     Example:

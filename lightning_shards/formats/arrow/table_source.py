@@ -9,6 +9,7 @@ from importlib import import_module
 from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
+from urllib.parse import unquote
 
 from ...base.checks import check_names
 from ...base.errors import DataError, OptionError, ShardsError
@@ -33,7 +34,8 @@ class TableSource(FileSource):
     Args:
         paths: A path, glob, folder or URL, or a list of those.
         columns: The top-level columns to read, in this order. Every file must have them. None means all.
-        partitioning: "hive" makes a column of the values in folder names, such as `lang=en/`.
+        partitioning: "hive" makes a column of the values in folder names, such as `lang=en/`, in all of a
+            glob's or a file's path. None does so only for the folders that a folder or glob has found.
         **options: Those of `FileSource`.
     """
 
@@ -61,7 +63,7 @@ class TableSource(FileSource):
         # With a cached index, nothing else would miss pyarrow before a worker does.
         self._need_pyarrow()
         index = replace(super().index(cache_dir), advice=self._joined_advice)
-        if self._hive_partitions is None:
+        if self._hive_partitions is None or not self.partitioning:
             return index
         values = self._hive_partitions.describe([file.name for file in index.details.files])
         digest = hashlib.blake2b(values.encode(), digest_size=8).hexdigest()
@@ -94,13 +96,24 @@ class TableSource(FileSource):
         return self.columns
 
     def _after_listing(self, files: list[StoredFile]) -> list[StoredFile]:
-        if self.partitioning:
+        self._hive_partitions = None
+        found = ((file.origin.root, file.name) for file in files if file.origin)
+        roots = {root for root, name in found if "=" in unquote(name[len(root) :])}
+        if self.partitioning or roots:
             self._need_pyarrow()
             from .hive import HivePartitions
 
             # A key's type depends on all files, and with sharding="files" no index has them all.
-            self._hive_partitions = HivePartitions(self.paths, [file.name for file in files])
+            paths = self.paths if self.partitioning else list(roots)
+            self._hive_partitions = HivePartitions(paths, [file.name for file in files], not self.partitioning)
         return files
+
+    def _from_folders(self, name: str, of_copy: bool) -> dict[str, Any]:
+        """Values that no option asks for are added after a copy is read. Checkpoints depend on a copy's size."""
+        is_asked_for = self.partitioning or self.columns
+        if self._hive_partitions is None or (of_copy and is_asked_for):
+            return {}
+        return self._hive_partitions.values(name)
 
     def _batches(self, file: DataFile, blocks: Sequence[Block]) -> Iterator[list[Any]]:
         """Those of pyarrow that make up each of these consecutive blocks."""
@@ -109,22 +122,26 @@ class TableSource(FileSource):
     def _copy_of(self, file: DataFile, blocks: list[Block]) -> Content | None:
         """It has the columns that were asked for, with those from folder names."""
         blocks = [block for block in blocks if block.records]
-        return _as_stream(self._batches(file, blocks)) if blocks else None
+        plain = copy.copy(self)
+        if not (self.partitioning or self.columns):
+            plain._hive_partitions = None  # noqa: SLF001 - a copy of this source
+        return _as_stream(plain._batches(file, blocks)) if blocks else None  # noqa: SLF001
 
     def _unpacked_by(self, file: StoredFile) -> str:
-        return repr([self.columns, self._hive_partitions and self._hive_partitions.values(file.name)])
+        values = self._from_folders(file.name, of_copy=False) if self.partitioning or self.columns else None
+        return repr([self.columns, values or None])
 
     def _selection(self, file: DataFile) -> ColumnSelection:
         """Raises if the file cannot be read at all."""
         self._need_pyarrow()
         if is_copy(file):
-            return ColumnSelection(None, {})
+            return ColumnSelection(None, self._from_folders(file.name, of_copy=True))
         if file.codec:
             raise DataError(
                 f"{file.name} is wrapped in {file.codec}, but {self._format_name} is not read front to back. "
                 f"Decompress the file: {self._format_name} compresses its own columns."
             )
-        return ColumnSelection(self.columns, self._hive_partitions.values(file.name) if self._hive_partitions else {})
+        return ColumnSelection(self.columns, self._from_folders(file.name, of_copy=False))
 
     def _need_pyarrow(self) -> None:
         try:

@@ -32,7 +32,8 @@ class Parquet(TableSource):
     Args:
         paths: A path, glob, folder or URL, or a list of those.
         columns: The top-level columns to read, in this order. Every file must have them. None means all.
-        partitioning: "hive" adds a column for each key in folder names such as `lang=en/`. None adds no columns.
+        partitioning: Folders such as `lang=en/` that a folder or glob finds give a column for each key. With "hive", so
+            do those that a glob or a file's path spells out.
         **options: The options that all file formats share. See `FileSource`.
 
     Example:
@@ -66,7 +67,10 @@ class Parquet(TableSource):
             yield concat([ArrowTable(fitted(batch, file.fit)) for batch in batches])
 
     def _reader_of_copies(self) -> Arrow:
-        return Arrow(self.paths[0], max_record_bytes=self.max_record_bytes, unpack=True)
+        reader = Arrow(self.paths[0], max_record_bytes=self.max_record_bytes, unpack=True)
+        if not (self.partitioning or self.columns):
+            reader._hive_partitions = self._hive_partitions  # noqa: SLF001 - both are table sources
+        return reader
 
     def _unpacked_content(self, file: DataFile) -> Content | None:
         return self._copy_of(file, list(self._scan(file)))
