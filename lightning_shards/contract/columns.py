@@ -162,11 +162,15 @@ class Numbers(ArrayRows):
                 "`transform`, or leave the column out with columns=[...]"
             )
             raise BadValuesError(dict.fromkeys(rows, cause))
-        return Numbers(self.array.astype(_COLLATED_AS[self.array.dtype.kind]), self.name)
+        return Numbers(self.array.astype(self._batch_type()), self.name)
 
     def stacked(self) -> Any | None:
         are_numbers = self.nulls is None and self.array.ndim == 1
-        return self.array if are_numbers and self.array.dtype == _COLLATED_AS[self.array.dtype.kind] else None
+        return self.array if are_numbers and self.array.dtype == self._batch_type() else None
+
+    def _batch_type(self) -> np.dtype[Any]:
+        """float32 stays, since models take it. A loss takes only int64 as classes."""
+        return self.array.dtype if self.array.dtype == np.float32 else _COLLATED_AS[self.array.dtype.kind]
 
     def _null_rows(self) -> list[int]:
         return [] if self.nulls is None else np.flatnonzero(self.nulls).tolist()

@@ -266,3 +266,11 @@ def test_folders_with_a_key_and_a_value_give_a_column(put):
     root = put({f"lr=3/d/label={label}/0.parquet": {"a": [label + 5]} for label in (0, 1)})
     for data in f"{root}/lr=3/d", f"{root}/lr=3/d/*/*.parquet":
         assert read_all(data) == [{"a": 5, "label": 0}, {"a": 6, "label": 1}]
+
+
+@pytest.mark.parametrize("on_error", ["raise", "skip"])
+@pytest.mark.parametrize("suffix", ["parquet", "arrow"])
+def test_float32_stays_float32(put, suffix, on_error):
+    root = put({f"d/{number}.{suffix}": {"a": pa.array([0.5, None, 1.5], pa.float32())} for number in range(2)})
+    found = batches(f"{root}/d", batch_size=4, on_error=on_error, shuffle=True)
+    assert [batch["a"].dtype for batch in found] == [torch.float32] * 2

@@ -207,7 +207,7 @@ def test_batches_are_what_default_collate_gives(tmp_path):
     from torch.utils.data import default_collate
 
     path = save(tmp_path / "a.parquet", varied(200).append_column("text", simple(200)["text"]), row_group_size=30)
-    window, ids = window_of(source := Parquet(path, ["text", "id", "score", "flag", "blob", "category", "a.b"]))
+    window, ids = window_of(source := Parquet(path, ["text", "id", "flag", "blob", "category", "a.b"]))
     rows = scattered(len(ids))
     assert_same_batch(batch_at(source, window, rows), default_collate(records_at(source, window, rows)))
     for column in ["huge", "word", "tokens", "a", "when"]:

@@ -91,16 +91,16 @@ def test_other_values_in_folder_names_are_other_data(tmp_path):
 
 
 @SOURCES
-def test_float32_is_collated_as_float64_and_kept_by_transform_batch(tmp_path, source):
+def test_float32_is_kept_with_no_hook_and_by_transform_batch(tmp_path, source):
     class Kept(ShardedDataModule):
         def transform_batch(self, columns, split):
             return dict(columns)
 
     values = np.arange(100, dtype=np.float32) / 3
     path = write(source, tmp_path, pa.table({"x": values}))
-    for kind, dtype in (ShardedDataModule, torch.float64), (Kept, torch.float32):
+    for kind in ShardedDataModule, Kept:
         (batch,) = kind(val=path, batch_size=100).loader("val")
-        assert batch["x"].dtype == dtype and batch["x"].tolist() == values.tolist()
+        assert batch["x"].dtype == torch.float32 and batch["x"].tolist() == values.tolist()
 
 
 @pytest.mark.parametrize("name", ["a.arrow", "a.feather", "a.arrows"])

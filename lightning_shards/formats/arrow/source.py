@@ -28,8 +28,7 @@ class Arrow(TableSource):
     """Reads Arrow and Feather files, with pyarrow. A record is one row, as a dict of Python values.
 
     It reads the IPC file and stream formats, Feather version 2, and the folders that Hugging Face's `save_to_disk`
-    writes. Give a saved `DatasetDict` as `splits_from`: as `train`, its top folder has the records of all splits. As
-    with `Parquet`, a float32 column becomes a float64 tensor, unless you override `transform_batch`.
+    writes. Give a saved `DatasetDict` as `splits_from`: as `train`, its top folder has the records of all splits.
 
     Args:
         paths: A path, glob, folder or URL, or a list of those.

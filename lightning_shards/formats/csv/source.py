@@ -44,7 +44,7 @@ class Csv(LineSource):
         fill: The text to use for the missing cells of a short row. With None, a short row is a bad record.
         types: A NumPy number type for all columns, such as "float32", or a dict of those by column name. An empty or
             `NA` cell is NaN as a float. Any other that does not parse makes its row a bad record. `transform_batch`
-            gets arrays of these types. Without that hook, batches hold float64 and int64. It needs pyarrow.
+            gets arrays of these types. Without that hook, integers become int64. It needs pyarrow.
         **options: `encoding`, as in `TextLines`, and the options that all file formats share. See `FileSource`.
 
     Example:

@@ -26,8 +26,8 @@ _WIDEST = 48
 class Parquet(TableSource):
     """Reads Parquet files, with pyarrow. A record is one row, as a dict of Python values.
 
-    So a float32 column becomes a float64 tensor, unless you override `transform_batch`, which gets the file's own
-    types. Large row groups shuffle poorly: write groups of about 4 MB or less, or pass `unpack=True`.
+    Without hooks, a float32 column is a float32 tensor. Large row groups shuffle poorly: write groups of about 4 MB or
+    less, or pass `unpack=True`.
 
     Args:
         paths: A path, glob, folder or URL, or a list of those.
