@@ -1,9 +1,8 @@
-"""Signs that data may be misread."""
+"""Tells of what the data, as it was given, leaves out."""
 
 import warnings
-from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from ..base.errors import printable
 from ..finding import left_out_of
@@ -11,25 +10,9 @@ from ..finding.left_out import CLUTTER, COPY, EVALUATION, METADATA
 from ..storage.stored import StoredFile
 
 
-class Doubt(NamedTuple):
-    """A reading of the data that a program may mean, and more likely does not."""
-
-    kind: str
-    """Of the doubts of one kind about one source, only the first is shown, with the number of the others."""
-    text: str
-    """Whole sentences that name the file, the doubt, and the option that settles it either way."""
-
-
 def warn_of(doubts: Iterable[str]) -> None:
     for text in doubts:
         warnings.warn(printable(text), stacklevel=1)
-
-
-def one_of_each_kind(doubts: list[Doubt]) -> list[str]:
-    by_kind = defaultdict(list)
-    for doubt in doubts:
-        by_kind[doubt.kind].append(doubt.text)
-    return [first + (f" The same goes for {len(rest):,} more." if rest else "") for first, *rest in by_kind.values()]
 
 
 def why_fewer_files(files: Sequence[StoredFile], saved: Mapping[str, Any], now: Mapping[str, Any]) -> str:

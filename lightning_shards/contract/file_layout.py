@@ -1,12 +1,13 @@
 """The layout of files that hold many records each."""
 
+import copy
 import hashlib
 import os
-import zlib
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -16,8 +17,9 @@ from ..plan import FileShapes, Ints, Keys, offsets_of
 from ..storage.datafile import DataFile
 from ..storage.stored import StoredFile
 from ..storage.unpacked import UnpackedFile
+from .agreement import Groups, refuse_unlike_records
 from .content import content_hash
-from .doubts import Doubt, one_of_each_kind
+from .headings import by_heading, fit_files
 from .indexed import IndexedSource
 from .layout import KEY_BYTES, KEY_CONTENT, UNPACK_FACT, Layout
 from .shuffling import check_room, needs_copies
@@ -100,9 +102,10 @@ class FileLayout(Layout):
 
             def hash_of(number: int) -> bytes:
                 start, stop = self.first_blocks[number : number + 2]
-                return content_hash(
-                    start < stop and source._first_record(self.files[number], *self.blocks(start, start + 1))
-                )
+                # As it is written, since its fit depends on the other files.
+                file = copy.copy(self.files[number])
+                file.fit = None
+                return content_hash(start < stop and source._first_record(file, *self.blocks(start, start + 1)))
 
             is_remote = any(file.stored.concurrency > 1 for file in self.files)
             with ThreadPoolExecutor(_READERS) as pool:
@@ -165,22 +168,22 @@ class FileLayout(Layout):
         differs = source and source._chooses_unpack and source._unpack != had_copies
         return self._again(data, _unpack=had_copies) if differs else data
 
-    def doubts(self, data: IndexedSource) -> list[str]:
-        return one_of_each_kind(list(self.doubts_in_files())) if self.format_of(data) else []
+    @cached_property
+    def headings(self) -> Groups:
+        return by_heading(self.files)
 
-    def doubts_in_files(self) -> Iterator[Doubt]:
-        assert self.source is not None
-        for file, start, stop in zip(self.files, self.first_blocks, self.first_blocks[1:], strict=False):
-            yield from self.source._doubts(file, self.blocks(start, min(stop, start + 2)))
+    def columns(self) -> list[str]:
+        return [name for heading, _ in self.headings[:1] if heading.row is None for name in heading.types]
 
-    def column_orders(self) -> tuple[str, str] | None:
-        firsts: dict[int, tuple[int, str]] = {}
-        for file in self.files:
-            if "columns" in file.findings:
-                names, order = file.findings["columns"]
-                if (first := firsts.setdefault(names, (order, file.name)))[0] != order:
-                    return first[1], file.name
-        return None
+    def order_columns(self, order: Sequence[str]) -> None:
+        if self.source:
+            fit_files(self.headings, order, self.source._has_chosen_columns())
+
+    def check_columns(self, is_training: bool, as_they_are: bool) -> None:
+        if self.source and is_training:
+            self.source._check_training_columns(self.headings)
+        if self.source and as_they_are:
+            refuse_unlike_records(self.source, self.headings)
 
     def _again(self, data: IndexedSource, **attributes: bool) -> IndexedSource:
         """By a copy of the source with these attributes. The ranks have agreed on the files, so none is listed anew."""
@@ -203,11 +206,6 @@ class FileLayout(Layout):
             versions = [as_listed(file).version for file in self.stored_files()]
             # That of a local file is its time, in digits.
             yield sorted(sorted(range(count), key=lambda number: (len(versions[number]), versions[number]))[:files])
-
-
-def note_columns(file: DataFile, names: Sequence[str]) -> None:
-    """For `column_orders`. As two checksums, since a table may have thousands of columns."""
-    file.findings["columns"] = [zlib.crc32(ascii(order).encode()) for order in (sorted(names), list(names))]
 
 
 def content_of(digests: Iterable[str]) -> str:

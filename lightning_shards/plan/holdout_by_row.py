@@ -13,8 +13,10 @@ from .hashing import Ints, Keys, key_of
 from .holdout import Draw, Floats, combined, common_seed, fractions, gap_before, seeded
 from .ranges import Ranges, offsets_of
 
-# 100 rows stand alone. Then each tenfold of the rows has strata of these lengths, so that round numbers end one.
-_LENGTHS = np.concatenate([[1] * 100, *(np.repeat([2, 4, 5, 10], [50, 50, 20, 50]) * 10**power for power in range(13))])
+# 100 rows stand alone, and 900 in tens. Then each tenfold has strata of such lengths that round numbers end one.
+_LENGTHS = np.concatenate(
+    [[1] * 100, [10] * 90, *(np.repeat([2, 4, 5, 10], [50, 50, 20, 50]) * 10**power for power in range(1, 13))]
+)
 _STARTS = offsets_of(_LENGTHS)
 # A stratum has up to so many lanes. A share of less than one lane is taken from only some strata, and reads less.
 _LANES = 100

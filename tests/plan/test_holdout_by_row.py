@@ -45,7 +45,9 @@ def test_one_side_does_not_move_the_other_and_a_larger_share_has_the_smaller(cou
     assert np.isin(smaller, larger).all()
 
 
-@pytest.mark.parametrize(("count", "share"), [(10, 0.2), (20, 0.25), (1000, 0.1), (60_000, 0.05), (10**6, 0.1)])
+@pytest.mark.parametrize(
+    ("count", "share"), [(10, 0.2), (20, 0.25), (380, 0.1), (1000, 0.1), (60_000, 0.05), (10**6, 0.1)]
+)
 def test_round_numbers_give_exactly_the_share(count, share):
     assert {len(held([count], Draw(share, 0), key=key)[0]) for key in range(20)} == {round(count * share)}
 
@@ -81,5 +83,5 @@ def test_the_draw_is_the_one_that_checkpoints_and_trained_models_refer_to():
     sides = *held([7, 450, 123_456], Draw(0.05, 1), Draw(0.003, 2)), *held([999], Draw(0.3, 0), together=4)
     assert (
         hashlib.md5(b"".join(side.astype("<i8").tobytes() for side in sides)).hexdigest()
-        == "49ee2adb63d0eb7a39c59624391748bf"
+        == "7cb9506191e70dcb0eba7494071aee9a"
     )

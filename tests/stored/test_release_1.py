@@ -8,6 +8,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from lightning_shards import ShardedDataModule
+from lightning_shards.contract import columns
 from tests.ranks import Noisy, on_ranks
 from tests.stored.release_1 import runs
 from tests.stored.release_1.programs import HERE, Augments, file_sources, programs
@@ -15,6 +16,12 @@ from tests.trainer.test_resume import run
 
 DATA = HERE / "data"
 PROGRAMS, OTHERS = (json.loads((HERE / f"{name}.json").read_text()) for name in ("programs", "others"))
+
+
+@pytest.fixture(autouse=True)
+def tables_in_float64(monkeypatch):
+    """The digests are of the float64 tensors that a float32 column then gave, as `.double()` now does."""
+    monkeypatch.setattr(columns.Numbers, "_batch_type", lambda self: columns._COLLATED_AS[self.array.dtype.kind])
 
 
 @pytest.mark.filterwarnings("ignore:Skipp")

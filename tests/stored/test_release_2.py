@@ -13,6 +13,7 @@ import pytest
 
 from lightning_shards import ShardedDataModule
 from tests.ranks import Evaluates, make_trainer, on_ranks
+from tests.stored.release_2 import programs as stored_programs
 from tests.stored.release_2 import runs
 from tests.stored.release_2.programs import changing, programs, with_sides
 
@@ -31,6 +32,15 @@ def data(tmp_path_factory):
     folder = runs.extract_data(tmp_path_factory.mktemp("data"))
     yield folder
     shutil.rmtree(folder)
+
+
+@pytest.fixture(autouse=True)
+def without_columns_from_folders(request, monkeypatch):
+    """Folders such as `year=2020/` now give a column unasked. The records and their order must be the same."""
+    if "hive folders as a bare path" in request.node.name:
+        monkeypatch.setattr(
+            stored_programs, "IDENTIFYING", [key for key in stored_programs.IDENTIFYING if key != "year"]
+        )
 
 
 def test_every_program_has_its_states():
@@ -76,7 +86,10 @@ def test_a_run_beside_a_stored_cache_gets_the_same_batches(data, tmp_path, monke
 
 
 @pytest.mark.parametrize("name", FRESH)
-def test_a_fresh_run_gets_the_same_batches_and_sides(name, data, tmp_path):
+def test_a_fresh_run_gets_the_same_batches_and_sides(name, data, tmp_path, monkeypatch):
+    # As with `unpack=False`. A new run shuffles large pieces from a copy.
+    monkeypatch.setattr("lightning_shards.contract.file_layout.needs_copies", lambda *_: False)
+
     def program():
         # A new run draws a holdout by rows. The earlier draw is for those who have a checkpoint of it.
         (module := programs(data)[name]()).load_state_dict(STATES[name]["middle"]["state"])

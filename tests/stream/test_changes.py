@@ -173,8 +173,7 @@ def test_a_state_of_a_run_without_the_option_goes_on_with_one_message(folders, k
         "0.5% of the records. "
         + "The weights are shares of what is kept, and a part's share of records need not follow its weight. "
         * (kind is Keeps)
-        + "Each part goes on from its place. An epoch had 770 records and has 860, which a scheduler's total steps do "
-        "not follow."
+        + "Each part goes on from its place. An epoch had 770 records and has 860."
     ]
     assert set(seen_in(first, second).values()) == {1}
 

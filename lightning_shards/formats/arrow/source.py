@@ -12,6 +12,7 @@ from ...storage.datafile import DataFile
 from ...storage.stored import StoredFile
 from ...storage.unpacked import Content
 from .saved_dataset import without_leftovers
+from .selection import fitted, type_name
 from .table_source import TableSource, explained
 
 if TYPE_CHECKING:
@@ -27,13 +28,13 @@ class Arrow(TableSource):
     """Reads Arrow and Feather files, with pyarrow. A record is one row, as a dict of Python values.
 
     It reads the IPC file and stream formats, Feather version 2, and the folders that Hugging Face's `save_to_disk`
-    writes. Give a saved `DatasetDict` as `splits_from`: as `train`, its top folder has the records of all splits. As
-    with `Parquet`, a float32 column becomes a float64 tensor, unless you override `transform_batch`.
+    writes. Give a saved `DatasetDict` as `splits_from`: as `train`, its top folder has the records of all splits.
 
     Args:
         paths: A path, glob, folder or URL, or a list of those.
         columns: The top-level columns to read, in this order. Every file must have them. None means all.
-        partitioning: "hive" adds a column for each key in folder names such as `lang=en/`. None adds no columns.
+        partitioning: Folders such as `lang=en/` that a folder or glob finds give a column for each key. With "hive", so
+            do those that a glob or a file's path spells out.
         **options: The options that all file formats share. See `FileSource`.
 
     Example:
@@ -44,7 +45,7 @@ class Arrow(TableSource):
     """
 
     suffixes = (".arrow", ".arrows", ".feather")
-    scan_version = 1
+    scan_version = 2
     _blocks_vary = True
     _format_name, _pyarrow_module = "Arrow", "pyarrow.ipc"
     _joined_advice = (
@@ -58,7 +59,8 @@ class Arrow(TableSource):
         return self._scan(file)
 
     def read_blocks(self, file: DataFile, blocks: Sequence[Block]) -> Iterator[Sequence[Any]]:
-        yield from map(_as_one, self._batches(file, blocks))
+        for batches in self._batches(file, blocks):
+            yield _as_one([fitted(batch, file.fit) for batch in batches])
 
     def _unpacked_content(self, file: DataFile) -> Content | None:
         selection = self._selection(file)
@@ -72,7 +74,8 @@ class Arrow(TableSource):
         from .file import ArrowFile
 
         arrow, target = ArrowFile(file.stored, selection, file.notes, self.max_record_bytes), self._block_bytes(file)
-        note_columns(file, arrow.names())
+        types = arrow.types()
+        note_columns(file, types, map(type_name, types.values()))
         width = 1 if self._unpack else min(max(arrow.width(), 1), _WIDEST)
         # So that the batches of 1,000 texts that `save_to_disk` writes are read whole, which is quicker.
         uncut = target * (2 if self._unpack else max(2 * width, 8))

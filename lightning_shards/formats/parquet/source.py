@@ -9,6 +9,7 @@ from ...base.errors import DataError
 from ...contract import Block, concat, note_columns
 from ...storage.datafile import DataFile
 from ...storage.unpacked import Content
+from ..arrow.selection import fitted, type_name
 from ..arrow.source import Arrow
 from ..arrow.table_source import TableSource, is_copy
 
@@ -25,13 +26,14 @@ _WIDEST = 48
 class Parquet(TableSource):
     """Reads Parquet files, with pyarrow. A record is one row, as a dict of Python values.
 
-    So a float32 column becomes a float64 tensor, unless you override `transform_batch`, which gets the file's own
-    types. A few files with large row groups are shuffled from a copy in the cache: see `unpack` in `FileSource`.
+    Without hooks, a float32 column is a float32 tensor. A few files with large row groups are shuffled from a copy in
+    the cache: see `unpack` in `FileSource`.
 
     Args:
         paths: A path, glob, folder or URL, or a list of those.
         columns: The top-level columns to read, in this order. Every file must have them. None means all.
-        partitioning: "hive" adds a column for each key in folder names such as `lang=en/`. None adds no columns.
+        partitioning: Folders such as `lang=en/` that a folder or glob finds give a column for each key. With "hive", so
+            do those that a glob or a file's path spells out.
         **options: The options that all file formats share. See `FileSource`.
 
     Example:
@@ -44,7 +46,7 @@ class Parquet(TableSource):
 
     suffixes = (".parquet", ".parq", ".pq")
     releases_gil = True
-    scan_version = 1
+    scan_version = 2
     _format_name, _pyarrow_module = "Parquet", "pyarrow.parquet"
     _joined_advice = (
         "Some row groups are large, and a row group can only be read from its start. Pass unpack=True, or write the "
@@ -62,10 +64,13 @@ class Parquet(TableSource):
         for batches in self._batches(file, blocks):
             from ...contract.arrow_rows import ArrowTable
 
-            yield concat(list(map(ArrowTable, batches)))
+            yield concat([ArrowTable(fitted(batch, file.fit)) for batch in batches])
 
     def _reader_of_copies(self) -> Arrow:
-        return Arrow(self.paths[0], max_record_bytes=self.max_record_bytes, unpack=True)
+        reader = Arrow(self.paths[0], max_record_bytes=self.max_record_bytes, unpack=True)
+        if not (self.partitioning or self.columns):
+            reader._hive_partitions = self._hive_partitions  # noqa: SLF001 - both are table sources
+        return reader
 
     def _unpacked_content(self, file: DataFile) -> Content | None:
         return self._copy_of(file, list(self._scan(file)))
@@ -76,7 +81,7 @@ class Parquet(TableSource):
 
         parquet = ParquetFile(file.stored, selection, self.max_record_bytes)
         file.notes["checksum"] = parquet.checksum
-        note_columns(file, parquet.names)
+        note_columns(file, parquet.names, map(type_name, parquet.types()))
         starts, sizes = parquet.first_rows, parquet.sizes()
         for group, (least, _) in enumerate(sizes):
             # Page headers and statistics count in the footer's figure, so only a clear excess is refused here.

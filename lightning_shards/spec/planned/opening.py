@@ -17,6 +17,7 @@ from ...sources.holdout import Side
 from ...sources.mix import mixture_of
 from ...storage.stored import StoredFile
 from ..options import Options
+from .columns import order_columns
 from .data import PlannedData
 from .files import PlannedFiles
 from .mix import PlannedMix
@@ -67,12 +68,14 @@ def open_data(data: Data | Side, options: Options) -> Opened:
         if isinstance(data, Side):
             if options.sharding == "files":
                 raise OptionError('A holdout needs numbered records, and sharding="files" has none. Use "auto".')
-            opened = data.open(options.cache_path)
-        elif options.sharding == "files":
-            return FileList(as_source(data, options.cache_path), options.cache_path)
+            opened: IndexedSource | FileList = data.open(options.cache_path)
         else:
-            opened = IndexedSource(as_source(data, options.cache_path), options.cache_path)
-        return for_shuffle(opened, options.buffer_bytes) if options.shuffle else opened
+            kind = FileList if options.sharding == "files" else IndexedSource
+            opened = kind(as_source(data, options.cache_path), options.cache_path)
+        if options.shuffle and isinstance(opened, IndexedSource):
+            opened = for_shuffle(opened, options.buffer_bytes)
+        order_columns(opened, options.columns_from, options.cache_path)
+        return opened
 
 
 def in_saved_form(opened: Opened, facts: Mapping[str, Any], may_have_grown: bool) -> Opened:
