@@ -8,6 +8,9 @@ from .mixing import of_a_small_buffer
 
 
 def warn_on_rank_zero(specs: Sequence[Spec]) -> None:
-    for spec in specs:
-        if spec.rank == 0 and isinstance(spec.opened, IndexedSource):
-            warn_of([*spec.opened.doubts(), *of_a_small_buffer(spec)])
+    told = (
+        [*spec.opened.doubts(), *of_a_small_buffer(spec)]
+        for spec in specs
+        if spec.rank == 0 and isinstance(spec.opened, IndexedSource)
+    )
+    warn_of(dict.fromkeys(text for texts in told for text in texts))

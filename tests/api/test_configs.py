@@ -187,7 +187,8 @@ def test_nested_sources_and_sets_read_their_files(printed):
     Path("a.de").write_text("fünf\n", encoding="cp1252")
     german = spec("TextLines", paths="a.de", encoding="cp1252")
     pairs = spec("Aligned", parts={"en": "a.en", "de": german})
-    sets = {"pairs": pairs, "german": german}
+    Path("b.de").write_bytes(Path("a.de").read_bytes())
+    sets = {"pairs": pairs, "german": spec("TextLines", paths="b.de", encoding="cp1252")}
     config = saved({"data": {"train": spec("Mix", parts={"pairs": pairs}), "val": sets}})
     for step in range(2):
         data = build(config if step == 0 else saved(printed(config, "--print_config"))).datamodule
@@ -259,10 +260,11 @@ def fit(*flags):
 @pytest.mark.filterwarnings("ignore")
 def test_the_saved_config_holds_no_credential_and_a_run_from_it_says_what_to_supply(store, tmp_path):
     url = store.put("a.jsonl", b'{"id": 1}\n')
+    store.put("b.jsonl", b'{"id": 2}\n')
     options = {"headers": {"X-Token": "HUSH"}, "timeout": 60, "ssl": False}
     signed = url.replace("//", "//me:HUSH HUSH@") + "?sig=HUSH"
     parts = {"a": {"class_path": "JsonLines", "init_args": {"paths": url, "storage_options": options}}, "b": signed}
-    fit(saved({"data": {"train": spec("Mix", parts=parts), "test": {"a": [signed]}}}))
+    fit(saved({"data": {"train": spec("Mix", parts=parts), "test": {"a": [signed.replace("a.jsonl", "b.jsonl")]}}}))
     assert {"HUSH", ""} == {request.header("X-Token") for request in store.server.requests}
     written = {path.suffix: path for path in (tmp_path / "lightning_logs").rglob("*.*")}
     assert ".ckpt" in written and not any(b"HUSH" in path.read_bytes() for path in Path("lightning_logs").rglob("*.*"))

@@ -198,10 +198,10 @@ def test_flags_for_tables_and_arrays(cli, tmp_path):
     assert cli("peek", tmp_path / "a.npz", "--json", "--columns", "y").json["records"][0]["record"] == {"y": 3}
 
 
-def test_a_warning_names_the_flags_that_settle_it(cli, tmp_path):
+def test_an_error_names_the_flags_that_settle_it(cli, tmp_path):
     (tmp_path / "a.csv").write_text("5.1,a\n4.9,b\n")
-    assert "On the command line: --header or --no-header, --names." in cli("check", tmp_path / "a.csv").err
-    assert cli("check", tmp_path / "a.csv", "--header").err == ""
+    assert "On the command line: --header or --no-header, --names." in cli("check", tmp_path / "a.csv").out
+    assert cli("check", tmp_path / "a.csv", "--header").status == 0
 
 
 def test_a_folder_of_images(cli, tmp_path):

@@ -3,6 +3,7 @@
 import datetime
 import io
 import json
+import shutil
 import zipfile
 from decimal import Decimal
 
@@ -152,7 +153,7 @@ def test_that_order_holds_in_every_way_of_reading(tmp_path, way):
     train, val = f"{root}/t", f"{root}/v"
     data = {
         "files": lambda: Stacks(train, val, sharding="files"),
-        "mix": lambda: Stacks(Mix({"t": train, "v": val}), val),
+        "mix": lambda: Stacks(Mix({"t": train, "v": shutil.copytree(val, f"{root}/w")}), val),
         "unpack": lambda: Stacks(Parquet(train, unpack=True), Parquet(val, unpack=True)),
         "workers": lambda: Stacks(train, val, num_workers=1),
         "types": lambda: Stacks(Csv(train, types="int8"), Csv(val, types="int8")),

@@ -82,14 +82,14 @@ def test_a_shard_of_no_bytes_is_an_error_where_files_are_dealt_out_too(store):
 @on("disk")
 @pytest.mark.parametrize(("source", "suffix"), [(JsonLines, ".jsonl"), (TextLines, ".txt"), (Csv, ".csv")])
 def test_an_empty_text_file_is_valid(store, source, suffix):
-    url = put_all(store, {f"0{suffix}": b"", f"1{suffix}": b"true\ntrue\n"})
+    url = put_all(store, {f"0{suffix}": b"", f"1{suffix}": b"true\nfalse\n"})
     assert read_all(url) == read_all(source(f"{url}/1{suffix}"))
 
 
 @on("s3")
 def test_an_empty_object_that_marks_a_folder_is_no_shard(store):
     url = put_all(store, {"t.parquet": b"", "t.parquet/day=1/0.parquet": TABLE})
-    assert read_all(Parquet(url, storage_options=store.options)) == ROWS
+    assert read_all(Parquet(url, storage_options=store.options)) == [row | {"day": 1} for row in ROWS]
 
 
 @on("disk", "http", "s3", "hf")
@@ -101,7 +101,7 @@ def test_a_delta_table_is_read_only_as_a_list_of_files(store):
         with pytest.raises(ShardsError, match=r"lake/t is a Delta table.*DeltaTable\('.*lake/t'\)\.file_uris\(\)"):
             read_all(Parquet(f"{url}/lake{path}", storage_options=store.options))
     for path in ["t/day=1/live.parquet", "plain", "plain/day=1"]:
-        assert read_all(Parquet([f"{url}/lake/{path}"], storage_options=store.options)) == ROWS
+        assert read_all(Parquet([f"{url}/lake/{path}"], ["id", "text"], storage_options=store.options)) == ROWS
 
 
 def lock(monkeypatch, folder):

@@ -18,7 +18,7 @@ from tests.finding.test_discovery import CLUTTER, DATA
 from tests.finding.test_listings import listed, other_rank, requests
 from tests.formats.awkward import arrays, parquet, tar
 from tests.reading import indexed_of, read_all
-from tests.storage.folders import doubts_of, names_of, put_all, zipped
+from tests.storage.folders import names_of, put_all, zipped
 from tests.storage.stores import on
 
 here_and_there = on("disk", "http")
@@ -231,7 +231,8 @@ def test_arrays_takes_a_zip_of_npy_files_for_a_npz_file(store):
     url = store.put("data/a.zip", arrays(np.savez, x=np.arange(2), y=np.arange(2, 4)))
     assert read_all(Arrays(url)) == [{"x": 0, "y": 2}, {"x": 1, "y": 3}]
     for data in [url, Arrays(f"{url}/**/*.npy"), Arrays(f"{store.url}/data")]:
-        assert read_all(data) == [0, 1, 2, 3] and doubts_of(data) == []
+        with pytest.raises(ShardsError, match=r"x\.npy has rows.*y\.npy has rows"):
+            read_all(data)
 
 
 class FirstBytes(FileSource):

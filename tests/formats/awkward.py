@@ -141,7 +141,7 @@ def csv_forms():
         "semicolons": table(ROWS, ";"),
         "tabs": table(ROWS, "\t"),
         "sep": "sep=;\n" + table(ROWS, ";"),
-        "blanks": table(ROWS).replace("\n", "\n\n,\n"),
+        "blanks": table(ROWS).replace("\n", "\n\n") + ",\n,\n",
         "title": "Sales report\n\n" + table(ROWS),
     }
     for form, text in forms.items():

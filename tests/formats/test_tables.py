@@ -119,8 +119,8 @@ def test_a_saved_data_set_of_one_split_or_several_is_read_as_a_bare_path(tmp_pat
     assert_right_on_ranks(tmp_path / "train", records)
     with HttpServer(tmp_path) as server:
         assert read_all(tmp_path) == read_all(f"{server.url}/") == records * 2
-    (tmp_path / "train" / "stats.json").write_text("{}")
-    with pytest.raises(ShardsError, match=r"several formats: Arrow.*stats\.json"):
+    (tmp_path / "train" / "more.json").write_text("{}")
+    with pytest.raises(ShardsError, match=r"several formats: Arrow.*more\.json"):
         as_source(tmp_path / "train")
 
 

@@ -58,8 +58,8 @@ def test_many_tiny_files_give_the_share():
 
 @pytest.mark.parametrize("period", [2, 10, 100, 1000])
 def test_labels_that_come_in_turn_are_all_represented(period):
-    (val, _), bins = held([200_000], Draw(0.1, 0)), min(period, 10)
-    assert np.bincount(val % period * bins // period) == pytest.approx([20_000 / bins] * bins, rel=0.3)
+    (val, _), bins = held([200_000] * 10, Draw(0.1, 0)), min(period, 10)
+    assert np.bincount(val % period * bins // period) == pytest.approx([200_000 / bins] * bins, rel=0.2)
 
 
 @pytest.mark.parametrize("count", [100_000, 333_333, 2_050_000])

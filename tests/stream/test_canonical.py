@@ -2,6 +2,7 @@
 
 import copy
 import random
+import shutil
 from itertools import islice
 
 import pytest
@@ -118,8 +119,8 @@ def test_repeated_batches_are_told_of(files):
         data.loader("train", world_size=2).load_state_dict(play(data, (1, 0), steps=7).state)
 
 
-def test_lengths_count_a_ranks_batches_and_evaluation_is_left_alone(files):
-    data = ShardedDataModule(files, val=files[0], batch_size=3, canonical_ranks=4)
+def test_lengths_count_a_ranks_batches_and_evaluation_is_left_alone(files, tmp_path):
+    data = ShardedDataModule(files, val=shutil.copy(files[0], tmp_path), batch_size=3, canonical_ranks=4)
     assert [len(data.loader("train", world_size=ranks)) for ranks in (1, 2, 4)] == [236, 118, 59]
     assert data.plan(world_size=2).steps == 118
     assert "accumulate_grad_batches=2" in str(data.plan(world_size=2))

@@ -283,7 +283,7 @@ def test_steps_that_are_decoded_together_give_the_batches_that_they_give_alone(t
             for batch in kind(val=path, batch_size=2).loader("val"):
                 results[-1].append((batch["x"].dtype, batch["x"].tolist()))
     assert results[0] == results[1] and len(results[0]) == 450
-    assert {dtype for dtype, _ in results[0]} == {torch.int64, torch.float32, torch.float64}
+    assert {dtype for dtype, _ in results[0]} == {torch.int64, torch.float64}
 
 
 @pytest.mark.parametrize("options", [{}, {"num_workers": 2}, {"num_workers": 2, "worker_type": "thread"}], ids=str)

@@ -36,9 +36,11 @@ def test_scheduled_accumulation_holds_in_a_resumed_epoch(path, tmp_path):
 @pytest.mark.parametrize("world_size", [1, 2])
 @pytest.mark.parametrize("limit", ["limit_train_batches", "val_check_interval"])
 def test_a_pass_that_ends_before_a_limit_has_its_last_update_and_its_validation(path, limit, world_size):
+    val = write_records(path.with_name("b.jsonl"), 8)
+
     def rank():
         model, trainer = Evaluates(), make_trainer(max_epochs=2, accumulate_grad_batches=3, **{limit: 100})
-        trainer.fit(model, Halved(path, path, batch_size=4))
+        trainer.fit(model, Halved(path, val, batch_size=4))
         return model.steps, [(one["epoch"], one["step"]) for one in model.validations]
 
     steps, validations = zip(*on_ranks(world_size, without_warnings(rank)), strict=True)

@@ -2,6 +2,7 @@
 
 import json
 import random
+import shutil
 from dataclasses import dataclass
 
 import lightning as L
@@ -15,7 +16,7 @@ from lightning_shards import PredictionWriter, ShardedDataModule, TokenBudget
 from tests.ranks import make_trainer, on_ranks, without_warnings, write_records
 from tests.trainer.test_resume import SaveAndStop, Stop
 
-EXPECTED = "You're resuming from a checkpoint|Skipp.* bad|The train and"
+EXPECTED = "You're resuming from a checkpoint|Skipp.* bad"
 
 
 class Plain(L.LightningModule):
@@ -99,12 +100,15 @@ class Case:
         records = [{"id": i, "x": float(draw.randrange(99) + 100 * y), "y": y} for i, y in enumerate(labels)]
         bad = {2, self.records - 1} if self.feature == "skip" else set()
         path.write_text("".join("{oops\n" if i in bad else json.dumps(one) + "\n" for i, one in enumerate(records)))
+        shutil.copy(path, path.with_name("copy.jsonl"))
         return [one for i, one in enumerate(records) if i not in bad and (self.feature != "keep" or i % 7 < 4)]
 
     def data(self, path):
         options = {"batching": {"batching": TokenBudget(5 * self.batch_size)}, "skip": {"on_error": "skip"}}
         kind = Filtered if self.feature == "keep" else Some
-        return kind(*[path] * 4, batch_size=self.batch_size, **options.get(self.feature, {}))
+        return kind(
+            path, *[path.with_name("copy.jsonl")] * 3, batch_size=self.batch_size, **options.get(self.feature, {})
+        )
 
 
 def outcome_of(model, trainer, test):

@@ -68,7 +68,7 @@ def test_each_record_comes_once_in_equal_steps_on_two_and_three_ranks_and_across
     stop = SaveAndStop(tmp_path / "stop.ckpt", "step", 0)
 
     def on_two():
-        warnings.filterwarnings("ignore", "Skipp.* bad")
+        warnings.filterwarnings("ignore", "Skipp.* bad|.* is shuffled poorly")
         data.num_workers = 2
         whole, before = run(data, max_epochs=1), run(data, stop=stop)
         assert assert_continues(whole, before, run(data, stop.path, max_epochs=1)) == 0

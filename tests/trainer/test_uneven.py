@@ -42,8 +42,9 @@ def path(tmp_path):
 @pytest.mark.parametrize("kind", ["filter", "stream"])
 def test_equal_steps_each_record_once_and_an_exact_mean(path, kind, world_size):
     source, kept = (path, KEPT) if kind == "filter" else (FromIterable(stream), list(range(101)))
+    other = write_records(path.with_name("b.jsonl"), 300) if kind == "filter" else source
     data = (Lopsided if kind == "filter" else Noisy)(
-        *[source] * 4, batch_size=4, shuffle=False, num_workers=world_size - 2
+        source, *[other] * 3, batch_size=4, shuffle=False, num_workers=world_size - 2
     )
 
     def rank():
