@@ -140,6 +140,7 @@ class Obeys(L.Callback):
                 if not (started := folder / f"rank {trainer.global_rank}").is_symlink():
                     started.symlink_to(str(os.getpid()))
                 if (folder / f"raise {trainer.global_rank} {hook}").exists():
+                    (folder / "raised").touch()
                     raise ZeroDivisionError
                 if (folder / "outage").exists():
                     time.sleep(0.02)  # The fault comes while the window in hand lasts, and the next is being fetched.
@@ -283,7 +284,7 @@ def write_data(root):
 
 
 def one_fault(folder, launcher, url, name, chance):
-    """The seconds until the job had ended, or None if a bad line came first, and what was wrong."""
+    """The seconds until the job had ended, or None if it never met the fault, and what was wrong."""
     fault, special = FAULTS[name]
     # Past a bad line, a job can only go with "skip". The two settings form their batches in different ways.
     on_error = "raise" if fault == "bad line" or (name in ENDINGS and chance.random() < 0.4) else "skip"
@@ -300,6 +301,10 @@ def one_fault(folder, launcher, url, name, chance):
                 job.wait(120, (folder / "refused").exists)
             began = time.monotonic()
             job.inject(fault, chance)
+            if special == "outage" and fault == "error in a hook":
+                job.wait(5, (folder / "raised").exists)
+                if not (folder / "raised").exists():
+                    return None, 0  # The ranks already wait for the store, as they should, and reach no hook.
         job.wait(2 * MUST_END_WITHIN)
         seconds = time.monotonic() - began
     finally:
@@ -343,7 +348,7 @@ def soak(root, url, options):
     print_header("Fault", "Jobs", "Median seconds to end", "Longest")
     for fault, times in sorted(seconds.items()):
         print_row(fault, len(times), f"{sorted(times)[len(times) // 2]:.1f}", f"{max(times):.1f}")
-    print(f"\n{jobs - len(faults)} more jobs met a bad line before their fault. Problems in jobs: {problems}.")
+    print(f"\n{jobs - len(faults)} more jobs never met their fault. Problems in jobs: {problems}.")
     print(f"In {epochs} epochs, records lost: {lost}, repeated: {repeated}. Files left in /dev/shm: {len(shared)}.")
     return problems + lost + repeated + len(shared) == 0
 
