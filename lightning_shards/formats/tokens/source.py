@@ -131,6 +131,9 @@ class Tokens(FileSource):
         first = (block.line + row) * self._stride
         return f"row {block.line + row}, tokens {first} to {first + self.length - 1}"
 
+    def _first_record(self, file: DataFile, block: Block) -> object:
+        return super()._first_record(file, block._replace(records=1))
+
     def _overlapping(self) -> int:
         """One shared token does not count: it is a target in one row, and only an input in the next."""
         return -(-self.overlap // self._stride) if self.overlap > 1 else 0
