@@ -95,6 +95,10 @@ class Layout:
 
     # Holdouts.
 
+    def leading_part(self) -> "IndexedSource | None":
+        """If record i is made of record i of each part: the one whose files a holdout goes by."""
+        return None
+
     def first_records(self, data: "IndexedSource") -> Keys | None:
         """A hash of each file's, by which a holdout knows the file however it is named or saved. None if no files."""
         return None

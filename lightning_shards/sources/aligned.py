@@ -56,6 +56,11 @@ class _AlignedLayout(Layout):
         found = (shapes for part in self.named.values() if not part.layout.parts() and (shapes := part.units()))
         return max(found, key=lambda shapes: (shapes.sizes.sum(), shapes.contents.tolist()), default=None)
 
+    def leading_part(self) -> IndexedSource | None:
+        parts = (part for _, part in sorted(self.named.items(), key=lambda item: str(item[0])))
+        leaders = (part.layout.leading_part() if part.layout.parts() else part for part in parts)
+        return next((one for one in leaders if one and (one.layout.file_is_record or one.stored_files())), None)
+
     def with_parts(self, data: IndexedSource, change: ChangeOfPart) -> IndexedSource:
         if not isinstance(data.source, Aligned):
             return data

@@ -170,14 +170,17 @@ class Side:
             self._held(whole) if whole.records else list(np.zeros((2, 0), np.int64))
         )
         sets = held[-1:] if self.name == "test" else held[:1] if self.name == "val" else held
-        if self.name == "train" and isinstance(held[0], Ranges) and (reach := whole.layout.overlapping()):
-            sets = [with_neighbours(cast(Any, held), whole.layout.file_bounds(whole.core), reach)]
+        keyed = whole.layout.leading_part() or whole
+        if self.name == "train" and isinstance(held[0], Ranges) and (reach := keyed.layout.overlapping()):
+            sets = [with_neighbours(cast(Any, held), keyed.layout.file_bounds(keyed.core), reach)]
         return Subset(whole, IdSet(sets, whole.records), leaves_out=self.name == "train", alike=self._of)
 
     def _held(self, whole: IndexedSource) -> Sequence[Spread | Ranges | Ints]:
         any_one: Any = self.val or self.test
         val, test = (Draw(side.share, side.seed) if side else Draw(0.0, 0) for side in (self.val, self.test))
         fields = [any_one.group, any_one.stratify]
+        if fields == [None, None] and self.draw > 1:
+            whole = whole.layout.leading_part() or whole
         if fields != [None, None]:
             groups, strata = field_hashes(whole, fields)
         elif whole.layout.file_is_record:

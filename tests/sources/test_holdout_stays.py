@@ -15,7 +15,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from lightning_shards import Holdout, Mix, Parquet, ShardedDataModule, ShardsError, Tokens
+from lightning_shards import Aligned, Files, Holdout, Mix, Parquet, ShardedDataModule, ShardsError, TextLines, Tokens
 from tests.ranks import Evaluates, make_trainer, write_records
 
 PACKERS = {"": bytes, ".gz": gzip.compress, ".bz2": bz2.compress}
@@ -74,6 +74,19 @@ def test_a_zip_an_unpacked_copy_and_chosen_columns_have_the_same_sides(tmp_path)
         archive.write(path, "b.parquet")
     others = tmp_path / "all.zip", Parquet(path, unpack=True), Parquet(path, ["id"]), Parquet(path, ["id"], unpack=True)
     assert [sides(other) for other in others] == [sides(path)] * 4
+
+
+@pytest.mark.parametrize("source", [Files, TextLines])
+def test_a_new_pair_of_files_moves_no_other_pair(tmp_path, source):
+    def held(numbers):
+        for part in "xy":
+            (tmp_path / part).mkdir(exist_ok=True)
+            for number in numbers:
+                (tmp_path / part / f"{number}.txt").write_text(f"{part} {number}")
+        data = ShardedDataModule(Aligned({part: source(tmp_path / part) for part in "xy"}), val=0.3, batch_size=1)
+        return {repr(batch["y"]) for batch in data.loader("val")}
+
+    assert held(range(1, 41)) <= held([0]) and len(held([])) > 5
 
 
 def test_the_key_of_a_file_is_the_one_that_trained_models_refer_to(tmp_path):
