@@ -1,7 +1,7 @@
 """Which rows of a file are held out. It goes by the row's number and the file's key alone, so it never changes.
 
 Each row has a place from 0 to 1, and a side takes the rows whose places lie in its interval. The rows are cut into
-*strata* of 1% to 2% of the rows before them, and each stratum gives the share as one run. So sorted data is
+*strata* of 1% to 2% of the rows before them, and each stratum gives the share in a few runs. So sorted data is
 represented, a large file is read in few places, and rows that are appended move no others.
 """
 
@@ -20,6 +20,8 @@ _LENGTHS = np.concatenate(
 _STARTS = offsets_of(_LENGTHS)
 # A stratum has up to so many lanes. A share of less than one lane is taken from only some strata, and reads less.
 _LANES = 100
+# A share of several lanes gives up to so many runs, so that it reaches more of the labels of sorted data.
+_SECTIONS = 5
 # The first two, and the last two and so on, lie opposite each other, and the gaps are filled evenly.
 _EVEN_ORDER = np.array([0, 5, 2, 7, 4, 9, 1, 6, 3, 8])
 _STRATA_AT_ONCE = 1 << 18
@@ -51,17 +53,25 @@ def _within(bounds: Ints, keys: Keys, low: float, share: float, together: int) -
         # Lane n has the place (n + offset) / lanes.
         offsets = _offsets(own, strata)
         first, stop = (np.ceil(round(edge, 12) * lanes - offsets).astype(np.int64) for edge in (low, low + share))
-        some = np.flatnonzero(stop > first)
-        files, strata, lanes, taken = files[some], strata[some], lanes[some], (stop - first)[some]
-        turn = (fractions(combined(own[some] + np.uint64(key_of("turn")), strata)) * lanes).astype(np.int64)
-        first = (first[some] + turn) % lanes
-        # A run that passes the stratum's end goes on at its start.
+        # The lanes are dealt to the stratum's sections in turn, and those of a section are one run.
+        sections = np.minimum(lanes, _SECTIONS)
+        runs = np.minimum(stop - first, sections)
+        of, some = np.repeat(np.arange(len(runs)), runs), runs > 0
+        lane = Ranges(first[some], runs[some]).positions()
+        files, strata, sections = files[of], strata[of], sections[of]
+        lanes, taken, length = lanes[of] // sections, -((lane - stop[of]) // sections), _LENGTHS[strata] // sections
+        turn = (combined(own[of] + np.uint64(key_of("turn")), strata) >> np.uint64(32)).astype(np.int64)
+        start, first = (
+            _STARTS[strata] + (2 * lane + turn) % sections * length,
+            (lane // sections + turn // sections) % lanes,
+        )
+        # A run that passes the section's end goes on at its start.
         edges = np.stack([0 * first, np.maximum(first + taken - lanes, 0), first, np.minimum(first + taken, lanes)])
-        rows = (_STARTS[strata] + edges * (_LENGTHS[strata] // lanes)) * together
+        rows = (start + edges * (length // lanes)) * together
         begins, ends = np.minimum(bounds[files] + rows, bounds[files + 1]).T.reshape(-1, 2).T
         starts.append(begins[ends > begins])
         counts.append((ends - begins)[ends > begins])
-    return Ranges(np.concatenate(starts), np.concatenate(counts))
+    return Ranges.of(np.concatenate(starts), np.concatenate(counts))
 
 
 def _strata(rows: Ints) -> Iterator[tuple[Ints, Ints]]:

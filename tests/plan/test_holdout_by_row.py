@@ -52,6 +52,11 @@ def test_round_numbers_give_exactly_the_share(count, share):
     assert {len(held([count], Draw(share, 0), key=key)[0]) for key in range(20)} == {round(count * share)}
 
 
+@pytest.mark.parametrize("count", [5000, 50_000, 1_234_500])
+def test_a_twentieth_has_each_of_a_hundred_sorted_labels(count):
+    assert {len(np.unique(held([count], Draw(0.05, 0), key=key)[0] // (count // 100))) for key in range(10)} == {100}
+
+
 def test_many_tiny_files_give_the_share():
     assert len(held([1, 2, 3] * 5000, Draw(0.1, 0))[0]) == pytest.approx(3000, rel=0.05)
 
@@ -83,5 +88,5 @@ def test_the_draw_is_the_one_that_checkpoints_and_trained_models_refer_to():
     sides = *held([7, 450, 123_456], Draw(0.05, 1), Draw(0.003, 2)), *held([999], Draw(0.3, 0), together=4)
     assert (
         hashlib.md5(b"".join(side.astype("<i8").tobytes() for side in sides)).hexdigest()
-        == "7cb9506191e70dcb0eba7494071aee9a"
+        == "054eb23cfbf0cf305e0b871769569e1a"
     )
