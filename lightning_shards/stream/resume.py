@@ -37,7 +37,10 @@ def in_this_data(spec: Spec, state: Mapping[str, Any], position: PassPosition) -
     """The spec with the saved seed, estimates and history. The position keeps its topology if the data is the same."""
     if spec.side is not None:
         spec.side.in_use.follow(state)
-    spec = _in_saved_form(spec.with_draw_in_use(), state, position)
+    spec = spec.with_draw_in_use()
+    # Between two passes of plain data, no place is at stake. Otherwise data that has grown keeps its form.
+    is_at_stake = position.is_begun or "holdout" in state["data"] or mixture_of(spec.opened) is not None
+    spec = spec.in_form_of(known_facts(state), spec.options.continues and is_at_stake)
     spec = weighing_as_saved(spec, estimates := saved_estimates(state))
     has_changed = state["data"] != spec.data.fingerprint()
     if not has_changed and (missed := stale_lengths(spec, estimates)):
@@ -48,10 +51,8 @@ def in_this_data(spec: Spec, state: Mapping[str, Any], position: PassPosition) -
     saved, now = dict(state["options"]), order_options(spec)
     if has_changed and not (spec.options.continues and spec.data.records and state["data"].get("records") != "unknown"):
         raise _other_data(state["data"], spec)
-    is_at_stake = (
-        not spec.options.continues or position.is_begun or "holdout" in state["data"] or mixture_of(spec.opened)
-    )
-    if is_at_stake and (fault := what_differs(state.get("glimpses", {}), glimpses_of(spec.opened))):
+    must_be_alike = is_at_stake or not spec.options.continues
+    if must_be_alike and (fault := what_differs(state.get("glimpses", {}), glimpses_of(spec.opened))):
         raise ResumeError(f"The data has changed since the checkpoint: {fault} {START_AFRESH}")
     if has_changed and saved["sharding"] != "files":
         # What is dealt follows from the parts' sizes and weights, and data with random access has no buffer.
@@ -72,12 +73,6 @@ def in_this_data(spec: Spec, state: Mapping[str, Any], position: PassPosition) -
             f'"dispatch". {START_AFRESH}'
         )
     return spec.but(history=history), position
-
-
-def _in_saved_form(spec: Spec, state: Mapping[str, Any], position: PassPosition) -> Spec:
-    """Data that has grown keeps its form while a place in it is at stake."""
-    is_at_stake = position.is_begun or "holdout" in state["data"] or mixture_of(spec.opened) is not None
-    return spec.in_form_of(known_facts(state), spec.options.continues and is_at_stake)
 
 
 def _on_canonical_ranks(spec: Spec, at: EpochPosition, saved_ranks: int) -> EpochPosition:

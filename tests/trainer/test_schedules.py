@@ -11,6 +11,7 @@ from torch.optim import lr_scheduler
 from lightning_shards import FromIterable, Packing, ShardedDataModule, ShardsError, TokenBudget
 from tests.ranks import make_trainer, on_ranks, without_warnings, write_records
 from tests.trainer.test_resume import SaveAndStop, Stop
+from tests.trainer.test_uneven import ByLength
 
 RECORDS, EPOCHS = 240, 3
 SCHEDULES = {
@@ -55,15 +56,6 @@ def planned(schedule, total):
     return rates
 
 
-class Packed(ShardedDataModule):
-    def sample_length(self, sample):
-        return 1 + sample["id"] * 7 % 23
-
-    def collate(self, samples, split):
-        flat = [sample for pack in samples for sample in pack] if isinstance(self.batching, Packing) else samples
-        return torch.utils.data.default_collate(flat)
-
-
 class Filtered(ShardedDataModule):
     def keep(self, record, split):
         return torch.rand(()) < 0.6
@@ -72,7 +64,7 @@ class Filtered(ShardedDataModule):
 DATA = {
     "plain": lambda path, size: ShardedDataModule(path, batch_size=size),
     "keep": lambda path, size: Filtered(path, batch_size=size),
-    "packing": lambda path, size: Packed(path, batch_size=size // 2, batching=Packing(30)),
+    "packing": lambda path, size: ByLength(path, batch_size=size // 2, batching=Packing(30)),
 }
 
 
@@ -179,7 +171,7 @@ def test_the_last_epoch_of_an_estimated_length_ends_its_pass(tmp_path, epochs, w
     path = write_records(tmp_path / "a.jsonl", 1003)
 
     def rank():
-        model, data = Scheduled("one cycle"), Packed(path, batching=TokenBudget(200), steps_per_epoch="auto")
+        model, data = Scheduled("one cycle"), ByLength(path, batching=TokenBudget(200), steps_per_epoch="auto")
         model.on_train_batch_end = lambda _, batch, number: data.batch_info(number).is_padding and model.ids.pop()
         assert fit(model, data, max_epochs=epochs).trainer.estimated_stepping_batches == model.total
         return model.ids, model.rates, model.total
