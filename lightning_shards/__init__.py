@@ -32,6 +32,7 @@ _HOMES = {
     "FromDataset": "sources.from_dataset",
     "FromIterable": "sources.from_iterable",
     "Holdout": "sources.holdout",
+    "Images": "reading.images.options",
     "Index": "contract.source",
     "Loader": "stream.loader",
     "Mix": "sources.mix",
@@ -66,6 +67,7 @@ if TYPE_CHECKING:
     from .contract.source import Source as Source
     from .contract.source import decoder as decoder
     from .reading.hooks import Split as Split
+    from .reading.images.options import Images as Images
     from .sources.aligned import Aligned as Aligned
     from .sources.from_dataset import FromDataset as FromDataset
     from .sources.from_iterable import FromIterable as FromIterable

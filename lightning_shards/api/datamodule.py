@@ -7,9 +7,11 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from lightning.pytorch import LightningDataModule
 
+from ..base.errors import OptionError
 from ..batching import packing, token_budget  # noqa: F401 - LightningCLI and checkpoints know only imported classes
 from ..batching.policy import Batching
 from ..contract import PathSource
+from ..reading.images.options import Images
 from ..sources import aligned, weighted  # noqa: F401
 from ..sources.holdout import DrawInUse
 from ..trainer.internals.quirks import CallsOnSet, Hideable
@@ -26,8 +28,9 @@ class ShardedDataModule(DefaultHooks, Inspection, SafeHyperparameters, Lightning
     r"""Streams files into any number of ranks and workers: each record once, equal steps, exact resume.
 
     To turn records into batches, subclass it and override any of `keep`, `transform_batch`, `transform`,
-    `sample_length` and `collate`. If you override one of Lightning's hooks, such as `setup`, call `super()` in it. Give
-    the Trainer the DataModule itself: a loader that you take from it beforehand does not know its rank.
+    `sample_length`, `collate` and `transform_on_device`. If you override one of Lightning's hooks, such as `setup`,
+    call `super()` in it. Give the Trainer the DataModule itself: a loader that you take from it beforehand does not
+    know its rank.
 
     Args:
         train: The training data: a path, glob, folder or URL, a list of those, a source such as `Csv(...)`, or a
@@ -40,12 +43,14 @@ class ShardedDataModule(DefaultHooks, Inspection, SafeHyperparameters, Lightning
             supplies whichever of `train`, `val` and `test` you leave as None.
         batch_size: The records in a batch, on each rank. The last two batches of a pass may be smaller.
         eval_batch_size: The batch size for `val`, `test` and `predict`. None means `batch_size`.
-        num_workers: The workers of each rank. Changing it changes the order of a shuffled epoch.
-        worker_type: "process" or "thread". Threads suit hooks that release the GIL, and need no shared memory. In
-            threads, random augmentations are reproducible only if they use `split.rng`.
-        pin_memory: Whether to put batches in pinned memory, as `DataLoader` does.
-        prefetch_factor: How many batches each worker prepares ahead. None means 2. Cheap batches are sent in groups of
-            up to 32, and a group counts as one.
+        images: An `Images`, to decode, crop and resize each sample's picture.
+        num_workers: "auto" starts as many workers as keep training from waiting, and gives the same batches as 0. A
+            number is the workers of each rank, and changing it changes the order of a shuffled epoch.
+        worker_type: With a number of workers: "process" or "thread". Threads suit only hooks that make long native
+            calls. In threads, random augmentations are reproducible only if they use `split.rng`.
+        pin_memory: Whether batches pass through pinned memory. None means that they do on their way to CUDA.
+        prefetch_factor: With a number of workers: how many batches each prepares ahead. None means 2. Cheap batches
+            are sent in groups of up to 32, and a group counts as one.
         persistent_workers: Whether workers stay alive between epochs. They start again if an attribute of this object
             has changed.
         multiprocessing_context: How worker processes start: "fork", "spawn" or "forkserver", as in `DataLoader`.
@@ -102,9 +107,10 @@ class ShardedDataModule(DefaultHooks, Inspection, SafeHyperparameters, Lightning
         splits_from: PathSource | str | Path | None = None,
         batch_size: int = 32,
         eval_batch_size: int | None = None,
-        num_workers: int = 0,
+        images: Images | None = None,
+        num_workers: int | Literal["auto"] = "auto",
         worker_type: Literal["process", "thread"] = "process",
-        pin_memory: bool = False,
+        pin_memory: bool | None = None,
         prefetch_factor: int | None = None,
         persistent_workers: bool = True,
         multiprocessing_context: str | None = None,
@@ -134,6 +140,11 @@ class ShardedDataModule(DefaultHooks, Inspection, SafeHyperparameters, Lightning
         self.batching, self.on_error, self.max_bad_share = batching, on_error, max_bad_share
         self.splits_from, self.restore_position, self.cache_dir = splits_from, restore_position, cache_dir
         self.canonical_ranks, self.on_change, self.collate_in_workers = canonical_ranks, on_change, collate_in_workers
+        if images is not None:
+            if not isinstance(images, Images):
+                raise OptionError(f"images takes an Images, such as Images(224), not {images!r:.100}.")
+            # Otherwise the name is left alone, since many subclasses have an `images` of their own.
+            self.images = images
         self._shards_ties, self._shards_draw = Ties(), DrawInUse()
         splits.check_splits(self)
 

@@ -126,3 +126,24 @@ class DefaultHooks:
             ['a+b', 'c+d']
         """
         return (policy_in_use(self) or policy_of(splits.batching_for(self, split), self.batch_size)).collate(samples)
+
+    def transform_on_device(self, batch: Any, split: Split) -> Any:
+        """Override it to work on each collated batch on its device: to normalise it, or to augment it there.
+
+        It runs in a thread, on a CUDA stream of its own, a few steps ahead of training. It works on the CPU too. An
+        error in it is raised at that batch's own step.
+
+        Args:
+            batch: What `collate` returned, with its tensors on `split.device`.
+            split: "train", "val", "test" or "predict". Only the draws of `split.rng` are the same after a resume, so
+                seed a `torch.Generator` from it.
+
+        Example:
+            >>> np.save("x.npy", np.array([0, 51, 255], np.uint8))
+            >>> class Scaled(ShardedDataModule):
+            ...     def transform_on_device(self, batch, split):
+            ...         return batch / 255
+            >>> list(Scaled("x.npy", shuffle=False).loader("train", device="cpu"))
+            [tensor([0.0000, 0.2000, 1.0000])]
+        """
+        return batch

@@ -4,6 +4,8 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
+import torch
+
 from ..base.errors import OptionError
 from ..contract import IndexedSource
 from ..ranks.agreement import Agreement
@@ -14,6 +16,7 @@ from ..reports.summary import Summary, summarize
 from ..spec.estimates import with_estimates
 from ..spec.planned.opening import open_on_rank_zero
 from ..stream.loader import BatchInfo, Loader
+from ..stream.target import Target
 from ..trainer.by_hand import LoaderByHand
 from .splits import left_out_by_splits_from
 from .wiring import Wiring
@@ -23,7 +26,14 @@ class Inspection:
     """A base of the DataModule."""
 
     def loader(
-        self, split: str, *, name: str | None = None, rank: int = 0, world_size: int | None = None, epoch: int = 0
+        self,
+        split: str,
+        *,
+        name: str | None = None,
+        rank: int = 0,
+        world_size: int | None = None,
+        epoch: int = 0,
+        device: torch.device | str | None = None,
     ) -> Loader:
         """Returns the loader of one rank, to look at batches or to train with Fabric or plain torch.
 
@@ -38,6 +48,7 @@ class Inspection:
             world_size: The number of data-parallel ranks. None means 1, but is an error for training in a job
                 of several processes, where each would get every record.
             epoch: The epoch to start with. Each epoch has its own shuffled order.
+            device: Where to give the batches, such as "cuda". They are copied there ahead of time. None means the CPU.
 
         Example:
             >>> np.save("x.npy", np.arange(8))
@@ -55,7 +66,9 @@ class Inspection:
             spec = with_estimates(spec, ranks)
         Wiring(self).check_keep_divides(spec)
         warn_on_rank_zero([spec])
-        return LoaderByHand(spec, epoch, is_ranked=is_ranked, may_have_all=split != "train")
+        loader = LoaderByHand(spec, epoch, is_ranked=is_ranked, may_have_all=split != "train")
+        loader.stream.target = Target.on(device)
+        return loader
 
     def plan(self, split: str = "train", *, name: str | None = None, world_size: int = 1) -> Summary:
         """Says what a run would do with a split: its records, its steps, and how it is read. Print the result.

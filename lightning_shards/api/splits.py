@@ -13,6 +13,7 @@ from ..catalog.detect import check_data
 from ..catalog.splits_from import found_splits, has_classes, in_no_split, share_classes_with, take_classes_from_training
 from ..contract import Data, FileSource, PathSource, Source, given_leaves
 from ..reading.hooks import Hooks, Split
+from ..reading.images.options import Images
 from ..sources.holdout import AbstractHoldout, Holdout, Side, check_holdouts, is_holdout
 from ..sources.split_data import SplitData, file_leaves, written_paths
 from ..spec.options import Options
@@ -145,7 +146,8 @@ def set_named(module: Any, split: str, name: str | None) -> Data | Side:
 def options_for(module: Any, split: str, overfits: bool) -> Options:
     """With `overfits`, as under `overfit_batches`, every epoch has the same batches."""
     own: dict[str, Any] = {"batching": batching_for(module, split), "continues": split == "train" and continues(module)}
-    own["columns_from"] = ()
+    images = vars(module).get("images")
+    own |= {"columns_from": (), "images": images if isinstance(images, Images) else None, "ranks_on_node": None}
     if overfits or split != "train":
         own |= {"shuffle": False, "steps_per_epoch": None}
     if split != "train":

@@ -222,7 +222,11 @@ class Wiring:
 
     def _spec(self, split: Split, data: Data | Side, run: Run | None, rank: int = 0, world_size: int = 1) -> Spec:
         options, hooks = self._options(split), Hooks.of(self.module, DefaultHooks, split)
-        options = replace(options, batching=fitted_to_use(options.batching, split, self.trainer))
+        batching, ranks = (
+            fitted_to_use(options.batching, split, self.trainer),
+            getattr(self.trainer, "num_devices", None),
+        )
+        options = replace(options, batching=batching, ranks_on_node=ranks)
         if split != "train" and not isinstance(data, Side):
             options = replace(options, columns_from=splits.training_files(self.module))
         side = data if isinstance(data, Side) else None

@@ -1,11 +1,13 @@
 """What users' code finds around it in this thread: the epoch, and the random generators that it draws on."""
 
 import hashlib
+import os
 import random
 import sys
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,6 +21,8 @@ class HookContext(NamedTuple):
     has_ids: bool = True
     generators: tuple[tuple[Any, int], ...] = ()
     """Those that the user's objects hold, each with a key of its own. They are seeded along with the global ones."""
+    gpu_share: float = 0.0
+    """Of the pictures, which `Images` leaves for the GPU to decode."""
 
 
 def enter_context(context: HookContext) -> None:
@@ -107,3 +111,13 @@ def borrowed_generators() -> Iterator[None]:
         yield
     finally:
         restore_generators(saved)
+
+
+def generators_alone() -> AbstractContextManager[object]:
+    """Keeps `transform_on_device`, which runs in a thread, from drawing while the generators are seeded for a step."""
+    return _lock_of(os.getpid())
+
+
+@cache
+def _lock_of(process: int) -> AbstractContextManager[object]:
+    return threading.RLock()

@@ -1,21 +1,10 @@
 """Every private name of torch that this package uses. torch is imported on use, since sources work without it."""
 
-import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from types import SimpleNamespace
 from typing import Any
-
-
-def new_shared_storage(size: int) -> Any:
-    """Raises if there is no room. Older versions of torch do not check, and the first write is then a bus error."""
-    import torch
-
-    storage = torch.UntypedStorage._new_shared(size)
-    if sys.platform == "linux" and torch.multiprocessing.get_sharing_strategy() == "file_descriptor":
-        os.posix_fallocate(storage._get_shared_fd(), 0, size)
-    return storage
 
 
 def pin_memory(value: Any) -> Any:
@@ -61,3 +50,20 @@ def is_compiled(module: Any, method: str) -> bool:
     """Whether `torch.compile` was applied to the module, to its `forward` or to that method."""
     methods = (getattr(module, name, None) for name in ("forward", method))
     return module._compiled_call_impl is not None or any(hasattr(one, "_torchdynamo_orig_callable") for one in methods)
+
+
+def end_to_end(tensors: list[Any]) -> Any:
+    """One flat tensor of them all, made in one call."""
+    import torch
+
+    return torch._utils._flatten_dense_tensors(tensors)
+
+
+def sparse_parts(tensor: Any) -> list[Any]:
+    """The dense tensors that hold a sparse one."""
+    layout = str(tensor.layout)
+    if layout.endswith("coo"):
+        return [tensor._indices(), tensor._values()]
+    if layout.endswith("r"):
+        return [tensor.crow_indices(), tensor.col_indices(), tensor.values()]
+    return [tensor.ccol_indices(), tensor.row_indices(), tensor.values()]

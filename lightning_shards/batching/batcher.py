@@ -34,6 +34,10 @@ class Batch(NamedTuple):
     """Where samples are split: how many tokens of each record the batch has."""
     bad: tuple[tuple[str, str], ...] = ()
     """With `on_error="shrink"`: the place of each record that it lacks, and the message."""
+    place: tuple[Any, ...] = ()
+    """What random draws on the finished batch are seeded from."""
+    has_no_label: bool = False
+    """Set before it leaves the CPU."""
 
 
 class CollateJob(NamedTuple):

@@ -1,6 +1,7 @@
 """The default collate: torch's results, sooner for plain values, with errors that name the field."""
 
-from collections.abc import Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from datetime import date, time, timedelta
 from decimal import Decimal
@@ -15,7 +16,6 @@ from torch.utils.data import default_collate
 
 from ..base.errors import ShardsError
 from ..contract import Columns, Rows
-from .messages import empty_shared, is_worth_sharing
 
 _DTYPES = {int: np.dtype(np.int64), float: np.dtype(np.float64), bool: np.dtype(np.bool_)}
 # No tensor holds these, so they stay a list.
@@ -27,6 +27,21 @@ class CollateError(ShardsError):
 
     rows: tuple[int, ...] = ()
     """Two samples that differ, if that is the cause."""
+
+
+class Unfinished(ABC):
+    """Stands in a sample for a tensor that is made later, for the whole batch and on its device."""
+
+    @staticmethod
+    @abstractmethod
+    def collated(samples: Sequence[Any]) -> "UnfinishedBatch":
+        """Some of them may be finished tensors."""
+
+
+class UnfinishedBatch(ABC):
+    @abstractmethod
+    def finished(self, device: torch.device, move: Callable[[torch.Tensor], torch.Tensor]) -> torch.Tensor:
+        """For a bad record it raises `BadValuesError`, by the record's id."""
 
 
 def collate_rows(rows: Rows, field: str = "sample") -> Any:
@@ -54,6 +69,10 @@ def collate(samples: Sequence[Any], field: str = "sample") -> Any:
         return samples
     if field == "sample" and type(None) in map(type, samples):
         raise CollateError("A sample is None. Does `transform` lack a return? To leave records out, override `keep`.")
+    if isinstance(first, torch.Tensor | Unfinished):
+        for its_kind in set(map(type, samples)):
+            if issubclass(its_kind, Unfinished):
+                return its_kind.collated(samples)
     try:
         if kind is dict:
             return _collate_dicts(samples, field)
@@ -64,13 +83,13 @@ def collate(samples: Sequence[Any], field: str = "sample") -> Any:
         if kind is np.ndarray:
             if all(type(other) is kind and other.dtype == first.dtype for other in samples):
                 if first.dtype.kind in "biuf":
-                    return _stack_arrays(samples)
+                    return torch.from_numpy(np.stack(samples))
             elif {other.dtype.kind for other in map(np.asarray, samples)} in ({"f", "i"}, {"f", "u"}):
                 # torch would make float32 of int64 and float32.
                 return torch.from_numpy(np.stack(samples))
         elif kind is torch.Tensor and first.layout is torch.strided and not first.is_nested:
             # torch's own version would put even the smallest result in shared memory.
-            return _stack_tensors(list(samples))
+            return torch.stack(list(samples))
         elif isinstance(first, _LISTED):
             return samples
         elif (first is None or isinstance(first, Real)) and _are_mixed_numbers(samples):
@@ -106,25 +125,6 @@ def _is_text_with_nulls(samples: Sequence[Any], field: str) -> bool:
     """Text stays a list whatever else it holds, so a null must not fail for coming first."""
     first = next((sample for sample in samples if sample is not None), None)
     return field != "sample" if first is None else isinstance(first, _LISTED)
-
-
-def _stack_arrays(arrays: Sequence[Any]) -> torch.Tensor:
-    first = arrays[0]
-    if is_worth_sharing(first.nbytes * len(arrays)) and first.dtype.isnative:
-        room = empty_shared((len(arrays), *first.shape), torch.from_numpy(np.empty(0, first.dtype)).dtype)
-        if room is not None:
-            np.stack(arrays, out=room.numpy())
-            return room
-    return torch.from_numpy(np.stack(arrays))
-
-
-def _stack_tensors(tensors: list[Any]) -> torch.Tensor:
-    first = tensors[0]
-    if is_worth_sharing(first.nbytes * len(tensors)) and first.is_cpu and not first.is_quantized:
-        alike = all(type(t) is torch.Tensor and t.dtype == first.dtype and not t.requires_grad for t in tensors)
-        if alike and (room := empty_shared((len(tensors), *first.shape), first.dtype)) is not None:
-            return torch.stack(tensors, out=room)
-    return torch.stack(tensors)
 
 
 def _collate_dicts(samples: Sequence[Any], field: str) -> dict[Any, Any]:

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Collection, Mapping
 from functools import lru_cache
+from typing import Any
 
 import torch
 
@@ -62,3 +63,17 @@ def filler_of(key: str, values: torch.Tensor, given: Mapping[str, float]) -> flo
 
 def _words(key: str) -> set[str]:
     return {word.lower() for word in re.findall("[A-Z]?[a-z]+|[A-Z]+", str(key))}
+
+
+def has_no_label(batch: Any) -> bool:
+    """The first of a row may be one, since a causal model shifts it out."""
+    for value in batch.values() if isinstance(batch, Mapping) else batch if isinstance(batch, list | tuple) else ():
+        if not isinstance(value, torch.Tensor):
+            if isinstance(batch, list):
+                return False  # A list of texts may be long.
+        elif value.dtype is torch.int64 and value.is_cpu and value.layout is torch.strided and not value.is_nested:
+            labels = value.numpy()
+            labels = labels[..., 1:] if labels.ndim > 1 and labels.shape[-1] > 1 else labels
+            if labels.size and labels.flat[0] == IGNORED_LABEL and (labels == IGNORED_LABEL).all():
+                return True
+    return False

@@ -1,139 +1,95 @@
-"""Pickles values that hold tensors, for another process.
-
-torch gives each tensor a shared-memory file and passes its descriptor, which costs far more than a small
-batch is worth. So small tensors travel inside the message, and only large ones through shared memory.
-
-A shared tensor holds a descriptor for as long as it lives, and a process may have as few as 256. So only some
-tensors of a message get a file each, and the receiver copies them out once it holds many.
-"""
+"""Pickles values that hold tensors, for another process. Large arrays stay outside the pickle, to be copied once."""
 
 import copyreg
+import hashlib
 import io
-import math
 import pickle
-from collections.abc import Sequence
-from dataclasses import dataclass
-from time import perf_counter
+from collections.abc import Callable, Mapping
 from typing import Any
-from weakref import WeakSet
 
+import numpy as np
 import torch
-from torch.utils.data import get_worker_info
 
-from ..base.torch_internals import new_shared_storage
+Reducers = Mapping[type, Callable[[Any], Any]]
 
-# About where a pipe and a shared-memory file cost the same.
-SHARE_FROM = 1 << 20
-_FILES_PER_MESSAGE = 8
-_MOST_FILES_HELD = 64
-_ALIGNMENT = 64
+# A smaller array is copied out of its message, so that keeping the labels of a batch does not keep its pictures.
+_APART_FROM = 1 << 17
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
-_HELD: WeakSet[torch.UntypedStorage] = WeakSet()
+
+def pickled_whole(value: Any) -> bytes:
+    return _pickled(value, None, {})
 
 
-def empty_shared(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor | None:
-    """None if shared memory is full."""
-    try:
-        storage = new_shared_storage(math.prod(shape) * dtype.itemsize)
-    except (RuntimeError, OSError):
-        return None
-    return torch.empty(0, dtype=dtype, device="cpu").set_(storage).view(*shape)
+def pickled_apart(value: Any, reducers: Reducers) -> list[memoryview]:
+    """The pickle, and then the memory of the large arrays in it. `pickle.loads` takes those as `buffers`."""
+    large: list[memoryview] = []
+
+    def is_small(buffer: pickle.PickleBuffer) -> bool:
+        if (raw := buffer.raw()).nbytes >= _APART_FROM:
+            large.append(raw)
+        return raw.nbytes < _APART_FROM
+
+    return [memoryview(_pickled(value, is_small, reducers)), *large]
 
 
-def is_worth_sharing(size: int) -> bool:
-    """Whether a batch of so many bytes is best made in shared memory, which saves a copy."""
-    return size >= SHARE_FROM and get_worker_info() is not None
-
-
-@dataclass
-class Message:
-    """A pickled value, and the tensors that travel beside it."""
-
-    body: bytes
-    shared: list[torch.Tensor]
-    """Past the first few, they are views of one file."""
-    shared_memory_full: bool = False
-    seconds: float = 0.0
-    """Spent on packing it."""
-
-    def open(self) -> Any:
-        tensors = []
-        for number, tensor in enumerate(self.shared):
-            if number < _FILES_PER_MESSAGE and len(_HELD) < _MOST_FILES_HELD:
-                _HELD.add(tensor.untyped_storage())
-                tensors.append(tensor)
-            else:
-                tensors.append(tensor.clone())
-        return _Unpickler(self.body, tensors).load()
-
-
-def pack(value: Any, share: bool) -> Message:
-    began, large = perf_counter(), list[torch.Tensor]()
-
-    def reduce(tensor: torch.Tensor) -> Any:
-        plain = tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_quantized)
-        if not plain or not tensor.is_cpu or tensor.requires_grad:
-            return tensor.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
-        memory_format = _CHANNELS_LAST.get(tensor.ndim)
-        if memory_format and not tensor.is_contiguous() and tensor.is_contiguous(memory_format=memory_format):
-            return _channels_first, (tensor.movedim(1, -1),)
-        if share and tensor.nbytes >= SHARE_FROM:
-            large.append(tensor)
-            return _shared_tensor, (len(large) - 1,)
-        try:
-            return _from_array, (tensor.numpy(),)
-        except (TypeError, RuntimeError):
-            # NumPy has no bfloat16 and the like. The copy leaves the rest of a view's storage behind.
-            return tensor.clone().__reduce_ex__(pickle.HIGHEST_PROTOCOL)
-
+def digest_of(value: Any) -> bytes:
+    """Equal for equal values, wherever they lie in memory and whatever they share."""
     stream = io.BytesIO()
-    pickler = pickle.Pickler(stream, pickle.HIGHEST_PROTOCOL)
-    pickler.dispatch_table = {**copyreg.dispatch_table, torch.Tensor: reduce}
+    pickler = _ByValue(stream, pickle.HIGHEST_PROTOCOL)
+    pickler.fast = True
     pickler.dump(value)
-    shared = _shared(large)
-    if shared is None:
-        return Message(pack(value, share=False).body, [], True, perf_counter() - began)
-    return Message(stream.getvalue(), shared, False, perf_counter() - began)
+    return hashlib.sha1(stream.getbuffer(), usedforsecurity=False).digest()
 
 
-def _shared(tensors: list[torch.Tensor]) -> list[torch.Tensor] | None:
-    """None if shared memory is full."""
-    shared, rest = [], tensors[_FILES_PER_MESSAGE:]
-    for tensor in tensors[:_FILES_PER_MESSAGE]:
-        # Sharing moves the whole storage, which for a view may be a whole dataset.
-        if not (tensor.is_shared() and tensor.untyped_storage().nbytes() == tensor.nbytes):
-            if (room := empty_shared(tensor.shape, tensor.dtype)) is None:
-                return None
-            tensor = room.copy_(tensor)
-        shared.append(tensor)
-    if rest:
-        sizes = [-(-tensor.nbytes // _ALIGNMENT) * _ALIGNMENT for tensor in rest]
-        if (room := empty_shared([sum(sizes)], torch.uint8)) is None:
-            return None
-        for tensor, part in zip(rest, room.split(sizes), strict=True):
-            shared.append(part[: tensor.nbytes].view(tensor.dtype).view(tensor.shape).copy_(tensor))
-    return shared
+class _ByValue(pickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, torch.Tensor):
+            value = value.detach().cpu()
+            value = value.to_padded_tensor(0) if value.is_nested else value.to_dense()
+            return tuple, ([str(value.dtype), *value.shape, _bytes_of(value)],)
+        if isinstance(value, np.ndarray) and not value.dtype.hasobject:
+            content = hashlib.sha1(value.tobytes(), usedforsecurity=False).digest()
+            return tuple, ([str(value.dtype), *value.shape, content],)
+        return NotImplemented
+
+
+def _pickled(value: Any, is_small: Callable[[pickle.PickleBuffer], bool] | None, reducers: Reducers) -> bytes:
+    stream = io.BytesIO()
+    pickler = pickle.Pickler(stream, pickle.HIGHEST_PROTOCOL, buffer_callback=is_small)
+    pickler.dispatch_table = {**copyreg.dispatch_table, torch.Tensor: _reduce_tensor, **reducers}
+    pickler.dump(value)
+    return stream.getvalue()
+
+
+def _reduce_tensor(tensor: torch.Tensor) -> Any:
+    """torch's own way is slow, and takes along all of a view's storage."""
+    is_plain = tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_quantized)
+    if not is_plain or not tensor.is_cpu or tensor.requires_grad:
+        return tensor.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
+    memory_format = _CHANNELS_LAST.get(tensor.ndim)
+    if memory_format and not tensor.is_contiguous() and tensor.is_contiguous(memory_format=memory_format):
+        return _channels_first, (tensor.movedim(1, -1),)
+    try:
+        return _from_array, (tensor.numpy(),)
+    except (TypeError, RuntimeError):  # NumPy has no bfloat16 and the like.
+        return _from_bytes, (_bytes_of(tensor), tensor.dtype, tensor.shape)
+
+
+def _bytes_of(tensor: torch.Tensor) -> Any:
+    flat = tensor.resolve_conj().resolve_neg().reshape(-1)
+    return (
+        (flat if flat.stride() == (1,) else flat.clone(memory_format=torch.contiguous_format)).view(torch.uint8).numpy()
+    )
 
 
 def _from_array(array: Any) -> torch.Tensor:
     return torch.from_numpy(array)
 
 
+def _from_bytes(array: Any, dtype: torch.dtype, shape: torch.Size) -> torch.Tensor:
+    return torch.from_numpy(array).view(dtype).view(shape) if array.size else torch.empty(shape, dtype=dtype)
+
+
 def _channels_first(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.movedim(-1, 1)
-
-
-def _shared_tensor(number: int) -> torch.Tensor:
-    raise NotImplementedError("Only a name in the pickle: _Unpickler looks the tensor up in its place.")
-
-
-class _Unpickler(pickle.Unpickler):
-    def __init__(self, body: bytes, shared: list[torch.Tensor]) -> None:
-        super().__init__(io.BytesIO(body))
-        self._shared = shared
-
-    def find_class(self, module: str, name: str) -> Any:
-        if (module, name) == (__name__, _shared_tensor.__name__):
-            return self._shared.__getitem__
-        return super().find_class(module, name)

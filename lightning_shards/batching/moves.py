@@ -1,5 +1,6 @@
 """Brings samples into the ranks' buffers: from each other, and after a resume from the steps that first read them."""
 
+import pickle
 from collections import defaultdict, deque
 from collections.abc import Iterable
 from dataclasses import replace
@@ -14,7 +15,7 @@ from ..plan import BufferState, Group, PassPosition, pick, rows_by_step
 from ..ranks.group import RankGroup
 from .batcher import Workers
 from .buffer import SampleBuffer, items_in
-from .messages import Message, pack
+from .messages import pickled_whole
 
 
 class Buffers:
@@ -78,7 +79,7 @@ class Buffers:
 
     def _send(self, value: Any, rank: int) -> None:
         # Pickled within a process too, so that no two ranks share a sample that a hook could change.
-        body = pack(value, share=False).body
+        body = pickled_whole(value)
         if rank in self.own:
             self._sent_here.append(body)
         else:
@@ -86,7 +87,7 @@ class Buffers:
 
     def _receive(self, rank: int) -> Any:
         body = self._sent_here.popleft() if rank in self.own else self._group.receive(rank % self._group.size)
-        return Message(body, []).open()
+        return pickle.loads(body)
 
 
 def read_held(workers: Workers, position: PassPosition, state: BufferState, longest: int | None) -> list[Chunk]:

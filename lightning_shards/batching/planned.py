@@ -56,7 +56,8 @@ class PlannedBatcher(Batcher):
                 if self._shrinking:
                     self._note(batch, self._shrinking)
                 self._expected = position.within(after) if after else following
-                yield batch._replace(is_padding=True) if rank < played else batch, self._expected
+                place = position.pass_number, len(position.past), step, rank
+                yield Batch(batch.value, batch.ids, batch.is_padding or rank < played, None, (), place), self._expected
             position, played, turns = following, 0, all_turns
         self.report()
 

@@ -63,7 +63,8 @@ class SyncedBatcher(Batcher):
                     chunk.rows, group, (*place, step, settings.reads_as[rank], rank), settings.seeds_collate
                 )
                 after = position.within(played, ReportedBuffers(reports, step, turn_at), turn) if played else following
-                yield self._kind.batch_of(job, chunk, not ready[rank] or rank < position.played), after
+                batch = self._kind.batch_of(job, chunk, not ready[rank] or rank < position.played)
+                yield batch._replace(place=job.place), after
             position = following
         self.errors_can_wait = True
         self._finish(position)

@@ -1,7 +1,6 @@
 """Measures how long training waits for data, and why."""
 
 import logging
-import os
 import pickle
 import threading
 from collections import Counter
@@ -9,7 +8,6 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from heapq import nlargest
-from pathlib import Path
 from time import perf_counter, process_time
 from typing import Any
 
@@ -19,7 +17,9 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 
 from ..base.checks import check_count
 from ..base.errors import OptionError
+from ..base.machine import usable_cores
 from ..reading.stats import Stats
+from ..stream.device import IdleClock
 from ..stream.loader import Loader
 from ..trainer.internals.loops import loaders_in_use, logged_step
 from ..workers.prefetcher import PREFETCH_FACTOR
@@ -33,9 +33,9 @@ _RECORDS_NAMED, _LONGEST_NAME = 3, 250
 class DataMonitor(Callback):
     """A callback that measures how long training waits for data, and at the end of `fit` prints what to change.
 
-    It logs `data/wait_share`, `data/records_per_second`, `data/slowest_rank` and each rank's memory to the Trainer's
-    loggers. The printed text is also in its attribute `verdict`. The training data must come from a
-    `ShardedDataModule`.
+    It logs `data/share_of_ceiling`, `data/wait_share`, `data/records_per_second`, `data/slowest_rank` and each rank's
+    memory to the Trainer's loggers. The ceiling is the speed that training would have if it never waited for a batch.
+    The printed text is also in its attribute `verdict`. The training data must come from a `ShardedDataModule`.
 
     Args:
         every_n_steps: How often to log. Each time, the ranks exchange their figures in one small collective call.
@@ -72,13 +72,16 @@ class DataMonitor(Callback):
         self._report, self._logged, self._earlier = RankReport(), RankReport(), Stats(is_timed=True)
         self._follow(_train_loader(trainer))
         # Each worker's first batch pays for its start.
-        self._cold = max(self._loader.stream.spec.options.num_workers, 1)
+        self._cold = max(self._loader.stream.spec.options.workers, 1)
+        self._idle = IdleClock(trainer.strategy.root_device)
         self._since = perf_counter(), process_time()
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
         if batch_idx == 0 and (loader := _train_loader(trainer)) is not self._loader:
             self._take_times()
             self._follow(loader)
+        stats = self._loader.stream.stats
+        self._idle.step_begins(0.0 if self._cold else stats.waited - stats.waited_for_ranks - self._waited)
         self._forward: float | None = None
         self._began = perf_counter()
 
@@ -91,15 +94,17 @@ class DataMonitor(Callback):
         computing, stats, report = perf_counter() - self._began, self._loader.stream.stats, self._report
         waited = stats.waited - stats.waited_for_ranks
         waiting, self._waited = waited - self._waited, waited
+        self._idle.step_ends()
         if self._cold:
             self._cold -= 1
             self._take_times()
             self._earlier, self._since = Stats(is_timed=True), (perf_counter(), process_time())
             return
-        ids, is_padding, _ = self._loader.stream.recent[batch_idx]
+        known = self._loader.stream.recent[batch_idx]
         report.steps += 1
-        report.records += 0 if is_padding else len(ids)
+        report.records += 0 if known.is_padding else len(known.ids)
         report.waiting += waiting
+        report.idle += self._idle.take()
         report.longest_wait = max(report.longest_wait, waiting)
         report.computing += computing
         report.forward += self._forward or computing
@@ -115,10 +120,11 @@ class DataMonitor(Callback):
         spec = self._loader.stream.spec
         options = spec.options
         setup = Setup(
-            workers=options.num_workers,
+            workers=options.workers,
+            chooses_workers=options.chooses_workers,
             ranks_on_node=trainer.num_devices,
-            cores=_cores(),
-            prefetched=options.num_workers * (options.prefetch_factor or PREFETCH_FACTOR),
+            cores=usable_cores(),
+            prefetched=options.workers * (options.prefetch_factor or PREFETCH_FACTOR),
             epoch_steps=self._loader.stream.epoch_steps,
             persistent=options.persistent_workers,
             threads=options.uses_threads,
@@ -127,7 +133,7 @@ class DataMonitor(Callback):
         self._take_times()
         stats, (began, busy) = self._earlier, self._since
         busy = process_time() - busy
-        if options.num_workers and not options.uses_threads:
+        if self._loader.stream.worker_pids() or (options.workers and not options.uses_threads):
             busy += stats.busy.total() - stats.busy["collate"] * setup.collates_in_the_loop
         slowest = nlargest(_RECORDS_NAMED, stats.slowest.items(), lambda record: sum(record[1]))
         whole = replace(
@@ -147,7 +153,7 @@ class DataMonitor(Callback):
         self._stop()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_watchdog": None, "_loader": None}
+        return {**vars(self), "_watchdog": None, "_loader": None, "_idle": None}
 
     def _follow(self, loader: Loader) -> None:
         self._loader, loader.stream.stats.is_timed = loader, True
@@ -169,11 +175,13 @@ class DataMonitor(Callback):
         now, last = self._report, self._logged
         self._logged = replace(now)
         sums = {
-            name: getattr(now, name) - getattr(last, name) for name in ("records", "waiting", "computing", "forward")
+            name: getattr(now, name) - getattr(last, name)
+            for name in ("records", "waiting", "idle", "computing", "forward")
         }
         ranks = _from_all_ranks(trainer, RankReport(**sums))
         metrics = {
             "data/wait_share": max(rank.waiting / rank.seconds for rank in ranks),
+            "data/share_of_ceiling": min(1 - rank.idle / rank.seconds for rank in ranks),
             "data/records_per_second": sum(rank.records for rank in ranks) / max(rank.seconds for rank in ranks),
             "data/slowest_rank": slowest_rank(ranks),
         }
@@ -183,15 +191,6 @@ class DataMonitor(Callback):
                 metrics[f"data/gpu_memory_mb/rank_{number}"] = rank.gpu_memory / 2**20
         for logger in trainer.loggers:
             logger.log_metrics(metrics, logged_step(trainer))
-
-
-def _cores() -> float:
-    """A container may be allowed fewer than it sees."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    with suppress(OSError, ValueError):
-        allowed, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
-        return min(cores, allowed / period)
-    return cores
 
 
 def _train_loader(trainer: Trainer) -> Loader:

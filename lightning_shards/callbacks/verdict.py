@@ -34,10 +34,12 @@ class RankReport:
     steps: int = 0
     records: int = 0
     waiting: float = 0.0
-    """Seconds, like the next four. It holds no wait for other ranks."""
+    """Seconds, like the next five. It holds no wait for other ranks."""
     computing: float = 0.0
     forward: float = 0.0
     """The part of `computing` before the backward pass. It holds no wait for the other ranks' gradients."""
+    idle: float = 0.0
+    """The part of `waiting` in which the device had nothing to do."""
     boundary_waiting: float = 0.0
     """The part of `waiting` that fell on the first step of an epoch."""
     boundaries: int = 0
@@ -76,6 +78,7 @@ class Setup:
     persistent: bool
     threads: bool = False
     collates_in_the_loop: bool = False
+    chooses_workers: bool = False
 
 
 class _Advice(NamedTuple):
@@ -146,7 +149,9 @@ def _all_advice(ranks: Sequence[RankReport], worst: RankReport, setup: Setup) ->
 def _slow_stage(rank: RankReport, setup: Setup, are_busy: bool) -> _Advice:
     stage = max(_STAGES, key=lambda stage: rank.stages.get(stage, 0))
     if setup.collates_in_the_loop and rank.stages.get("collate", 0) >= rank.waiting / 2:
-        cure = "Pass collate_in_workers=True" + ", and num_workers above 0" * (not setup.workers)
+        cure = "Pass collate_in_workers=True" + ", and num_workers above 0" * (
+            not setup.workers and not setup.chooses_workers
+        )
         return _Advice("Collation is slow, and runs in the training loop", cure)
     slow = f"{_STAGES[stage]} is slow"
     if stage == "transfer":
@@ -158,7 +163,9 @@ def _slow_stage(rank: RankReport, setup: Setup, are_busy: bool) -> _Advice:
         cure = (
             f"The cores are all busy, so more workers cannot help: {_CHEAPER[stage]}"
             if are_busy
-            else "Raise num_workers"
+            else f"If a warning says why no workers are used, mend that. Otherwise {_CHEAPER[stage]}"
+            if setup.chooses_workers
+            else 'Leave num_workers at "auto", or raise it'
         )
         return _Advice(f"{slow}, and computes", cure)
     if stage == "read":
@@ -193,7 +200,7 @@ def _boundary(rank: RankReport, setup: Setup) -> Iterator[_Advice]:
         usual = (rank.waiting - rank.boundary_waiting) / (rank.steps - rank.boundaries)
         if first >= 5 * usual and rank.boundary_waiting >= max(_NOTABLE / 2 * rank.seconds, rank.waiting / 3):
             cure = "Use steps_per_epoch for longer epochs, and do not reload the loaders"
-            if not setup.workers or not setup.persistent:
+            if not (setup.workers or setup.chooses_workers) or not setup.persistent:
                 cure = "Use num_workers above 0 with persistent_workers=True, so that the next epoch is read ahead"
             yield _Advice(f"Training stalls for {first * 1000:,.0f} ms at each epoch boundary", cure)
 

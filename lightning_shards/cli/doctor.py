@@ -2,25 +2,22 @@
 
 import os
 import platform
-import shutil
 import sys
 from argparse import Namespace
 from collections.abc import Iterator
-from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
 from typing import Literal, NamedTuple
 
 from packaging.requirements import Requirement
 
+from ..base.machine import usable_cores
 from ..base.sizes import format_bytes
 from .output import Report, table
 
 _PACKAGE = "lightning-shards"
-_CGROUP = Path("/sys/fs/cgroup")
-_SHARED_MEMORY = Path("/dev/shm")
 _INFINIBAND = Path("/sys/class/infiniband")
-_FEWEST_CORES, _LEAST_SHARED_MEMORY, _FEWEST_OPEN_FILES = 4, 1 << 30, 4096
+_FEWEST_CORES, _FEWEST_OPEN_FILES = 4, 4096
 
 
 class _Finding(NamedTuple):
@@ -31,7 +28,7 @@ class _Finding(NamedTuple):
 
 
 def run(args: Namespace) -> Report:
-    findings = [_cores(), *_shared_memory(), *_limits(), *_versions()]
+    findings = [_cores(), *_limits(), *_versions()]
     rows = table([(finding.status, finding.name, finding.value) for finding in findings]).splitlines()
     lines = [row + (f"\n{'':9}{f.cure}" if f.cure else "") for row, f in zip(rows, findings, strict=True)]
     failed = any(finding.status == "error" for finding in findings)
@@ -44,33 +41,9 @@ def _judged(name: str, value: str, fine: bool, cure: str) -> _Finding:
 
 def _cores() -> _Finding:
     present = os.cpu_count() or 1
-    usable = min(len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else present, _quota())
-    cure = (
-        "Each rank and each worker wants a core. Keep ranks x (num_workers + 1) within this number, or ask for more "
-        "(docker run --cpus, SLURM's --cpus-per-task)."
-    )
+    usable = usable_cores()
+    cure = "Workers can use only these. Ask for more (docker run --cpus, SLURM's --cpus-per-task)."
     return _judged("cores", f"{usable:g} usable of {present}", usable >= _FEWEST_CORES, cure)
-
-
-def _quota() -> float:
-    """The cores' worth of time that a container may use, which neither the core count nor the affinity shows."""
-    for names in ["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]:
-        with suppress(OSError, ValueError):
-            quota, period = (int(word) for name in names for word in (_CGROUP / name).read_text().split())
-            if quota > 0:
-                return round(quota / period, 2)
-    return float("inf")
-
-
-def _shared_memory() -> Iterator[_Finding]:
-    if _SHARED_MEMORY.is_dir():
-        total, _, free = shutil.disk_usage(_SHARED_MEMORY)
-        cure = (
-            "Large batches leave their workers through it, and take a slower way when it is full. Enlarge it "
-            '(docker run --shm-size=8g), or use worker_type="thread".'
-        )
-        value = f"{format_bytes(free)} free of {format_bytes(total)}"
-        yield _judged("/dev/shm", value, free >= _LEAST_SHARED_MEMORY, cure)
 
 
 def _limits() -> Iterator[_Finding]:

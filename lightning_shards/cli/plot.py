@@ -56,8 +56,8 @@ def draw(spec: Spec) -> Figure:
     figure = Figure((10, height + 4), dpi=110, layout="constrained")
     above, below = figure.subplots(2, sharex=True, height_ratios=[height, 3])
     readers = counted(spec.world_size, "rank")
-    if options.num_workers:
-        readers += f" x {counted(options.num_workers, 'worker')}"
+    if options.workers:
+        readers += f" x {counted(options.workers, 'worker')}"
     figure.suptitle(f"{counted(records, 'record')} on {readers}, batch size {options.batch_size}")
     _draw_lanes(above, lanes, colours, topology, records)
     _draw_steps(below, lanes, colours, "batch that rank 0 reads" if spec.dispatches else "step")

@@ -3,7 +3,7 @@
 import threading
 from collections import deque
 from collections.abc import Iterator
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from functools import partial
 from itertools import chain, islice
 from time import perf_counter
@@ -58,6 +58,9 @@ class FetchingReader:
             self._ahead.popleft()[1].cancel()
             count -= 1
         deque(islice(self._numbers, count), maxlen=0)
+
+    def pause(self) -> None:
+        wait([size for _, size in self._ahead])
 
     def close(self) -> None:
         self._quit.set()

@@ -6,6 +6,7 @@ from dataclasses import dataclass, fields
 from typing import Any, Self
 
 import numpy as np
+import torch
 
 from ..base.errors import OptionError
 from ..base.generators import hook_context, own_generator
@@ -26,6 +27,8 @@ class Split(str):
 
     name: str | None
     """The key of the evaluation set or `Mix` part that the record came from, or None."""
+    device: Any = torch.device("cpu")
+    """In `transform_on_device`, the `torch.device` that the batch is on."""
     _ids: Callable[[], Ints] | None
 
     def __new__(cls, split: str, name: str | None = None) -> Self:
@@ -71,6 +74,7 @@ class Hooks:
     keep: Callable[[Any, Split], bool] | None = None
     sample_length: Callable[[Any], int] | None = None
     transform_batch: Callable[[Any, Split], Any] | None = None
+    transform_on_device: Callable[[Any, Split], Any] | None = None
 
     @classmethod
     def of(cls, holder: object, base: type, split: Split) -> Self:
@@ -82,6 +86,7 @@ class Hooks:
             ("transform_batch", "columns"),
             ("transform", "record"),
             ("collate", "samples"),
+            ("transform_on_device", "batch"),
         ):
             if own.get(name) is not None and not _binds_two(own[name]):
                 raise OptionError(
@@ -92,7 +97,8 @@ class Hooks:
         return cls(split, **own)
 
     def functions(self) -> list[Any]:
-        return [hook for field in fields(self)[1:] if (hook := getattr(self, field.name))]
+        """Those that may run in a worker."""
+        return [hook for field in fields(self)[1:-1] if (hook := getattr(self, field.name))]
 
     @property
     def any_overridden(self) -> bool:

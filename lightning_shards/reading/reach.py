@@ -4,11 +4,13 @@ A worker has a copy of all that, or runs ahead of it. So a loader has to notice 
 random generators in it from giving every worker the same draws.
 """
 
+import io
 from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import partial
 from itertools import islice
+from time import perf_counter
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -21,6 +23,9 @@ from ..plan import key_of
 
 # The search is breadth first, so these limits leave out only what lies deep, or within the data itself.
 _MOST_OBJECTS, _MOST_ITEMS, _MOST_HASHED, _MOST_BYTES = 5000, 128, 100_000, 64 << 20
+_MOST_AT_A_GLANCE, _SHARE_OF_THE_TIME = 100, 0.01
+# These attributes of a Trainer stay the same within an epoch.
+_STEADY = {"current_epoch", "max_epochs", "max_steps", "global_rank", "local_rank", "world_size", "trainer"}
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, np.generic)
 # Of a DataModule. Most of the run can be reached through these, and changes all the time.
 _OF_THE_RUN = "trainer", "_shards_ties"
@@ -34,11 +39,28 @@ def generators_in(roots: Iterable[Any]) -> tuple[tuple[Any, int], ...]:
     return tuple((one, key_of(number, _digest(state_of(one)))) for number, one in enumerate(found))
 
 
-def condition_of(roots: Iterable[Any], epoch: int | None) -> list[Any]:
+def condition_of(roots: Iterable[Any], epoch: int | None, at_a_glance: bool = False) -> list[Any]:
     """Values that differ once anything within reach has changed. The epoch counts as that, if code may look at it."""
     names: set[str] = set()
-    condition = list(map(_summary, _reachable(roots, names)))
+    values = list(islice(_reachable(roots, names), _MOST_AT_A_GLANCE if at_a_glance else None))
+    condition = [_summary(value, names, at_a_glance) for value in values]
     return [*condition, epoch if names & {"epoch", "set_epoch"} else None]
+
+
+class Watch:
+    """Tells whether anything within reach has changed, at a cost that can be paid for each batch."""
+
+    def __init__(self, roots: list[Any], epoch: int | None) -> None:
+        self._roots, self._glance = roots, condition_of(roots, None, at_a_glance=True)
+        self._whole, self._due = condition_of(roots, epoch), 0.0
+
+    def is_same(self, epoch: int | None, thorough: bool = False) -> bool:
+        """A change deep inside a large object may be seen some calls late, unless `thorough`."""
+        if not thorough and perf_counter() < self._due:
+            return condition_of(self._roots, None, at_a_glance=True) == self._glance
+        began, is_same = perf_counter(), condition_of(self._roots, epoch) == self._whole
+        self._due = began + (perf_counter() - began) / _SHARE_OF_THE_TIME
+        return is_same
 
 
 def _reachable(roots: Iterable[Any], names: set[str]) -> Iterator[Any]:
@@ -100,11 +122,19 @@ def _knows_the_epoch(value: Any) -> bool:
     return hasattr(type(value), "current_epoch") and hasattr(type(value), "global_step")
 
 
-def _summary(value: Any) -> Any:
+def _summary(value: Any, names: set[str], at_a_glance: bool) -> Any:
     if isinstance(value, _PLAIN):
         return value if value == value else "NaN"
     if _knows_the_epoch(value):
-        return value.current_epoch, value.global_step
+        follows_steps = any(name in vars(value) or hasattr(type(value), name) for name in names - _STEADY)
+        return value.current_epoch, follows_steps and value.global_step
+    if at_a_glance:
+        is_container = isinstance(value, dict | list | tuple | set | deque)
+        return len(value) if is_container else None if isinstance(value, MethodType) else id(value)
+    if isinstance(value, io.IOBase):
+        # What a worker wrote would stay in its copy of the buffer.
+        with suppress(OSError, ValueError):
+            return value.tell() if value.writable() and not value.readable() else id(value)
     if isinstance(value, torch.Tensor | np.ndarray):
         with suppress(TypeError, ValueError, RuntimeError):
             if value.nbytes <= _MOST_BYTES and not isinstance(value, np.memmap):

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from ..base.errors import printable
+from ..base.errors import OptionError, printable
 from ..contract import Chunk, IndexedSource, NarrowRows, Records, Rows, rows_of
 from ..plan import Ints
 from ..storage.remote.waiting import RequestPool
@@ -29,6 +29,10 @@ class Reader(Protocol):
 
     def skip(self, count: int) -> None:
         """Passes over the next records, and reads as few of them as it can."""
+
+    def pause(self) -> None:
+        """Keeps what it has read, and no thread or open file, so that a fork of this process can read on."""
+        raise OptionError("Only the rank can read data whose length is unknown.")
 
     def close(self) -> None: ...
 
@@ -74,6 +78,11 @@ class WindowReader:
 
     def skip(self, count: int) -> None:
         self._at += count
+
+    def pause(self) -> None:
+        self._thread.shutdown()
+        self._thread = RequestPool(1)
+        self._blocks.pause()
 
     def close(self) -> None:
         self._thread.shutdown(cancel_futures=True)

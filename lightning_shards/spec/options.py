@@ -1,7 +1,6 @@
 """The options of one split's stream, checked once."""
 
 import os
-import warnings
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, Self
@@ -10,10 +9,12 @@ import torch
 
 from ..base.checks import check_choice, check_count
 from ..base.errors import OptionError
+from ..base.machine import cores_of_a_rank
 from ..base.sizes import parse_bytes
 from ..batching.policy import Batching, policy_of
 from ..cache import cache_path
 from ..plan.hashing import key_of
+from ..reading.images.options import Images
 
 
 def default_seed(can_agree: bool) -> int:
@@ -40,9 +41,9 @@ class Options:
     sharding: str = "auto"
     steps_per_epoch: int | str | None = None
     cache_dir: str | Path | None = None
-    num_workers: int = 0
+    num_workers: int | str = 0
     worker_type: str = "process"
-    pin_memory: bool = False
+    pin_memory: bool | None = None
     prefetch_factor: int | None = None
     persistent_workers: bool = True
     multiprocessing_context: Any = None
@@ -51,6 +52,9 @@ class Options:
     max_bad_share: float = 0.1
     canonical_ranks: int | None = None
     collate_in_workers: bool = False
+    images: Images | None = None
+    ranks_on_node: int | None = None
+    """None if no Trainer has said."""
     continues: bool = False
     """Whether `on_change` is "continue"."""
     columns_from: tuple[Any, ...] = field(default=(), repr=False)
@@ -58,12 +62,14 @@ class Options:
 
     def __post_init__(self) -> None:
         check_count("batch_size", self.batch_size, 1)
-        check_count("num_workers", self.num_workers, 0)
+        if isinstance(self.num_workers, str):
+            check_choice("num_workers, if it is no number,", self.num_workers, "auto")
         if is_auto := isinstance(self.steps_per_epoch, str):
             check_choice("steps_per_epoch, if it is no number,", self.steps_per_epoch, "auto")
         counts = {"prefetch_factor": 1, "seed": 0, "canonical_ranks": 1} | ({} if is_auto else {"steps_per_epoch": 1})
+        counts |= {} if self.chooses_workers else {"num_workers": 0}
         for name, least in counts.items():
-            if getattr(self, name) is not None:
+            if getattr(self, name) is not None or name == "num_workers":
                 check_count(name, getattr(self, name), least)
         parse_bytes(self.shuffle_buffer, "shuffle_buffer")
         check_choice("sharding", self.sharding, "auto", "blocks", "stride", "files", "dispatch")
@@ -80,7 +86,7 @@ class Options:
             raise OptionError(f"max_bad_share is a share from 0 to 1, not {self.max_bad_share!r}.")
         check_choice("worker_type", self.worker_type, "process", "thread")
         # NumPy's integers would reach the state, and make a checkpoint fail under weights_only=True.
-        for name in "batch_size", "num_workers", *counts:
+        for name in "batch_size", *counts:
             if getattr(self, name) is not None:
                 object.__setattr__(self, name, int(getattr(self, name)))
 
@@ -91,17 +97,21 @@ class Options:
         return cls(**{name: getattr(holder, name) for name in names}, **overrides)
 
     @property
-    def uses_threads(self) -> bool:
-        return self.num_workers > 0 and self.worker_type == "thread"
+    def chooses_workers(self) -> bool:
+        return self.num_workers == "auto"
 
     @property
-    def pins(self) -> bool:
-        if not (self.pin_memory and torch.accelerator.is_available()):
-            return False
-        if getattr(torch.accelerator.current_accelerator(), "type", None) == "mps":
-            warnings.warn("pin_memory=True has no effect on MPS, where torch cannot pin memory.", stacklevel=1)
-            return False
-        return True
+    def workers(self) -> int:
+        """Those that the user has asked for. The ones that "auto" starts have no part in the plan."""
+        return 0 if self.chooses_workers else int(self.num_workers)
+
+    @property
+    def uses_threads(self) -> bool:
+        return self.workers > 0 and self.worker_type == "thread"
+
+    @property
+    def cores(self) -> float:
+        return cores_of_a_rank(self.ranks_on_node)
 
     @property
     def buffer_bytes(self) -> int:

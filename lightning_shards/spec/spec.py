@@ -19,6 +19,8 @@ from ..contract import Data, IndexedSource
 from ..plan import PassPosition, Schedule, Topology
 from ..ranks.group import RankGroup, SingleRank
 from ..reading.hooks import Hooks
+from ..reading.images.options import Images
+from ..reading.images.stage import DecodeImages
 from ..reading.reach import generators_in
 from ..reading.stages.decode import Decode, to_batch, to_columns, to_records
 from ..reading.stages.measure import Measure
@@ -166,7 +168,7 @@ class Spec:
             records = min(records, self.collator.policy.pool_size or records)
         if options.canonical_ranks:
             return Topology(options.canonical_ranks, 1, records)
-        return Topology(1 if self.dispatches else self.world_size, max(options.num_workers, 1), records)
+        return Topology(1 if self.dispatches else self.world_size, max(options.workers, 1), records)
 
     @property
     def dispatches(self) -> bool:
@@ -233,7 +235,7 @@ class Spec:
 
     @cached_property
     def stages(self) -> tuple[Stage, ...]:
-        return self.stages_for(self.hooks, self.measure if self.options.batching else None)
+        return self.stages_for(self.hooks, self.measure if self.options.batching else None, self.options.images)
 
     @property
     def measure(self) -> Measure:
@@ -243,17 +245,17 @@ class Spec:
         return Measure(sample_length, longest, policy.too_long, policy.separator, owner, policy.kinds)
 
     @staticmethod
-    def stages_for(hooks: Hooks, measure: Measure | None) -> tuple[Stage, ...]:
+    def stages_for(hooks: Hooks, measure: Measure | None, images: Images | None = None) -> tuple[Stage, ...]:
         split, keep = hooks.split, hooks.keep
         stages: list[Stage]
         if hooks.transform_batch:
             before = [PerRecord(split, keep, keeps_form=True)] if keep else []
             stages, keep = [Decode(to_columns), *before, TransformBatch(split, hooks.transform_batch)], None
         else:
-            stages = [Decode(to_records if hooks.any_overridden or measure else to_batch)]
+            stages = [Decode(to_records if hooks.any_overridden or measure or images else to_batch)]
         if keep or hooks.transform or measure:
             stages.append(PerRecord(split, keep, hooks.transform, measure))
-        return tuple(stages)
+        return (*stages, DecodeImages(images, split)) if images else tuple(stages)
 
     @property
     def skips(self) -> type[Skips]:
@@ -289,7 +291,8 @@ class Spec:
     def steps_at_once(self) -> int:
         """Where no code of the user's could tell, small steps are read and decoded together, to spare the calls."""
         leaves_out = self.synced or self.options.on_error != "raise"
-        if leaves_out or self.hooks.any_overridden or self.data.decodes_randomly or self.data.reads_by_step:
+        may_draw = self.hooks.any_overridden or self.data.decodes_randomly or self.options.images
+        if leaves_out or may_draw or self.data.reads_by_step:
             return 1
         return max(_RECORDS_AT_ONCE // self.options.batch_size, 1)
 
@@ -304,7 +307,7 @@ class Spec:
     def collator(self) -> Collator:
         policy, hooks = policy_of(self.options.batching, self.options.batch_size), self.hooks
         if self.options.batching:
-            stages = self.stages_for(hooks, Measure(hooks.sample_length or default_sample_length))
+            stages = self.stages_for(hooks, Measure(hooks.sample_length or default_sample_length), self.options.images)
             policy.kinds = FieldKinds(partial(fields_with_own_length, self.opened, stages, self.skips))
         locate = None if self.options.batching else locator_of(self.opened)
         return Collator(policy, hooks.collate, hooks.split, _SEVERAL_CALLS if hooks.transform_batch else None, locate)

@@ -122,7 +122,7 @@ class Loader:
         if batch_idx not in recent:
             known = f"{next(iter(recent))} to {next(reversed(recent))}" if recent else "none"
             raise OptionError(f"batch_info({batch_idx}): that batch is not among the recent ones ({known}).")
-        ids, is_padding, _ = recent[batch_idx]
+        ids, is_padding = recent[batch_idx].ids, recent[batch_idx].is_padding
         weight = 0 if is_padding else len(ids) * spec.world_size
         info = BatchInfo(ids.tolist() if spec.data.has_ids else None, is_padding, weight)
         info._world_size = spec.world_size  # noqa: SLF001 - this module's own

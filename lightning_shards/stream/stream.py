@@ -10,7 +10,7 @@ from typing import Any
 from ..base.checks import check_count
 from ..base.errors import START_AFRESH, OptionError, ResumeError
 from ..batching.batcher import Batch
-from ..plan import Ints, PassPosition
+from ..plan import PassPosition
 from ..ranks.group import RankGroup, default_group
 from ..reading.reach import condition_of
 from ..reading.stats import Stats
@@ -20,17 +20,21 @@ from ..workers.prefetcher import Prefetcher
 from .chain import Chain
 from .resume import resumed
 from .state import EpochPosition, saved_position
+from .target import Target
 
 _REMEMBERED_IDS = 1 << 20
+_ON_THE_CPU = Target()
 
 
 class BatchStream:
-    def __init__(self, spec: Spec, epoch: int = 0) -> None:
+    def __init__(self, spec: Spec, epoch: int = 0, target: Target = _ON_THE_CPU) -> None:
         # This opens the data, so that an error in it shows at once.
         self.spec = with_estimates(spec)
         self.find_group: Callable[[BatchStream], RankGroup | None] = _default_group
+        self.target = target
+        self.find_target: Callable[[BatchStream], Target] = _own_target
         self.stats = Stats()
-        self.recent: OrderedDict[int, tuple[Ints, bool, Ints | None]] = OrderedDict()
+        self.recent: OrderedDict[int, Batch] = OrderedDict()
         """By batch index: the epoch's last batches, without their values."""
         self.expects_more = False
         """Whether another epoch is likely to follow, so that it is worth reading ahead into."""
@@ -93,12 +97,12 @@ class BatchStream:
         self.recent.clear()
         if not options.persistent_workers:
             self._stop_workers()
-        elif options.num_workers:
+        elif options.workers:
             self._catch_up_with_hooks(start.epoch)
         remembered = _REMEMBERED_IDS // (options.batch_size + 32) + 8
         steps = self.stats.timed(islice(self._through_passes(start, count), count))
         for done, (batch, position) in enumerate(steps, start.done):
-            self.recent[done] = batch[1:4]
+            self.recent[done] = Batch(None, *batch[1:])
             if len(self.recent) > remembered:
                 self.recent.popitem(last=False)
             # Lightning stops at len(), so nothing after the last yield would run.
@@ -126,7 +130,8 @@ class BatchStream:
             chain.batcher.report()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_chain": None, "_condition": None, "stats": Stats(), "find_group": _default_group}
+        finders = {"find_group": _default_group, "find_target": _own_target}
+        return {**vars(self), "_chain": None, "_condition": None, "stats": Stats(), **finders}
 
     def _through_passes(self, start: EpochPosition, count: int | None) -> Iterator[tuple[Batch, PassPosition]]:
         """Batches to the end of the pass, or with `steps_per_epoch` through pass after pass."""
@@ -136,9 +141,12 @@ class BatchStream:
                 'This pass has trained on the start of some documents, and only Packing(..., too_long="split") can '
                 f"give the rest of them. Keep that until the pass ends. {START_AFRESH}"
             )
-        chain = self._chain = self._chain or self._new_chain()
-        tasks, share = chain.workers.tasks, 1 / spec.turns
-        tasks.left_in_epoch = math.inf if count is None else count * share
+        if (target := self.find_target(self)) != getattr(self._chain, "target", target):
+            self.close()
+        chain = self._chain = self._chain or self._new_chain(target)
+        chain.begin_epoch(count)
+        chain.workers.begin_epoch(start.epoch if spec.steps_per_epoch else None)
+        tasks = chain.workers.tasks
         tasks.epoch, tasks.pass_of_epoch = start.epoch, None if spec.steps_per_epoch else position.pass_number
         # Threads share a dataset, which can be in only one epoch at a time.
         may_read_on = options.persistent_workers and not (options.uses_threads and spec.data.decodes_randomly)
@@ -147,7 +155,6 @@ class BatchStream:
             tasks.last_pass = math.inf if spec.steps_per_epoch else position.pass_number + ahead
             for step in chain.batches(position):
                 position = step[1]
-                tasks.left_in_epoch -= share
                 yield step
             if not spec.steps_per_epoch or not position.is_begun:
                 return
@@ -163,9 +170,9 @@ class BatchStream:
             # The samples that the ranks hold stay, as they do without workers.
             self._stop_workers() if self.spec.synced else self.close()
 
-    def _new_chain(self) -> Chain:
+    def _new_chain(self, target: Target) -> Chain:
         batcher, workers = self.spec.batcher(partial(Prefetcher, self.spec, self.stats), lambda: self.find_group(self))
-        return Chain(self.spec, batcher, workers)
+        return Chain(self.spec, batcher, workers, target)
 
     def _stop_workers(self) -> None:
         if self._chain is not None:
@@ -174,3 +181,7 @@ class BatchStream:
 
 def _default_group(stream: BatchStream) -> RankGroup | None:
     return default_group(stream.spec.rank, stream.spec.world_size)
+
+
+def _own_target(stream: BatchStream) -> Target:
+    return stream.target

@@ -79,7 +79,7 @@ class _RankThreads:
                         info = loader.batch_info(batch_idx)
                         unknown: Any = [None] * (info.weight // self.size)
                         ids: Any = info.ids or unknown
-                        if (lengths := loader.stream.recent[batch_idx][2]) is not None:
+                        if (lengths := loader.stream.recent[batch_idx].lengths) is not None:
                             ids = np.repeat(ids, lengths).tolist()
                         ranks[rank].append(Step([] if info.is_padding else ids, value))
                 except BaseException as error:

@@ -68,7 +68,7 @@ class LoaderByHand(Loader):
         """Another loader of the same DataModule may have loaded a state whose holdouts have an earlier draw."""
         if (spec := self.stream.spec.with_draw_in_use()) is not self.stream.spec:
             self.close()
-            self.stream = BatchStream(spec, self.stream.start.epoch)
+            self.stream = BatchStream(spec, self.stream.start.epoch, self.stream.target)
         return spec
 
     def _give_way(self, trainer: Trainer, guard: Guard, process: Callable[[Any], Any], loader: Any) -> Any:

@@ -27,10 +27,11 @@ from ..spec.spec import Spec
 from ..storage.remote.urls import is_remote
 from ..stream.loader import BatchInfo, Loader
 from ..stream.stream import BatchStream
+from ..stream.target import CPU, Target
 from .agreement import TrainerAgreement
 from .hf_models import try_models_in_first_step
 from .internals.loops import loaders_in_use
-from .internals.quirks import has_process_group
+from .internals.quirks import has_process_group, sees_batches_before_transfer
 from .internals.wrappers import Wrappers
 
 L = TypeVar("L", bound=Loader)
@@ -121,7 +122,7 @@ class Run:
     def adopt(self, loader: L) -> L:
         """Takes charge of stopping a loader's workers, if it is still around at the end."""
         self._loaders.add(loader)
-        loader.stream.find_group = self._group_of
+        loader.stream.find_group, loader.stream.find_target = self._group_of, self._target_of
         if (spec := loader.stream.spec).options.batching and spec.hooks.split not in self._tried_for:
             self._tried_for.add(spec.hooks.split)
             try_models_in_first_step(spec, self.trainer, self._wrappers)
@@ -154,6 +155,15 @@ class Run:
         in_use = loaders_in_use(self.trainer)[stream.spec.hooks.split]
         may_be_in_use = any(not isinstance(loader, Loader) or loader.stream is stream for loader in in_use)
         return self.ranks.group() if may_be_in_use or self._dispatches else None
+
+    def _target_of(self, stream: BatchStream) -> Target:
+        """Code of the user's that gets a batch before Lightning moves it still gets it on the CPU."""
+        trainer, hooks = self.trainer, stream.spec.hooks
+        target = Target.on(trainer.strategy.root_device)
+        is_direct = any(getattr(loader, "stream", None) is stream for loader in loaders_in_use(trainer)[hooks.split])
+        if hooks.transform_on_device is None and not (target.ends_on_cuda and is_direct):
+            return target._replace(device=CPU)
+        return target._replace(device=CPU) if sees_batches_before_transfer(trainer, hooks.split) else target
 
 
 class StepLimit:

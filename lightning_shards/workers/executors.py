@@ -1,4 +1,4 @@
-"""Three ways to turn tasks into results: in this thread, in threads, or in processes."""
+"""Three ways to turn tasks into results: in this thread, in threads, or in processes. `auto.py` has a fourth."""
 
 import threading
 from abc import ABC, abstractmethod
@@ -13,8 +13,7 @@ import torch
 from ..base.cancelling import ENDS, EXITING
 from ..base.generators import THIS_THREAD
 from ..spec.options import Options
-from .process import WorkerProcess, stop
-from .ring import Ring
+from .process import WorkerProcess, as_in_a_dataloader, stop
 from .worker import CollateTask, Result, Task, Worker
 
 # How long to wait for a thread to end. One that is in a slow hook ends later, by itself.
@@ -23,6 +22,12 @@ _JOIN_SECONDS = 0.5
 
 class Executor(ABC):
     """Its workers start with the first task, and end when it is closed or dropped."""
+
+    ahead = 0
+    """How many tasks to have under way for each rank of the plan. With 0, a task is done when it is waited for."""
+    count = 0
+    """Of its workers."""
+    can_grow = False
 
     @abstractmethod
     def submit(self, task: Task | CollateTask) -> Callable[[], Result]:
@@ -34,13 +39,19 @@ class Executor(ABC):
     def pids(self) -> list[int]:
         return []
 
+    def may_go_on(self, epoch: int | None) -> bool:
+        """Asked before each epoch. False if what is under way must be done again."""
+        return True
 
-def make_executor(new_worker: Callable[[], Worker], options: Options, workers: int, in_flight: int) -> Executor:
-    if not options.num_workers:
+
+def make_executor(
+    new_worker: Callable[[], Worker], options: Options, workers: int, ahead: int, in_flight: int
+) -> Executor:
+    if not options.workers:
         return _Inline(new_worker())
-    if options.uses_threads:
-        return _Threads(new_worker, workers)
-    return _Processes(new_worker(), options, workers, in_flight)
+    executor = _Threads(new_worker) if options.uses_threads else _Processes(new_worker(), options, in_flight)
+    executor.ahead, executor.count = ahead, workers
+    return executor
 
 
 class _Inline(Executor):
@@ -55,15 +66,15 @@ class _Inline(Executor):
 
 
 class _Threads(Executor):
-    def __init__(self, new_worker: Callable[[], Worker], count: int) -> None:
-        self._new_worker, self._count = new_worker, count
+    def __init__(self, new_worker: Callable[[], Worker]) -> None:
+        self._new_worker = new_worker
         self._threads: list[_WorkerThread] = []
         self._stop: Callable[[], object] = tuple
 
     def submit(self, task: Task | CollateTask) -> Callable[[], Result]:
         if not self._threads:
             # New workers, because a thread of the last start may still be in a slow hook.
-            self._threads = [_WorkerThread(self._new_worker()) for _ in range(self._count)]
+            self._threads = [_WorkerThread(self._new_worker()) for _ in range(self.count)]
             for thread in self._threads:
                 thread.start()
             self._stop = Finalize(self, _stop_threads, (self._threads,))
@@ -111,15 +122,17 @@ def _stop_threads(threads: list[_WorkerThread]) -> None:
 
 
 class _Processes(Executor):
-    def __init__(self, worker: Worker, options: Options, count: int, in_flight: int) -> None:
-        self._worker, self._options, self._count, self._in_flight = worker, options, count, in_flight
+    def __init__(self, worker: Worker, options: Options, in_flight: int) -> None:
+        self._worker, self._options, self._in_flight = worker, options, in_flight
         self._processes: list[WorkerProcess] = []
         self._stop: Callable[[], object] = tuple
 
     def submit(self, task: Task | CollateTask) -> Callable[[], Result]:
         if not self._processes:
             self._start_processes()
-        return self._processes[task.worker].submit(task)
+        process, arrived = self._processes[task.worker], list[Result]()
+        process.submit(task, arrived.append)
+        return partial(_wait_for, process, arrived)
 
     def close(self) -> None:
         self._stop()
@@ -131,8 +144,14 @@ class _Processes(Executor):
         context = self._options.multiprocessing_context
         if context is None or isinstance(context, str):
             context = torch.multiprocessing.get_context(context)
-        ring = Ring(self._in_flight)
         # This also runs when the executor is dropped, and at exit before `multiprocessing` waits for its children.
         self._stop = Finalize(self, stop, (self._processes,), exitpriority=10)
-        for number in range(self._count):
-            self._processes.append(WorkerProcess(context, self._worker, ring, number, self._count))
+        for number in range(self.count):
+            prepare = partial(as_in_a_dataloader, self._worker, number, self.count)
+            self._processes.append(WorkerProcess(context, self._worker, -(-self._in_flight // self.count) + 1, prepare))
+
+
+def _wait_for(process: WorkerProcess, arrived: list[Result]) -> Result:
+    while not arrived:
+        process.receive()
+    return arrived.pop()

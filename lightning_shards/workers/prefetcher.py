@@ -3,28 +3,31 @@
 import math
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing
+from contextlib import closing, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import cycle, islice
 from time import perf_counter, thread_time
 from typing import Any
 
-from ..base.generators import enter_context
+from ..base.generators import enter_context, generators_alone
 from ..batching.batcher import CollateJob
-from ..batching.messages import pack
 from ..plan import PassPosition
 from ..reading.stats import Stats, WorkerStatus
 from ..spec.planned.data import PlannedData
 from ..spec.spec import Spec
+from .auto import Auto
 from .executors import make_executor
+from .offload import Offload
 from .worker import CollateTask, Result, Task, Worker
 
 PREFETCH_FACTOR = 2
 # Cheap steps are asked for several at a time, since each message has a fixed cost.
 _SECONDS_PER_TASK = 0.008
-_BYTES_PER_TASK = 1 << 20
+_BYTES_PER_TASK = 8 << 20
 _MOST_PER_TASK = 32
+# With "auto". It is the same on all ranks, since they agree on each of these batches together.
+_COLLATED_AHEAD = 8
 
 
 class Tasks:
@@ -35,7 +38,7 @@ class Tasks:
     """
 
     def __init__(self, data: PlannedData, inline: bool, is_alone: bool = False) -> None:
-        self._data, self._inline, self._aligns = data, inline, inline and not is_alone
+        self._data, self.inline, self._is_alone = data, inline, is_alone
         self.last_pass: float = 0
         self.steps = 1
         """In each of the next tasks."""
@@ -43,7 +46,7 @@ class Tasks:
         self.most_steps = _MOST_PER_TASK
         self.left_in_epoch: float = math.inf
         """Without workers, hooks see changes to the DataModule, so a task must stay within the epoch."""
-        self.epoch = 0
+        self.epoch, self.gpu_share = 0, 0.0
         self.pass_of_epoch: int | None = None
         """If each pass is an epoch: the one that is `epoch`."""
 
@@ -52,10 +55,11 @@ class Tasks:
         turns = cycle(workers)
         while position.pass_number <= self.last_pass:
             steps, readers = self._data.schedule(position).steps, position.topology.workers
-            step, aligned = position.step, self._aligns and position.topology.world_size > 1
+            step = position.step
             while step < steps:
+                aligned = self.inline and not self._is_alone and position.topology.world_size > 1
                 later = 0 if self.pass_of_epoch is None else position.pass_number - self.pass_of_epoch
-                each = int(max(min(self.steps, self.left_in_epoch), 1)) if self._inline else self.steps
+                each = int(max(min(self.steps, self.left_in_epoch), 1)) if self.inline else self.steps
                 period = 1 << (each.bit_length() - 1)
                 end = min(step + (period - step % period if aligned else each * readers), steps)
                 for first in range(step, min(step + readers, end)):
@@ -67,6 +71,7 @@ class Tasks:
                         worker,
                         self.are_timed,
                         self.epoch + later,
+                        self.gpu_share,
                     )
                 step = end
             position = position.next_pass()
@@ -97,27 +102,42 @@ class Prefetcher:
         """`ranks` are those of the plan that this process reads for."""
         options = spec.options
         self._spec, self._stats = spec, stats
-        each = max(options.num_workers // max(len(ranks), 1), 1)
-        count = options.num_workers if spec.collates_in_workers else max(min(options.num_workers, each * len(ranks)), 1)
-        self.collates_ahead = (options.prefetch_factor or PREFETCH_FACTOR) * count * spec.collates_in_workers
+        each = max(options.workers // max(len(ranks), 1), 1)
+        count = max(options.workers if spec.collates_in_workers else min(options.workers, each * len(ranks)), 1)
+        factor = options.prefetch_factor or PREFETCH_FACTOR
+        self.collates_ahead = spec.collates_in_workers * (factor * options.workers or _COLLATED_AHEAD)
         """How many batches to hand to `collate` beyond the one that is needed."""
         self._collators, self._closes = cycle(range(count)), 0
         self._workers = {rank: [(n * each + k) % count for k in range(each)] for n, rank in enumerate(ranks)}
         # With `batching`, a rank takes a whole pool at once, so each needs as much ready as if it were the only one.
-        shares = count if options.batching else each
-        self._ahead = (options.prefetch_factor or PREFETCH_FACTOR) * shares if options.num_workers else 0
-        stats.status = WorkerStatus(count, options.num_workers > 0 and not options.uses_threads)
-        self.tasks = Tasks(spec.data, inline=not options.num_workers, is_alone=spec.world_size == 1)
-        if len(ranks) > 1 and not options.num_workers:
+        ahead = factor * (count if options.batching else each)
+        stats.status = WorkerStatus(count, bool(options.num_workers) and not options.uses_threads)
+        self.tasks = Tasks(spec.data, inline=not options.workers, is_alone=spec.world_size == 1)
+        if len(ranks) > 1 and not options.workers:
             # The batches of all ranks wait side by side, and would leave the CPU's cache.
             self.tasks.most_steps //= 2
-        self.executor = make_executor(
+        new_worker, in_flight = (
             partial(Worker, spec, stats.status),
-            options,
-            count,
-            self._ahead * len(ranks) + self.collates_ahead + spec.turns,
+            ahead * len(ranks) + self.collates_ahead + spec.turns,
         )
+        self.executor = (
+            Auto(spec, new_worker(), len(ranks))
+            if options.chooses_workers
+            else make_executor(new_worker, options, count, ahead, in_flight)
+        )
+        self._offload: Offload | None = None
         self._queues: dict[int, _Queue] = {}
+
+    def leave_pictures(self, share: float | None) -> None:
+        """Has the workers leave this share of them for the GPU to decode. None means as many as they cannot do."""
+        self.tasks.gpu_share, self._offload = share or 0.0, Offload() if share is None else None
+
+    def begin_epoch(self, epoch: int | None) -> None:
+        """None says that each task has its right epoch, also if it was given out in the epoch before."""
+        if not self.executor.may_go_on(epoch):
+            self.close()
+        if self._offload:
+            self._offload.begin()
 
     def steps(self, position: PassPosition) -> int:
         return self._spec.data.schedule(position).steps
@@ -125,7 +145,7 @@ class Prefetcher:
     def expect(self, position: PassPosition, rank: int) -> None:
         if rank not in self._queues and position.step < self.steps(position):
             try:
-                self._submit(self._restart(position, rank), self._ahead)
+                self._submit(self._restart(position, rank), self.executor.ahead)
             except BaseException:
                 self.close()
                 raise
@@ -156,10 +176,9 @@ class Prefetcher:
                 yield worker.output_at(position.at(step), rank, self.tasks.epoch)
 
     def collate(self, job: CollateJob) -> Callable[[], Any]:
-        if not self.collates_ahead:
+        if not (self.collates_ahead and self.executor.ahead):
             return partial(self._collate_here, job)
-        sent = job if self._spec.options.uses_threads else pack(job, share=False)
-        task = CollateTask(sent, next(self._collators), self._stats.is_timed, job.epoch)
+        task = CollateTask(job, next(self._collators), self._stats.is_timed, job.epoch)
         return partial(self._collated, task, self.executor.submit(task), self._closes)
 
     def waited_for_ranks(self, seconds: float) -> None:
@@ -173,45 +192,56 @@ class Prefetcher:
     def _collate_here(self, job: CollateJob) -> Any:
         began, busy = perf_counter(), self._stats.is_timed and thread_time()
         enter_context(self._spec.context._replace(epoch=job.epoch))
-        value = self._spec.collator.run(job)
+        with generators_alone() if job.seeds else nullcontext():
+            value = self._spec.collator.run(job)
         self._stats.add({"collate": perf_counter() - began}, {"collate": busy and thread_time() - busy})
         return value
 
     def _collated(self, task: CollateTask, wait: Callable[[], Result], closes: int) -> Any:
         """If the workers were stopped in the meantime, new ones do it again."""
-        self._stats.waiting_for = task.worker
         try:
-            result = (wait if closes == self._closes else self.executor.submit(task))()
+            result = self._wait(task, wait if closes == self._closes else self.executor.submit(task))
             if result.error is not None:
                 raise result.error
         except BaseException:
             self.close()
             raise
-        self._stats.waiting_for = None
         self._stats.add(result.seconds, result.busy)
         return result.outputs[0]
 
+    def _wait(self, task: Task | CollateTask, wait: Callable[[], Result]) -> Result:
+        self._stats.waiting_for, ran_ahead = task.worker, self.executor.ahead
+        result = wait()
+        self._stats.waiting_for, self.tasks.inline = None, not self.executor.ahead
+        if ran_ahead and not self.executor.ahead:
+            # "auto" has let its workers go. Their tasks may be of another epoch by the time that they are needed.
+            for queue in self._queues.values():
+                queue.awaited.clear()
+                queue.tasks = iter(())
+        return result
+
     def _restart(self, position: PassPosition, rank: int) -> _Queue:
         self.tasks.steps, self.tasks.last_pass = 1, max(self.tasks.last_pass, position.pass_number)
+        self.tasks.inline = not self.executor.ahead
         tasks = self.tasks.starting_at(position, rank, self._workers[rank])
         queue = self._queues[rank] = _Queue(tasks, position, self.steps(position))
         return queue
 
     def _submit(self, queue: _Queue, ahead: int) -> None:
         self.tasks.are_timed = self._stats.is_timed
-        for task in islice(queue.tasks, ahead - len(queue.awaited)):
+        for task in islice(queue.tasks, max(ahead - len(queue.awaited), 0)):
             queue.awaited.append((task, self.executor.submit(task)))
 
     def _receive(self, queue: _Queue) -> bool:
         """False if no task is left."""
-        self._submit(queue, max(self._ahead, 1))
+        self._submit(queue, max(self.executor.ahead, 1))
         if not queue.awaited:
             return False
         task, wait = queue.awaited.popleft()
-        self._stats.waiting_for = task.worker
-        result = wait()
-        self._stats.waiting_for = None
-        self._submit(queue, self._ahead)
+        began, result = perf_counter(), self._wait(task, wait)
+        if self._offload:
+            self.tasks.gpu_share = self._offload.after(task, result, perf_counter() - began, self.executor)
+        self._submit(queue, self.executor.ahead)
         self.tasks.adapt(task, result)
         self._stats.add(result.seconds, result.busy, result.slowest)
         position = task.position

@@ -12,16 +12,14 @@ import signal
 import threading
 import time
 import traceback
-import warnings
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from multiprocessing.connection import Connection
-from multiprocessing.reduction import ForkingPickler
 from queue import SimpleQueue
 from time import perf_counter
-from typing import Any
+from typing import Any, NamedTuple
 
 import psutil
 import torch
@@ -30,10 +28,10 @@ from ..base.cancelling import ENDS, Unwanted
 from ..base.errors import OptionError, ShardsError
 from ..base.generators import seed_generators
 from ..base.torch_internals import set_worker_info
-from ..batching.messages import Message, pack
+from ..batching.messages import Reducers, pickled_apart, pickled_whole
 from ..storage.many_files import gc_paused
 from .forks import keep_from_children
-from .ring import Ring
+from .ring import MOST_HELD, Parcel, Ring
 from .worker import CollateTask, Result, Task, Worker
 
 _LOOK_FOR_RANK_EVERY = 0.5
@@ -46,28 +44,33 @@ class WorkerError(ShardsError):
     """A worker has died, or has raised an error that cannot be pickled."""
 
 
-def pack_result(result: Result) -> Message:
+class Job(NamedTuple):
+    task: Task | CollateTask
+    slot: int | None
+    """For the answer."""
+    records: Parcel | None = None
+    """What another process has read for the task."""
+    only_reads: bool = False
+
+
+class Relay(NamedTuple):
+    """The way by which raw records get from the process that reads them to the others."""
+
+    ring: Ring
+    reducers: Reducers
+
+    def put(self, slot: int | None, read: Result) -> Parcel:
+        return self.ring.put(slot, parts_of(read, self.reducers))
+
+
+def parts_of(result: Result, reducers: Reducers) -> list[memoryview]:
     if result.error is not None:
         result.error = _portable(result.error)
     try:
-        return pack(result, share=True)
+        return pickled_apart(result, reducers)
     except Exception as error:
         text = f"A batch cannot be sent from its worker ({error}). Have the hooks return what can be pickled."
-        return pack(Result(error=WorkerError(text)), share=False)
-
-
-def open_result(message: Message) -> Result:
-    if message.shared_memory_full:
-        warnings.warn(
-            "/dev/shm is too small for the batches in flight, so they travel through pipes, which is slower. "
-            "In a container, raise --shm-size.",
-            stacklevel=1,
-        )
-    began = perf_counter()
-    result: Result = message.open()
-    result.seconds["transfer"] += message.seconds + perf_counter() - began
-    result.size = len(message.body) + sum(tensor.nbytes for tensor in message.shared)
-    return result
+        return pickled_apart(Result(error=WorkerError(text)), {})
 
 
 def _portable(error: Exception) -> Exception:
@@ -82,13 +85,15 @@ def _portable(error: Exception) -> Exception:
 
 
 class WorkerProcess:
-    def __init__(self, context: Any, worker: Worker, ring: Ring, number: int, count: int) -> None:
-        """Starts worker `number` of `count`."""
-        self._ring = ring
-        self._awaited: deque[tuple[int | None, list[Result]]] = deque()
+    def __init__(
+        self, context: Any, worker: Worker, in_flight: int, prepare: Callable[[], None], relay: Relay | None = None
+    ) -> None:
+        """Starts it. It calls `prepare` first."""
+        self._ring = Ring(in_flight + MOST_HELD)
+        self._awaited: deque[Callable[[Parcel, float], None]] = deque()
         its_tasks, self._tasks = context.Pipe(duplex=False)
         self._results, its_results = context.Pipe(duplex=False)
-        arguments = worker, ring, number, count, os.getpid(), its_tasks, its_results
+        arguments = worker, self._ring, relay, prepare, os.getpid(), its_tasks, its_results
         self.process = context.Process(target=_work, args=arguments, name="lightning-shards-worker", daemon=True)
         try:
             with gc_paused():
@@ -102,43 +107,58 @@ class WorkerProcess:
         finally:
             its_tasks.close()
             its_results.close()
+            self._ring.close_file()
 
-    def submit(self, task: Task | CollateTask) -> Callable[[], Result]:
-        """Call the answer to wait for the result."""
-        slot, received = self._ring.lend(), list[Result]()
-        self._awaited.append((slot, received))
-        with suppress(OSError):  # `_receive` says what has happened.
-            self._tasks.send((slot, task))
-        return partial(self._wait_for, received)
+    def submit(
+        self, task: Task | CollateTask, arrived: Callable[[Result], None], records: Parcel | None = None
+    ) -> None:
+        """`receive` calls `arrived`."""
+        self.send(Job(task, self._ring.lend(), records), partial(_open, self._ring, arrived))
 
-    def _wait_for(self, received: list[Result]) -> Result:
-        while not received:
-            result = self._receive()
-            slot, its = self._awaited.popleft()
-            self._ring.take_back(slot)
-            its.append(result)
-        return received.pop()
+    def send(self, job: Job, answered: Callable[[Parcel, float], None]) -> None:
+        self._awaited.append(answered)
+        with suppress(OSError):  # `receive` says what has happened.
+            self._tasks.send_bytes(pickled_whole(job))
 
-    def _receive(self) -> Result:
+    def fileno(self) -> int:
+        """It can be read when `receive` would not wait."""
+        return int(self._results.fileno())
+
+    def receive(self) -> None:
+        """Waits for the next answer."""
         try:
-            message = self._results.recv()
+            parcel, seconds = pickle.loads(self._results.recv_bytes())
         except (EOFError, OSError):
-            # Shared tensors are fetched from the worker, so its death has several faces.
             self.process.join(1)
             if self.process.exitcode is None:
                 raise
             raise WorkerError(_why_it_ended(self.process.pid, self.process.exitcode)) from None
-        return open_result(message)
+        self._awaited.popleft()(parcel, seconds)
 
     def ask_to_end(self) -> None:
         with suppress(OSError):
-            self._tasks.send(None)
+            self._tasks.send_bytes(b"")
         self._tasks.close()
 
 
-def stop(workers: list[WorkerProcess]) -> None:
+def _open(ring: Ring, arrived: Callable[[Result], None], parcel: Parcel, seconds: float) -> None:
+    began = perf_counter()
+    result: Result = ring.take(parcel)
+    result.seconds["transfer"] += seconds + perf_counter() - began
+    result.size = sum(parcel.sizes)
+    arrived(result)
+
+
+def as_in_a_dataloader(worker: Worker, number: int, count: int) -> None:
+    """Hooks may build on the seed and the `get_worker_info()` that a `DataLoader` with a new generator gives."""
+    seed = int(torch.empty((), dtype=torch.int64, device="cpu").random_(generator=torch.Generator())) + number
+    seed_generators(seed)
+    set_worker_info(id=number, num_workers=count, seed=seed, dataset=worker)
+
+
+def stop(workers: list[WorkerProcess], patience: float = _SECONDS_TO_END) -> None:
     """Each may finish the task that it is at, if that is quick."""
-    deadline = time.monotonic() + _SECONDS_TO_END
+    deadline = time.monotonic() + patience
     try:
         for worker in workers:
             worker.ask_to_end()
@@ -162,7 +182,13 @@ def _why_it_ended(pid: int, code: int) -> str:
 
 
 def _work(
-    worker: Worker, ring: Ring, number: int, count: int, rank: int, tasks: Connection, results: Connection
+    worker: Worker,
+    ring: Ring,
+    relay: Relay | None,
+    prepare: Callable[[], None],
+    rank: int,
+    tasks: Connection,
+    results: Connection,
 ) -> None:
     # The rank's garbage may hold pinned or GPU tensors, and freeing one in a fork is a CUDA error.
     gc.freeze()
@@ -174,10 +200,7 @@ def _work(
             signal.signal(signum, lambda *_: None)
     signal.set_wakeup_fd(-1)
     torch.set_num_threads(1)
-    # The seed that a `DataLoader` with a new generator gives this worker. Hooks may build on it.
-    seed = int(torch.empty((), dtype=torch.int64, device="cpu").random_(generator=torch.Generator())) + number
-    seed_generators(seed)
-    set_worker_info(id=number, num_workers=count, seed=seed, dataset=worker)
+    prepare()
 
     todo, done, ended = SimpleQueue[Any](), SimpleQueue[Any](), threading.Event()
     threading.Thread(target=_take_tasks, args=(tasks, todo, ended, rank), daemon=True).start()
@@ -185,11 +208,16 @@ def _work(
     ENDS.set((ended,))
     with suppress(Unwanted):
         while (job := todo.get()) and not ended.is_set():
-            slot, task = job
-            message = pack_result(worker.run(task))
-            message.body = ring.put(slot, message.body)
-            done.put(ForkingPickler.dumps(message))
-            del message
+            done.put(pickle.dumps(_answer(pickle.loads(job), worker, ring, relay)))
+
+
+def _answer(job: Job, worker: Worker, ring: Ring, relay: Relay | None) -> tuple[Parcel, float]:
+    """With the seconds that packing it took."""
+    if relay is not None and job.only_reads and isinstance(job.task, Task):
+        return relay.put(job.slot, worker.read(job.task)), 0.0
+    result = worker.run(job.task, relay.ring.look_at(job.records) if relay and job.records else None)
+    began = perf_counter()
+    return ring.put(job.slot, parts_of(result, {})), perf_counter() - began
 
 
 def _take_tasks(tasks: Connection, todo: SimpleQueue[Any], ended: threading.Event, rank: int) -> None:
@@ -200,7 +228,7 @@ def _take_tasks(tasks: Connection, todo: SimpleQueue[Any], ended: threading.Even
             while not tasks.poll(_LOOK_FOR_RANK_EVERY):
                 if not process.is_running() or process.status() == psutil.STATUS_ZOMBIE:
                     os._exit(1)
-            if (job := tasks.recv()) is None:
+            if not (job := tasks.recv_bytes()):
                 ended.set()
                 todo.put(None)
                 time.sleep(2 * _SECONDS_TO_END)

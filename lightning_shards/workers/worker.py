@@ -1,8 +1,9 @@
 """One worker's work: it reads a step, runs the stages, and hands the result to the batcher's half in the worker."""
 
 from collections import Counter
-from contextlib import closing, nullcontext
-from dataclasses import dataclass, field
+from collections.abc import Iterator
+from contextlib import closing
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import accumulate, groupby, pairwise
 from operator import attrgetter
@@ -10,9 +11,8 @@ from time import perf_counter, process_time, thread_time
 from typing import Any, NamedTuple
 
 from ..base.errors import DataError
-from ..base.generators import borrowed_generators, enter_context, seed_generators, set_place
+from ..base.generators import borrowed_generators, enter_context, generators_alone, seed_generators, set_place
 from ..batching.batcher import CollateJob, StepChunks
-from ..batching.messages import Message
 from ..batching.planned import batches_of
 from ..batching.skips import SkipCounts
 from ..contract import Chunk, IndexedSource, concat_chunks
@@ -31,8 +31,9 @@ _RANKS_SEARCHED, _RECORDS_SEARCHED = 8, 64
 class StepReader:
     """Reads the steps of one reader of the plan, in ascending order."""
 
-    def __init__(self, data: PlannedData, start: PassPosition, rank: int) -> None:
-        self._data, self.start, self.rank = data, start, rank
+    def __init__(self, data: PlannedData, start: PassPosition, rank: int, takes_turns: bool = False) -> None:
+        """`takes_turns` says that other workers have most of this reader's steps."""
+        self._data, self.start, self.rank, self._takes_turns = data, start, rank, takes_turns
         self.schedule = data.schedule(start)
         self._next_step = start.step
         self._reader: Reader | None = None
@@ -52,11 +53,17 @@ class StepReader:
         topology = self.start.topology
         if self._reader is None:
             self._reader = self._data.reader(self.start.at(steps.start), self.rank)
+            if self._takes_turns:
+                self._reader.skip(0)
         elif steps.start > self._next_step:
             between = self.schedule.taken(steps.start) - self.schedule.taken(self._next_step)
             self._reader.skip(int(between[topology.reader(self.rank, steps.start)]))
         self._next_step = steps[-1] + topology.workers
         return self._reader.read(count, plan_index_of(topology, self.rank, steps.start, 0))
+
+    def pause(self) -> None:
+        if self._reader is not None:
+            self._reader.pause()
 
     def close(self) -> None:
         if self._reader is not None:
@@ -74,10 +81,21 @@ class Task(NamedTuple):
     is_timed: bool = False
     """Whether a `DataMonitor` wants CPU times and the slowest records."""
     epoch: int = 0
+    gpu_share: float = 0.0
+    """Of its pictures, which are left for the GPU to decode."""
+
+
+class RawSteps(NamedTuple):
+    """The records of a step, or of several small ones as one chunk."""
+
+    steps: range
+    sizes: list[int]
+    chunks: list[Chunk]
+    ended: bool
 
 
 class CollateTask(NamedTuple):
-    job: CollateJob | Message
+    job: CollateJob
     worker: int
     is_timed: bool
     epoch: int
@@ -110,45 +128,43 @@ class Worker:
         self._at_once, self._context = spec.steps_at_once, spec.context
         self._readers: dict[int, StepReader] = {}
         self._times, self._cpu_clock = RecordTimes(), thread_time if spec.options.uses_threads else process_time
+        self._takes_turns, self._set_aside = False, list[StepReader]()
 
-    def run(self, task: Task | CollateTask) -> Result:
-        self._result = result = Result()
-        self._clock = perf_counter()
-        self._busy_until = self._cpu_clock() if task.is_timed else None
-        self._decoding: IndexedSource | None = None
-        self._write_status = partial(self._status.write, task.worker) if self._status else lambda text: None
-        set_status_writer(self._write_status)
-        enter_context(self._context._replace(epoch=task.epoch))
+    def run(self, task: Task | CollateTask, read: Result | None = None) -> Result:
+        """Given what `read` returned for the task, here or in another worker, it does only the rest."""
+        result = self._begin(task, read)
         try:
             if isinstance(task, CollateTask):
                 self._write_status("in the collate hook")
-                result.outputs.append(
-                    self._spec.collator.run(task.job.open() if isinstance(task.job, Message) else task.job)
-                )
+                result.outputs.append(self._spec.collator.run(task.job))
                 self._lap("collate")
                 return result
-            position, stride = task.position, task.position.topology.workers
-            if task.rank in self._readers and not self._readers[task.rank].reaches(position):
-                self._readers.pop(task.rank).close()
-            if task.rank not in self._readers:
-                self._readers[task.rank] = StepReader(self._spec.data, position, task.rank)
-            reader = self._readers[task.rank]
-            steps = range(position.step, position.step + task.steps * stride, stride)
-            for first in range(0, task.steps, self._at_once):
-                self._steps(reader, steps[first : first + self._at_once], result.outputs)
-            if steps.stop >= reader.schedule.steps:
-                self._readers.pop(task.rank).close()
+            for raw in self._raw_steps(task) if read is None else read.outputs:
+                self._finish_steps(task, raw, result.outputs)
         except Exception as error:
             result.error = error
             self.close()
         result.slowest = self._times.take()
         return result
 
-    def run_here(self, task: Task | CollateTask) -> Result:
+    def read(self, task: Task) -> Result:
+        """The first half of `run`, in which no hook and no decoder runs. The outputs are `RawSteps`."""
+        result = self._begin(task, None)
+        try:
+            for raw in self._raw_steps(task):
+                result.outputs.append(raw)
+        except Exception as error:
+            result.error = error
+            self.close()
+        return result
+
+    def run_here(self, task: Task | CollateTask, read: Result | None = None) -> Result:
         """Works in the training process, and leaves its generators as they were."""
+        if not self._seeds:
+            return self.run(task, read)
         enter_context(self._context)
-        with borrowed_generators() if self._seeds else nullcontext():
-            return self.run(task)
+        with generators_alone(), borrowed_generators():
+            return self.run(task, read)
 
     def output_at(self, position: PassPosition, rank: int, epoch: int) -> Any:
         result = self.run_here(Task(position, 1, rank, epoch=epoch))
@@ -156,19 +172,59 @@ class Worker:
             raise result.error
         return result.outputs[0]
 
+    def pause(self) -> None:
+        """Afterwards, a fork can read on from where this one is."""
+        for reader in self._readers.values():
+            reader.pause()
+
+    def forget(self, takes_turns: bool) -> None:
+        """In a fork that does not read on. To close the rank's readers would wait for threads that it lacks."""
+        self._set_aside, self._readers, self._takes_turns = list(self._readers.values()), {}, takes_turns
+
     def close(self) -> None:
         while self._readers:
             self._readers.popitem()[1].close()
 
-    def _steps(self, reader: StepReader, steps: range, outputs: list[Any]) -> None:
-        """Reads and decodes the steps as one chunk, and then cuts that into batches."""
-        sizes = [reader.schedule.size(step, reader.rank) for step in steps]
-        if len(steps) == 1 or not all(sizes):
-            for step, size in zip(steps, sizes, strict=True):
-                outputs.append(self._step(reader, step, size))
-            return
-        (raw,) = self._read(reader, steps, sum(sizes))
+    def _begin(self, task: Task | CollateTask, read: Result | None) -> Result:
+        self._result = Result() if read is None else replace(read, outputs=[])
+        self._clock = perf_counter()
+        self._busy_until = self._cpu_clock() if task.is_timed else None
+        self._decoding: IndexedSource | None = None
+        self._write_status = partial(self._status.write, task.worker) if self._status else lambda text: None
+        set_status_writer(self._write_status)
+        enter_context(self._context._replace(epoch=task.epoch, gpu_share=getattr(task, "gpu_share", 0.0)))
+        return self._result
+
+    def _raw_steps(self, task: Task) -> Iterator[RawSteps]:
+        position, stride = task.position, task.position.topology.workers
+        if task.rank in self._readers and not self._readers[task.rank].reaches(position):
+            self._readers.pop(task.rank).close()
+        if task.rank not in self._readers:
+            self._readers[task.rank] = StepReader(self._spec.data, position, task.rank, self._takes_turns)
+        reader = self._readers[task.rank]
+        every = range(position.step, position.step + task.steps * stride, stride)
+        for first in range(0, task.steps, self._at_once):
+            steps = every[first : first + self._at_once]
+            sizes = [reader.schedule.size(step, reader.rank) for step in steps]
+            if all(sizes):
+                yield self._raw(reader, steps, sizes)
+            else:
+                yield from (self._raw(reader, steps[at : at + 1], [size]) for at, size in enumerate(sizes))
+        if every.stop >= reader.schedule.steps:
+            self._readers.pop(task.rank).close()
+
+    def _raw(self, reader: StepReader, steps: range, sizes: list[int]) -> RawSteps:
+        size = sum(sizes)
+        chunks = self._read(reader, steps, size) if size else self._padding(reader, steps) if self._pads else []
         self._lap("read")
+        return RawSteps(steps, sizes, chunks, reader.ended)
+
+    def _finish_steps(self, task: Task, read: RawSteps, outputs: list[Any]) -> None:
+        """Several steps are decoded as one chunk, which is then cut into batches."""
+        if len(read.steps) == 1:
+            outputs.append(self._step(task.position.at(read.steps.start), task.rank, read))
+            return
+        (raw,), sizes = read.chunks, read.sizes
         skips, bounds = self._skips(), pairwise(accumulate(sizes, initial=0))
         try:
             done: Chunk | None = self._through_stages(raw, skips)
@@ -182,22 +238,19 @@ class Worker:
                 outputs.append(self._finish(StepChunks([chunk], skips.counts), self._spec.collator))
         self._lap("collate")
 
-    def _step(self, reader: StepReader, step: int, size: int) -> Any:
-        spec, phase, steps = self._spec, reader.start, range(step, step + 1)
-        split = spec.hooks.split
-        set_place(*(place := (spec.seed, split, split.name, phase.pass_number, len(phase.past), step, reader.rank)))
+    def _step(self, at: PassPosition, rank: int, read: RawSteps) -> Any:
+        spec, split, chunks, (size,) = self._spec, self._spec.hooks.split, read.chunks, read.sizes
+        set_place(*(place := (spec.seed, split, split.name, at.pass_number, len(at.past), at.step, rank)))
         if self._seeds:
             seed_generators(key_of(*place))
-        chunks = self._read(reader, steps, size) if size else self._padding(reader, steps) if self._pads else []
-        self._lap("read")
         skips = self._skips()
         skips.times = None if self._busy_until is None else self._times
         skips.seed_record = self._seed_record if self._seeds_records else None
         chunks, is_padding = self._samples(chunks, skips), not size
         if self._pads and not chunks:
-            chunks, is_padding = [self._stand_in(reader, step, skips)], True
+            chunks, is_padding = [self._stand_in(at, rank, skips)], True
         output = self._finish(
-            StepChunks(chunks, skips.counts if size else SkipCounts(), is_padding, reader.ended), spec.collator
+            StepChunks(chunks, skips.counts if size else SkipCounts(), is_padding, read.ended), spec.collator
         )
         self._lap("collate")
         return output
@@ -211,13 +264,13 @@ class Worker:
     def _samples(self, chunks: list[Chunk], skips: Skips) -> list[Chunk]:
         return [done for chunk in chunks if len((done := self._through_stages(chunk, skips)).ids)]
 
-    def _stand_in(self, own: StepReader, step: int, skips: Skips) -> Chunk:
+    def _stand_in(self, own: PassPosition, own_rank: int, skips: Skips) -> Chunk:
         """A good sample for a batch whose records are all bad: the reader's next, or else one of the next pass."""
-        data, topology, later = self._spec.data, own.start.topology, own.start.next_pass()
+        data, topology, later = self._spec.data, own.topology, own.next_pass()
         steps, most = data.schedule(later).steps, _RECORDS_SEARCHED // topology.batch_size + 1
         ranks = range(0, topology.world_size, -(-topology.world_size // _RANKS_SEARCHED))
-        others = ((later.at(first), rank) for first in (0, steps // 2, steps - 1) for rank in (own.rank, *ranks))
-        for start, rank in (own.start.at(step + topology.workers), own.rank), *others:
+        others = ((later.at(first), rank) for first in (0, steps // 2, steps - 1) for rank in (own_rank, *ranks))
+        for start, rank in (own.at(own.step + topology.workers), own_rank), *others:
             with closing(StepReader(data, start, rank)) as reader:
                 for at in range(start.step, reader.schedule.steps, topology.workers)[:most]:
                     size = reader.schedule.size(at, rank)

@@ -54,7 +54,7 @@ class PlannedFiles(PlannedData):
             skip = max(skip - left.total, 0)
 
 
-class _FilesReader:
+class _FilesReader(Reader):
     def __init__(self, readers: Iterator[tuple[Reader, int]]) -> None:
         self._readers = readers
         self._reader: Reader | None = None

@@ -145,6 +145,10 @@ class MixReader:
             self._skipped += (by_part := next(self._steps))
             count -= int(by_part.sum())
 
+    def pause(self) -> None:
+        for reader in self._readers.values():
+            reader.pause()
+
     def close(self) -> None:
         for reader in self._readers.values():
             reader.close()

@@ -1,19 +1,19 @@
 """One source with an index."""
 
-import os
+import math
 from typing import Any
 
 import numpy as np
 from torch.utils.data import get_worker_info
 
 from ...contract import IndexedSource, decodes_randomly, unpacks
-from ...plan import PassPosition, Plan, Runs, Topology, offsets_of
+from ...plan import OPEN_UNITS, PassPosition, Plan, Runs, Topology, offsets_of
 from ...reading.fetching import reader_of
 from ...reading.reader import Reader
 from ..options import Options
 from .data import PlannedData
 
-_MOST_THREADS = 4
+_MOST_THREADS = OPEN_UNITS
 # `unpack=True` asks for good mixing, and its copies are on a local disk, where short reads cost little.
 _FINER_RUNS = 8
 
@@ -43,8 +43,8 @@ class PlannedSource(PlannedData):
 
 def reading_threads(source: IndexedSource, options: Options) -> int:
     """Workers already keep the cores busy. Without them, a source that can read in threads does."""
-    has_workers = options.num_workers or get_worker_info()
-    return min(os.cpu_count() or 1, _MOST_THREADS) if source.index.releases_gil and not has_workers else 1
+    has_workers = options.workers or get_worker_info()
+    return min(math.ceil(options.cores), _MOST_THREADS) if source.index.releases_gil and not has_workers else 1
 
 
 def plan_of(source: IndexedSource, options: Options, buffer: int, seed: int) -> Plan:

@@ -34,7 +34,7 @@ class PlannedStream(PlannedData):
         return "the source is a stream of unknown length, which every reader goes through", topology.readers
 
 
-class _StreamReader:
+class _StreamReader(Reader):
     def __init__(self, source: IndexedSource, windows: Iterator[Ints]) -> None:
         self._source, self._windows, self._blocks = source, windows, source.read_to_the_end()
         self._block: Any = ()

@@ -11,7 +11,7 @@ import torch
 from lightning.pytorch import Trainer
 from torchmetrics import Metric
 
-from ...batching.fields import IGNORED_LABEL
+from ...batching.fields import has_no_label
 from ...stream.loader import Loader
 from ..internals import loops
 from ..internals.quirks import lightning_module
@@ -43,7 +43,7 @@ class BatchInHand:
             advance(*args)
 
     def _to_device(self, move: Callable[..., Any], batch: Any, *args: Any, **kwargs: Any) -> Any:
-        """The first that a training step does with its batch, which is still on the CPU."""
+        """The first that a training step does with its batch."""
         if self._until_step_ends is not None and not self.is_in_step:
             is_alone = len(loops.loaders_in_use(self._trainer)["train"]) == 1
             self._take(batch, self.training_loader if is_alone else None, loops.batches_begun(self._trainer))
@@ -63,10 +63,11 @@ class BatchInHand:
             step(batch, batch_idx, dataloader_idx, *more)
 
     def _take(self, batch: Any, loader: Any, batch_idx: int) -> None:
-        self.is_in_step, self._has_no_label = True, _has_no_label(batch)
+        self.is_in_step, self._has_no_label = True, has_no_label(batch)
         if isinstance(loader, Loader) and batch_idx in loader.stream.recent:
-            ids, self.is_padding, _ = loader.stream.recent[batch_idx]
-            self.records = len(ids)
+            known = loader.stream.recent[batch_idx]
+            self.is_padding, self.records = known.is_padding, len(known.ids)
+            self._has_no_label |= known.has_no_label
 
     def _let_go(self) -> None:
         self.is_in_step = self.is_padding = self._has_no_label = False
@@ -91,20 +92,6 @@ class BatchInHand:
                 if weight.requires_grad:
                     hooks.enter_context(weight.register_hook(torch.zeros_like))
             return backward(loss * 0, *args, **kwargs)
-
-
-def _has_no_label(batch: Any) -> bool:
-    """The first of a row may be one, since a causal model shifts it out."""
-    for value in batch.values() if isinstance(batch, Mapping) else batch if isinstance(batch, list | tuple) else ():
-        if not isinstance(value, torch.Tensor):
-            if isinstance(batch, list):
-                return False  # A list of texts may be long.
-        elif value.dtype is torch.int64 and value.is_cpu and value.layout is torch.strided and not value.is_nested:
-            labels = value.numpy()
-            labels = labels[..., 1:] if labels.ndim > 1 and labels.shape[-1] > 1 else labels
-            if labels.size and labels.flat[0] == IGNORED_LABEL and (labels == IGNORED_LABEL).all():
-                return True
-    return False
 
 
 @contextmanager

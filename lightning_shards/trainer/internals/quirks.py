@@ -1,5 +1,6 @@
 """What differs between Lightning's two import names and between its strategies, and what it asks of a DataModule."""
 
+import inspect
 import traceback
 from collections.abc import Callable
 from importlib import import_module
@@ -65,6 +66,21 @@ class Hideable:
 def has_validation_step(trainer: Trainer) -> bool:
     is_overridden = lightning_module(trainer, "utilities.model_helpers").is_overridden
     return bool(is_overridden("validation_step", trainer.lightning_module))
+
+
+def sees_batches_before_transfer(trainer: Any, split: str) -> bool:
+    """Whether a hook, a step that takes `dataloader_iter`, or a strategy's own way of moving them does."""
+    is_overridden = lightning_module(trainer, "utilities.model_helpers").is_overridden
+    holders, hooks = (
+        (trainer.lightning_module, trainer.datamodule),
+        ("on_before_batch_transfer", "transfer_batch_to_device"),
+    )
+    name = {"train": "training", "val": "validation"}.get(split, split)
+    takes_iterator = (
+        "dataloader_iter" in inspect.signature(getattr(trainer.lightning_module, f"{name}_step")).parameters
+    )
+    is_hooked = any(is_overridden(hook, holder) for holder in holders for hook in hooks)
+    return is_hooked or takes_iterator or overrides_strategy(trainer, "batch_to_device")
 
 
 def is_scaling_batch_size() -> bool:
