@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 # Few of the installed modules are ever imported, so they are compiled on first use and not by pip.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup lint test test-all demo bench bench-jobs
+.PHONY: setup lint test test-all demo bench bench-jobs bench-gpu
 
 setup: $(VENV)/.ready
 
@@ -35,6 +35,10 @@ demo: setup
 # It downloads GPT-2's tokenizer.
 bench bench-jobs: .venv-bench/.ready
 	.venv-bench/bin/python -m benchmarks.jobs $(ARGS)
+
+# Each loader's share of what a GPU can take. Run it with the PYTHON that has your build of torch.
+bench-gpu:
+	$(if $(filter file,$(origin PYTHON)),$(BIN)/python,$(PYTHON)) -m benchmarks.gpu $(ARGS)
 
 # torch comes first, so that nothing else chooses a build of it.
 .venv-bench/.ready: pyproject.toml $(wildcard benchmarks/jobs/requirements*.txt)

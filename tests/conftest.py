@@ -1,6 +1,7 @@
 import os
 import sys
 from contextlib import suppress
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -29,3 +30,18 @@ def private_environment(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("PL_GLOBAL_SEED", "0")
     if torch := sys.modules.get("torch"):
         torch.default_generator.manual_seed(0)
+
+
+@pytest.fixture
+def eager_workers(monkeypatch):
+    """Has num_workers="auto" fork at its third task, however cheap the work is. Set `count` for how many."""
+    from lightning_shards.workers import auto, pace
+
+    eager = SimpleNamespace(count=3)
+    monkeypatch.setattr(auto, "_PERIOD", 0.0)
+    monkeypatch.setattr(auto, "_LEAST_LOST", 0.0)
+    monkeypatch.setattr(auto.Auto, "_review_crew", lambda *_: None)
+    monkeypatch.setattr(pace, "most_workers", lambda *_: eager.count)
+    monkeypatch.setattr(pace, "workers_needed", lambda *_: eager.count)
+    monkeypatch.setattr(pace, "gain", lambda *_: 1.0)
+    return eager

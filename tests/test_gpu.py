@@ -9,9 +9,11 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.strategies import FSDPStrategy
 
-from lightning_shards import DataMonitor, FromDataset, ShardedDataModule
+from lightning_shards import DataMonitor, Files, FromDataset, Images, ShardedDataModule
+from lightning_shards.reading.images.gpu import Pictures
+from tests import pictures
 from tests.counting import Counting
-from tests.ranks import make_trainer, on_ranks, write_records
+from tests.ranks import Trains, make_trainer, on_ranks, write_records
 from tests.trainer.faults.test_failure import At, fail
 
 GPUS = torch.cuda.device_count()  # Unlike is_available(), this does not start CUDA.
@@ -88,3 +90,89 @@ def test_the_monitor_logs_gpu_memory(train, tmp_path):
 
     on_ranks(RANKS, rank)
     assert "gpu_memory" in (tmp_path / "lightning_logs" / "version_0" / "metrics.csv").read_text()
+
+
+def spoilt(records_streams):
+    """With a GPU that lags far behind Python: how many of 200 batches change under it?"""
+    if not records_streams:
+        torch.Tensor.record_stream = lambda *_: None
+
+    class Filled(ShardedDataModule):
+        def collate(self, samples, split):
+            return {"x": [torch.full((1 << 20,), samples[0])]}
+
+    work, wrong = torch.randn(4096, 4096, device="cuda"), []
+    loader = Filled(FromDataset(range(200)), batch_size=1, shuffle=False).loader("train", device="cuda")
+    for number, batch in enumerate(loader):
+        for _ in range(4):
+            work @ work
+        wrong.append((batch["x"][0] != number).any())
+    return int(sum(wrong))
+
+
+def test_no_batch_is_spoilt_by_a_later_copy():
+    assert on_ranks(1, lambda: spoilt(True)) == [0]
+    assert on_ranks(1, lambda: spoilt(False))[0] > 0, "the test cannot see the fault"
+
+
+class Looks(Trains):
+    def training_step(self, batch, batch_idx):
+        self.steps.append(
+            {name: (value.device.type, value.tolist()) for name, value in batch.items() if name != "text"}
+        )
+        return self.weight.sum()
+
+
+def test_the_trainer_gets_batches_that_are_on_the_gpu_already(train):
+    class Doubles(ShardedDataModule):
+        def transform_on_device(self, batch, split):
+            assert batch["id"].device == split.device and torch.cuda.current_stream() != torch.cuda.default_stream()
+            return {"id": 2 * batch["id"]}
+
+    class Moves(ShardedDataModule):
+        def on_before_batch_transfer(self, batch, dataloader_idx):
+            return {"id": torch.tensor([batch["id"].is_cpu and batch["id"].is_pinned()])}
+
+    def rank():
+        models = Looks(), Looks()
+        for kind, model in zip((Doubles, Moves), models, strict=True):
+            make_trainer(accelerator="cuda").fit(model, kind(train, batch_size=1, shuffle=False))
+        return [model.steps for model in models]
+
+    ((doubled, moved),) = on_ranks(1, rank)
+    assert doubled == [{"id": ("cuda", [2 * number])} for number in range(RECORDS)]
+    assert moved == [{"id": ("cuda", [True])}] * RECORDS
+
+
+def test_a_hook_that_uses_cuda_runs_without_workers(eager_workers):
+    class OnCuda(ShardedDataModule):
+        def transform(self, record, split):
+            return int(torch.tensor(record, device="cuda") + 1)
+
+    def rank():
+        with pytest.warns(UserWarning, match="are not used.*CUDA"):
+            return torch.cat(
+                list(OnCuda(FromDataset(range(400)), batch_size=2, shuffle=False).loader("train"))
+            ).tolist()
+
+    assert on_ranks(1, rank) == [list(range(1, 401))]
+
+
+@pytest.mark.parametrize("split", ["train", "val"])
+def test_the_gpu_decodes_the_same_crops_as_the_cpu(tmp_path, split):
+    pytest.importorskip("simplejpeg")
+    for name, data in pictures.KINDS.items():
+        (tmp_path / name).write_bytes(data())
+
+    def rank():
+        pytest.importorskip("torchcodec")
+        Pictures._on_the_cpu = None  # So that nothing falls back.
+        batches = []
+        for device in "cpu", "cuda":
+            data = ShardedDataModule(**{split: Files(tmp_path, match="*")}, images=Images(64, device=device))
+            (batch,) = data.loader(split, device="cuda")
+            batches.append(batch["image"].cpu().float())
+        return dict(zip(batch["path"], (batches[0] - batches[1]).abs().mean((1, 2, 3)).tolist(), strict=True))
+
+    (distances,) = on_ranks(1, rank)
+    assert len(distances) == len(pictures.KINDS) and 0 < max(distances.values()) < 2, distances

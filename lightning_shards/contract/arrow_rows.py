@@ -45,10 +45,10 @@ class ArrowTable(Columns):
             return super().take(rows)
 
     @classmethod
-    def joiners(cls, parts: list[Self]) -> dict[Any, Callable[[], Rows]]:
+    def pieces(cls, parts: list[Self]) -> dict[Any, Callable[[], list[Rows]]]:
         table = pa.Table.from_batches([part.batch for part in parts])
         return {
-            name: partial(_joined, column, name) for name, column in zip(table.column_names, table.columns, strict=True)
+            name: partial(_pieces, column, name) for name, column in zip(table.column_names, table.columns, strict=True)
         }
 
     def kind(self) -> object:
@@ -124,10 +124,9 @@ def _indices(rows: Ints) -> Any:
     return pa.Array.from_buffers(pa.int64(), len(rows), [None, pa.py_buffer(rows.astype(np.int64))])
 
 
-def _joined(column: Any, name: str) -> Rows:
-    if column.type.id in _NUMBERS and column.num_chunks > 1:
-        return _rows_of(column.combine_chunks(), name)
-    return concat([_rows_of(chunk, name) for chunk in column.chunks])
+def _pieces(column: Any, name: str) -> list[Rows]:
+    is_joined_here = column.type.id in _NUMBERS and column.num_chunks > 1
+    return [_rows_of(chunk, name) for chunk in ([column.combine_chunks()] if is_joined_here else column.chunks)]
 
 
 def _rows_of(array: Any, name: str) -> Rows:

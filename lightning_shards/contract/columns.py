@@ -1,7 +1,6 @@
 """Rows that are held column by column."""
 
 from collections.abc import Callable, Mapping
-from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -38,12 +37,12 @@ class Columns(Rows):
 
     @classmethod
     def join(cls, parts: list[Self]) -> "Columns":
-        return Columns({name: join() for name, join in cls.joiners(parts).items()}, sum(map(len, parts)))
+        return Columns({name: concat(pieces()) for name, pieces in cls.pieces(parts).items()}, sum(map(len, parts)))
 
     @classmethod
-    def joiners(cls, parts: list[Self]) -> dict[Any, Callable[[], Rows]]:
-        """For each field, a function that lays its rows in all parts end to end."""
-        return {name: partial(concat, [part.fields[name] for part in parts]) for name in parts[0].fields}
+    def pieces(cls, parts: list[Self]) -> dict[Any, Callable[[], list[Rows]]]:
+        """For each field, a function that gives its rows in all parts, in order."""
+        return {name: [part.fields[name] for part in parts].copy for name in parts[0].fields}
 
     def kind(self) -> object:
         return Columns, *self.fields

@@ -15,7 +15,7 @@ class BlockReader:
     def __init__(self, source: IndexedSource, threads: int = 1) -> None:
         self._source, threads = source, max(source.index.concurrency, threads)
         self.has_threads = threads > 1 and not source.index.random_access
-        self._count, self._threads = threads, RequestPool(threads) if self.has_threads else None
+        self.threads, self._threads = threads, RequestPool(threads) if self.has_threads else None
         # By the end of the unit: the next block, and the stream that gives it.
         self._open: OrderedDict[int, tuple[int, Generator[Any, None, None]]] = OrderedDict()
 
@@ -38,7 +38,7 @@ class BlockReader:
     def pause(self) -> None:
         """Ends its threads and streams. They start again when they are needed."""
         self.close()
-        self._threads = RequestPool(self._count) if self.has_threads else None
+        self._threads = RequestPool(self.threads) if self.has_threads else None
 
     def close(self) -> None:
         if self._threads is not None:

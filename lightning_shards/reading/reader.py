@@ -1,7 +1,8 @@
 """From the plan's ids to chunks of raw records. A reader holds one window at a time."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
+from functools import partial
 from itertools import chain
 from typing import Any, NamedTuple, Protocol
 
@@ -16,6 +17,8 @@ from .stats import decoding_status, status_writer
 from .window import NarrowWindow, Window, WindowMemory, window_of
 
 _MOST_BLOCKS_KEPT = 32
+# With no core to spare, putting the next window in order ahead of time would only cost the memory for it.
+_FEW_CORES = 2
 
 
 class Reader(Protocol):
@@ -62,7 +65,8 @@ class WindowReader:
         self._memory = WindowMemory()
         self._upcoming = self._plan_next()
         self._kept: dict[int, Any] = {}
-        self._ahead: tuple[_Wanted, Future[list[Rows] | Window]] | None = None
+        self._ahead: tuple[int, Future[Callable[[], Window]]] | None = None
+        """The next window, with the number of its records."""
         self._thread = RequestPool(1)
         self._window, self._at = _NO_WINDOW, 0
 
@@ -102,33 +106,39 @@ class WindowReader:
         self._window, self._at = _NO_WINDOW, self._at - len(self._window.ids)
         self._window = self._next_window()
         if self._blocks.has_threads and self._upcoming is not None:
-            # Only the reading goes to a thread. The many short calls of the rest would fight for the interpreter lock.
-            wanted = self._pop_wanted()
-            self._ahead = wanted, self._thread.submit(self._load, wanted)
+            self._ahead = (
+                len(self._upcoming.ids),
+                self._thread.submit(self._load_next, self._blocks.threads > _FEW_CORES),
+            )
 
     def _next_window(self) -> Window:
-        (wanted, ahead), self._ahead = self._ahead or (self._pop_wanted(), None), None
-        while self._at >= len(wanted.ids):
-            if ahead is not None:
-                ahead.exception()
-            self._at -= len(wanted.ids)
-            wanted, ahead = self._pop_wanted(), None
-        if self._source.index.random_access:
-            return Window(Records(wanted.ids.tolist()), wanted.order, wanted.ids)
-        loaded = ahead.result() if ahead else self._load(wanted)
-        return loaded if isinstance(loaded, Window) else window_of(loaded, wanted.order, wanted.ids, self._blocks.map)
+        (records, ahead), self._ahead = self._ahead or (0, None), None
+        if ahead is not None:
+            if self._at < records:
+                return ahead.result()()
+            ahead.exception()
+            self._at -= records
+        while self._upcoming is not None and self._at >= len(self._upcoming.ids):
+            self._at -= len(self._pop_wanted().ids)
+        return self._load_next(False)()
 
-    def _load(self, wanted: _Wanted) -> list[Rows] | Window:
-        source, ids = self._source, wanted.ascending
-        parts: Iterator[Any] = source.picked(ids, self._note_file) or self._wanted_rows(ids)
+    def _load_next(self, orders_now: bool) -> Callable[[], Window]:
+        """Call the answer to put the records in order."""
+        source, wanted = self._source, self._pop_wanted()
+        if source.index.random_access:
+            return partial(Window, Records(wanted.ids.tolist()), wanted.order, wanted.ids)
+        parts: Iterator[Any] = source.picked(wanted.ascending, self._note_file) or self._wanted_rows(wanted.ascending)
         first = next(parts)
-        loaded: list[Rows] | Window = (
-            NarrowWindow(chain([first], parts), wanted.order, wanted.ids, self._memory)
-            if isinstance(first, NarrowRows) and len(wanted.ids) == len(ids)
-            else [first, *parts]
+        is_narrow = isinstance(first, NarrowRows) and len(wanted.ids) == len(wanted.ascending)
+        ordered: Callable[[], Window] = (
+            partial(NarrowWindow, chain([first], parts), wanted.order, wanted.ids, self._memory)
+            if is_narrow
+            else partial(window_of, [first, *parts], wanted.order, wanted.ids, self._blocks.map, self._memory)
         )
+        if is_narrow or orders_now:
+            ordered = partial(next, iter([ordered()]))
         self._write_status(decoding_status(source))
-        return loaded
+        return ordered
 
     def _note_file(self, name: str) -> None:
         self._write_status(f"reading {printable(name)}")

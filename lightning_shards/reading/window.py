@@ -1,9 +1,13 @@
 """The records that a reader holds, and how a step's rows are taken from them."""
 
+import copy
+import math
+import mmap
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from functools import cached_property
+from contextlib import suppress
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -12,6 +16,7 @@ from numpy.typing import NDArray
 from ..contract import ArrayRows, ColumnMap, Columns, NarrowRows, Rows, concat
 from ..plan import Ints
 
+_LEAST_KEPT = 1 << 20
 # Like `map`, but perhaps in threads.
 Map = Callable[..., Iterator[Any]]
 
@@ -27,28 +32,37 @@ class Window:
         return self._rows.take(self._order[start:stop])
 
 
-def window_of(parts: list[Rows], order: Ints, ids: Ints, in_threads: Map = map) -> Window:
+def window_of(parts: list[Rows], order: Ints, ids: Ints, in_threads: Map, memory: "WindowMemory") -> Window:
     tables = [part for part in parts if isinstance(part, Columns) and part.kind() == parts[0].kind()]
     if len(tables) == len(parts):
-        return _TableWindow(tables, order, ids, in_threads)
+        return _TableWindow(tables, order, ids, in_threads, memory)
     return Window(concat(parts), order, ids)
 
 
 class WindowMemory:
-    """Gives each window the memory of the last one, if no row of that is in use. New memory must first be zeroed."""
+    """Gives a window the memory of an earlier one, of which no row is in use. New memory must first be zeroed."""
 
     def __init__(self) -> None:
-        self._bytes = np.empty(0, np.uint8)
-        self._in_use: Callable[[], object] = lambda: None
+        self._by_use: dict[Any, list[tuple[Any, Callable[[], object]]]] = {}
 
-    def empty(self, shape: tuple[int, int], dtype: np.dtype[Any]) -> NDArray[Any]:
-        size = shape[0] * shape[1] * dtype.itemsize
-        if self._in_use() is not None or len(self._bytes) < size:
-            self._bytes = np.empty(size + size // 16, np.uint8)  # Windows differ a little in size.
-        # An array over a memoryview is the base of all its views, so it lives exactly as long as one of them does.
-        array = np.frombuffer(self._bytes[:size].data, dtype)
-        self._in_use = weakref.ref(array)
+    def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any], use: Any = None) -> NDArray[Any]:
+        if (size := math.prod(shape) * dtype.itemsize) < _LEAST_KEPT:
+            return np.empty(shape, dtype)
+        known = self._by_use.get(use, [])
+        free = [memory for memory, in_use in known if in_use() is None and len(memory) >= size]
+        memory = free[0] if free else _mapped(size + size // 16)  # Windows differ a little in size.
+        # An array over foreign memory is the base of all its views, so it lives exactly as long as one of them does.
+        array = np.frombuffer(memory, dtype, size // dtype.itemsize)
+        self._by_use[use] = [(memory, weakref.ref(array)), *[one for one in known if one[0] is not memory][:1]]
         return array.reshape(shape)
+
+
+def _mapped(size: int) -> mmap.mmap:
+    """Unlike the allocator's memory, of which each thread would keep its own, this goes back when it is dropped."""
+    memory = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
+    with suppress(AttributeError, OSError):
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return memory
 
 
 def _in_order(parts: Iterable[NarrowRows], order: Ints, memory: WindowMemory) -> NarrowRows:
@@ -88,27 +102,29 @@ class _TableWindow(Window):
     of one type share a matrix: a step copies them in one call, and the allocation is large enough for huge pages.
     """
 
-    def __init__(self, tables: list[Columns], order: Ints, ids: Ints, in_threads: Map) -> None:
+    def __init__(self, tables: list[Columns], order: Ints, ids: Ints, in_threads: Map, memory: WindowMemory) -> None:
         self._order, self.ids = order, ids
         by_type = defaultdict(list)
         for name, field in tables[0].fields.items():
             if isinstance(field, ArrayRows) and field.array.ndim == 1 and field.array.dtype.kind in "biuf":
                 by_type[field.array.dtype].append(name)
-        self._matrices = [(names, np.empty((len(names), len(order)), dtype)) for dtype, names in by_type.items()]
+        self._matrices = [
+            (names, memory.empty((len(names), len(order)), dtype, dtype)) for dtype, names in by_type.items()
+        ]
         targets = {name: row for names, matrix in self._matrices for name, row in zip(names, matrix, strict=True)}
         self._in_order: dict[Any, ArrayRows] = {}
-        joiners = type(tables[0]).joiners(tables)
+        pieces = type(tables[0]).pieces(tables)
 
         def prepare(name: Any) -> Rows:
-            field, target = joiners[name](), targets.get(name)
+            field, target = _joined(pieces[name](), partial(memory.empty, use=(name,))), targets.get(name)
             if target is not None and isinstance(field, ArrayRows):
                 field = self._in_order[name] = field.take(order, target)
             return field
 
         # The other columns are the larger ones, so they go first.
-        names = sorted(joiners, key=targets.__contains__)
+        names = sorted(pieces, key=targets.__contains__)
         prepared = dict(zip(names, in_threads(prepare, names), strict=True))
-        self._fields = {name: prepared[name] for name in joiners}
+        self._fields = {name: prepared[name] for name in pieces}
         self._not_plain = [
             name for name in targets if name not in self._in_order or not self._in_order[name].is_plain()
         ]
@@ -134,6 +150,17 @@ class _TableWindow(Window):
         return columns
 
 
+def _joined(pieces: list[Rows], empty: Callable[..., NDArray[Any]]) -> Rows:
+    """Rows of several numbers, such as embeddings, are large, so they get the window's memory."""
+    first, arrays = pieces[0], [piece.array for piece in pieces if isinstance(piece, ArrayRows)]
+    is_wide = isinstance(first, ArrayRows) and first.array.ndim > 1 and first.array.dtype.kind in "biuf"
+    if not (is_wide and len(pieces) > 1 and all(piece.kind() == first.kind() for piece in pieces)):
+        return concat(pieces)
+    joined: Any = copy.copy(first)
+    joined.array = np.concatenate(arrays, out=empty((sum(map(len, arrays)), *arrays[0].shape[1:]), arrays[0].dtype))
+    return joined
+
+
 class _TableSlice(Columns):
     def __init__(self, window: _TableWindow, start: int, stop: int) -> None:
         self._window, self._start, self._stop, self._length = window, start, stop, stop - start
@@ -141,6 +168,10 @@ class _TableSlice(Columns):
     @cached_property
     def fields(self) -> Mapping[Any, Rows]:  # type: ignore[override]
         return {name: self.field(name) for name in self.names()}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Another process gets only these rows."""
+        return Columns, (self.fields, self._length)
 
     def names(self) -> list[Any]:
         return self._window.names()
