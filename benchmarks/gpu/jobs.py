@@ -131,7 +131,7 @@ def with_workers(make):
 
 
 def table(folder, batch):
-    folder = files.made(folder, files.table, 32 if HAS_GPU else 4)
+    folder = files.made(folder, files.table, 32 if HAS_GPU else 16)
     model = mlp if HAS_GPU else partial(sleeper, batch / 1e6)
     return Job("rows", batch, model, with_workers(partial(Table, folder, batch_size=batch, drop_last=True)))
 

@@ -1,7 +1,7 @@
 """Reads a source's blocks in as few calls as it can, in threads where the source asks for them."""
 
 from collections import OrderedDict
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Generator, Iterator
 from typing import Any
 
 from ..contract import IndexedSource
@@ -30,10 +30,6 @@ class BlockReader:
                 yield from records
         while len(self._open) > 2 * OPEN_UNITS:
             self._open.popitem(last=False)[1][1].close()
-
-    def map(self, function: Callable[[Any], Any], items: Iterable[Any]) -> Iterator[Any]:
-        """In this reader's threads, if it has any."""
-        return (self._threads.map if self._threads else map)(function, items)
 
     def pause(self) -> None:
         """Ends its threads and streams. They start again when they are needed."""

@@ -1,9 +1,8 @@
 """From the plan's ids to chunks of raw records. A reader holds one window at a time."""
 
-from collections.abc import Callable, Iterator
-from concurrent.futures import Future
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
-from itertools import chain
+from itertools import chain, pairwise
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -12,12 +11,13 @@ from ..base.errors import OptionError, printable
 from ..contract import Chunk, IndexedSource, NarrowRows, Records, Rows, rows_of
 from ..plan import Ints
 from ..storage.remote.waiting import RequestPool
+from .ahead import Ahead
 from .blocks import BlockReader
 from .stats import decoding_status, status_writer
 from .window import NarrowWindow, Window, WindowMemory, window_of
 
 _MOST_BLOCKS_KEPT = 32
-# With no core to spare, putting the next window in order ahead of time would only cost the memory for it.
+# With no core to spare, more threads than the one that loads would only cost memory.
 _FEW_CORES = 2
 
 
@@ -53,29 +53,38 @@ class _Wanted(NamedTuple):
     """Each id's place among those."""
 
 
+# A window's first record, and a list of one item, so that taking it frees the blocks whoever still has the list.
+_Loaded = tuple[int, list[Window | Callable[[], Window]]]
+
+
 class WindowReader:
+    """It plans a window, loads it, and puts it in order. With threads, those work on three windows at once."""
+
     ended = False
 
     def __init__(
         self, source: IndexedSource, windows: Iterator[Ints], part: str | None = None, threads: int = 1
     ) -> None:
-        self._source, self._windows, self._part = source, windows, part
-        self._write_status = status_writer()
-        self._blocks = BlockReader(source, threads)
-        self._memory = WindowMemory()
-        self._upcoming = self._plan_next()
+        self._source, self._part, self._write_status = source, part, status_writer()
+        self._blocks, self._memory = BlockReader(source, threads), WindowMemory()
+        self._ordering = RequestPool(threads) if threads > 1 else None
         self._kept: dict[int, Any] = {}
-        self._ahead: tuple[int, Future[Callable[[], Window]]] | None = None
-        """The next window, with the number of its records."""
-        self._thread = RequestPool(1)
-        self._window, self._at = _NO_WINDOW, 0
+        self._window, self._first, self._at = _NO_WINDOW, 0, 0
+        """`_first` and `_at` count this reader's records before the window, and before the next one to be read."""
+        self._threads: list[Ahead[Any]] = []
+        has_cores = self._blocks.has_threads and threads > _FEW_CORES
+        planned = self._ahead(map(self._planned, windows), has_cores)
+        loaded = self._ahead(self._loaded(planned), self._blocks.has_threads)
+        self._windows = self._ahead(map(_in_order, loaded), has_cores)
 
     def read(self, count: int, plan_index: int) -> list[Chunk]:
         chunks = []
         end = plan_index + count
         while plan_index < end:
-            if self._at >= len(self._window.ids):
-                self._advance()
+            while self._at >= self._first + len(self._window.ids):
+                self._window = _NO_WINDOW  # So that its memory can serve the next.
+                self._first, self._window = next(self._windows)
+                self._write_status(decoding_status(self._source))
             chunks.append(self._take(end - plan_index, plan_index))
             plan_index += len(chunks[-1].ids)
         return chunks
@@ -84,85 +93,72 @@ class WindowReader:
         self._at += count
 
     def pause(self) -> None:
-        self._thread.shutdown()
-        self._thread = RequestPool(1)
+        for thread in reversed(self._threads):
+            thread.pause()
         self._blocks.pause()
+        if self._ordering is not None:
+            self._ordering.shutdown()
+            self._ordering = RequestPool(self._blocks.threads)
 
     def close(self) -> None:
-        self._thread.shutdown(cancel_futures=True)
+        for thread in reversed(self._threads):
+            thread.close()
+        if self._ordering is not None:
+            self._ordering.shutdown(cancel_futures=True)
         self._blocks.close()
+        # They refer to this reader, which would so keep its windows until the next garbage collection.
+        self._windows, self._threads = iter(()), []
+
+    def _ahead(self, items: Iterator[Any], is_wanted: bool) -> Iterator[Any]:
+        if not is_wanted:
+            return items
+        self._threads.append(Ahead(items))
+        return self._threads[-1]
 
     def _take(self, most: int, plan_index: int) -> Chunk:
-        window, source = self._window, self._source
-        start, stop = self._at, min(self._at + most, len(window.ids))
-        self._at, rows = stop, window.rows(start, stop)
+        window, source, start = self._window, self._source, self._at - self._first
+        stop = min(start + most, len(window.ids))
+        self._at, rows = self._first + stop, window.rows(start, stop)
         if stop - start < most:
             # A copy, so that this window can go before the next is read.
             rows = rows.take(np.arange(stop - start))
         indexes = np.arange(plan_index, plan_index + stop - start)
         return Chunk(rows, window.ids[start:stop] + source.first_id, indexes, self._part, source)
 
-    def _advance(self) -> None:
-        self._window, self._at = _NO_WINDOW, self._at - len(self._window.ids)
-        self._window = self._next_window()
-        if self._blocks.has_threads and self._upcoming is not None:
-            self._ahead = (
-                len(self._upcoming.ids),
-                self._thread.submit(self._load_next, self._blocks.threads > _FEW_CORES),
-            )
-
-    def _next_window(self) -> Window:
-        (records, ahead), self._ahead = self._ahead or (0, None), None
-        if ahead is not None:
-            if self._at < records:
-                return ahead.result()()
-            ahead.exception()
-            self._at -= records
-        while self._upcoming is not None and self._at >= len(self._upcoming.ids):
-            self._at -= len(self._pop_wanted().ids)
-        return self._load_next(False)()
-
-    def _load_next(self, orders_now: bool) -> Callable[[], Window]:
-        """Call the answer to put the records in order."""
-        source, wanted = self._source, self._pop_wanted()
-        if source.index.random_access:
-            return partial(Window, Records(wanted.ids.tolist()), wanted.order, wanted.ids)
-        parts: Iterator[Any] = source.picked(wanted.ascending, self._note_file) or self._wanted_rows(wanted.ascending)
-        first = next(parts)
-        is_narrow = isinstance(first, NarrowRows) and len(wanted.ids) == len(wanted.ascending)
-        ordered: Callable[[], Window] = (
-            partial(NarrowWindow, chain([first], parts), wanted.order, wanted.ids, self._memory)
-            if is_narrow
-            else partial(window_of, [first, *parts], wanted.order, wanted.ids, self._blocks.map, self._memory)
+    def _planned(self, ids: Ints) -> _Wanted:
+        return (
+            _Wanted(ids, ids, np.arange(len(ids))) if self._source.index.random_access else _Wanted(ids, *_unique(ids))
         )
-        if is_narrow or orders_now:
-            ordered = partial(next, iter([ordered()]))
-        self._write_status(decoding_status(source))
-        return ordered
+
+    def _loaded(self, planned: Iterator[_Wanted]) -> Iterator[_Loaded]:
+        """All but the windows that have been skipped."""
+        first = 0
+        for wanted, upcoming in pairwise(chain(planned, [None])):
+            assert wanted is not None
+            if first + len(wanted.ids) > self._at:
+                yield first, [self._load(wanted, upcoming.ascending if upcoming else wanted.ids[:0])]
+            first += len(wanted.ids)
+
+    def _load(self, wanted: _Wanted, upcoming: Ints) -> Window | Callable[[], Window]:
+        source, ids = self._source, wanted.ascending
+        if source.index.random_access:
+            return Window(Records(wanted.ids.tolist()), wanted.order, wanted.ids)
+        parts: Iterator[Any] = source.picked(ids, self._note_file) or self._wanted_rows(ids, upcoming)
+        first = next(parts)
+        if isinstance(first, NarrowRows) and len(wanted.ids) == len(ids):
+            return NarrowWindow(chain([first], parts), wanted.order, wanted.ids, self._memory)
+        return partial(window_of, [first, *parts], wanted.order, wanted.ids, self._map, self._memory)
+
+    def _map(self, function: Callable[[Any], Any], items: Iterable[Any]) -> Iterator[Any]:
+        return (self._ordering.map if self._ordering else map)(function, items)
 
     def _note_file(self, name: str) -> None:
         self._write_status(f"reading {printable(name)}")
 
-    def _pop_wanted(self) -> _Wanted:
-        wanted, self._upcoming = self._upcoming, self._plan_next()
-        assert wanted is not None
-        return wanted
-
-    def _plan_next(self) -> _Wanted | None:
-        ids = next(self._windows, None)
-        if ids is None:
-            return None
-        if self._source.index.random_access:
-            return _Wanted(ids, ids, np.arange(len(ids)))
-        return _Wanted(ids, *_unique(ids))
-
-    def _wanted_rows(self, ids: Ints) -> Iterator[Rows]:
+    def _wanted_rows(self, ids: Ints, upcoming: Ints) -> Iterator[Rows]:
         source = self._source
-        owners = source.blocks_of(ids)
-        firsts = np.flatnonzero(np.diff(owners, prepend=-1))
-        blocks, bounds = owners[firsts].tolist(), [*firsts.tolist(), len(ids)]
+        blocks, bounds = _blocks_of(source, ids)
         # A block that the next window shares is kept, since a stream that cannot seek has passed it by then.
-        upcoming = self._upcoming.ascending if self._upcoming is not None else ids[:0]
         kept, self._kept = self._kept, {}
         fresh, noted = self._blocks.read([block for block in blocks if block not in kept]), None
         for block, begin, end in zip(blocks, bounds, bounds[1:], strict=False):
@@ -177,6 +173,22 @@ class WindowReader:
                 self._kept[block] = records
             yield rows_of(records, ids[begin:end] - source.offsets[block])
         next(fresh, None)
+
+
+def _blocks_of(source: IndexedSource, ids: Ints) -> tuple[list[int], list[int]]:
+    """The blocks that hold these ascending ids, and where among those each one begins, followed by their number."""
+    if len(source.offsets) < len(ids):
+        places = ids.searchsorted(source.offsets)
+        blocks = np.flatnonzero(np.diff(places))
+        return blocks.tolist(), [*places[blocks].tolist(), len(ids)]
+    owners = source.blocks_of(ids)
+    firsts = np.flatnonzero(np.diff(owners, prepend=-1))
+    return owners[firsts].tolist(), [*firsts.tolist(), len(ids)]
+
+
+def _in_order(loaded: _Loaded) -> tuple[int, Window]:
+    window = loaded[1].pop()
+    return loaded[0], window if isinstance(window, Window) else window()
 
 
 def _unique(ids: Ints) -> tuple[Ints, Ints]:

@@ -13,10 +13,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..contract import ArrayRows, ColumnMap, Columns, NarrowRows, Rows, concat
+from ..contract import ArrayRows, ColumnMap, Columns, NarrowRows, Records, Rows, concat
+from ..contract.columns import Numbers
 from ..plan import Ints
 
 _LEAST_KEPT = 1 << 20
+_NO_ROWS = Records([])
 # Like `map`, but perhaps in threads.
 Map = Callable[..., Iterator[Any]]
 
@@ -53,7 +55,7 @@ class WindowMemory:
         memory = free[0] if free else _mapped(size + size // 16)  # Windows differ a little in size.
         # An array over foreign memory is the base of all its views, so it lives exactly as long as one of them does.
         array = np.frombuffer(memory, dtype, size // dtype.itemsize)
-        self._by_use[use] = [(memory, weakref.ref(array)), *[one for one in known if one[0] is not memory][:1]]
+        self._by_use[use] = [(memory, weakref.ref(array)), *[one for one in known if one[0] is not memory][:2]]
         return array.reshape(shape)
 
 
@@ -112,42 +114,31 @@ class _TableWindow(Window):
             (names, memory.empty((len(names), len(order)), dtype, dtype)) for dtype, names in by_type.items()
         ]
         targets = {name: row for names, matrix in self._matrices for name, row in zip(names, matrix, strict=True)}
-        self._in_order: dict[Any, ArrayRows] = {}
         pieces = type(tables[0]).pieces(tables)
+        self._kinds: dict[Any, type[ArrayRows]] = {}
+        """Of the columns that are in the matrices."""
+        self._nulls: dict[Any, NDArray[np.bool_]] = {}
 
         def prepare(name: Any) -> Rows:
             field, target = _joined(pieces[name](), partial(memory.empty, use=(name,))), targets.get(name)
-            if target is not None and isinstance(field, ArrayRows):
-                field = self._in_order[name] = field.take(order, target)
-            return field
+            if target is None or not isinstance(field, ArrayRows):
+                return field
+            self._kinds[name] = type(field := field.take(order, target))
+            if isinstance(field, Numbers) and field.nulls is not None:
+                self._nulls[name] = field.nulls
+            return _NO_ROWS
 
         # The other columns are the larger ones, so they go first.
         names = sorted(pieces, key=targets.__contains__)
         prepared = dict(zip(names, in_threads(prepare, names), strict=True))
-        self._fields = {name: prepared[name] for name in pieces}
-        self._not_plain = [
-            name for name in targets if name not in self._in_order or not self._in_order[name].is_plain()
-        ]
+        self._names, self._others = list(pieces), {name: prepared[name] for name in pieces if name not in self._kinds}
 
     def rows(self, start: int, stop: int) -> Rows:
-        return _TableSlice(self, start, stop)
-
-    def names(self) -> list[Any]:
-        return list(self._fields)
-
-    def field(self, name: Any, start: int, stop: int) -> Rows:
-        if name in self._in_order:
-            return self._in_order[name].view(start, stop)
-        return self._fields[name].take(self._order[start:stop])
-
-    def plain_columns(self, start: int, stop: int) -> dict[Any, NDArray[Any]]:
-        """Copies of the columns that need no conversion."""
-        columns: dict[Any, NDArray[Any]] = {}
-        for names, matrix in self._matrices:
-            columns.update(zip(names, matrix[:, start:stop].copy()))  # noqa: B905 - strict is slower
-        for name in self._not_plain:
-            del columns[name]
-        return columns
+        matrices = [(names, matrix[:, start:stop]) for names, matrix in self._matrices]
+        nulls = {name: mask[start:stop] for name, mask in self._nulls.items()}
+        return _TableSlice(
+            self._names, self._kinds, matrices, nulls, self._others, self._order[start:stop], stop - start
+        )
 
 
 def _joined(pieces: list[Rows], empty: Callable[..., NDArray[Any]]) -> Rows:
@@ -162,28 +153,55 @@ def _joined(pieces: list[Rows], empty: Callable[..., NDArray[Any]]) -> Rows:
 
 
 class _TableSlice(Columns):
-    def __init__(self, window: _TableWindow, start: int, stop: int) -> None:
-        self._window, self._start, self._stop, self._length = window, start, stop, stop - start
+    """The matrices hold only its rows. The other fields have them at `order`, or if that is None, are just those."""
+
+    def __init__(
+        self,
+        names: list[Any],
+        kinds: dict[Any, type[ArrayRows]],
+        matrices: list[tuple[list[Any], NDArray[Any]]],
+        nulls: dict[Any, NDArray[np.bool_]],
+        others: dict[Any, Rows],
+        order: Ints | None,
+        length: int,
+    ) -> None:
+        self._names, self._kinds, self._matrices, self._nulls = names, kinds, matrices, nulls
+        self._others, self._order, self._length = others, order, length
 
     @cached_property
     def fields(self) -> Mapping[Any, Rows]:  # type: ignore[override]
-        return {name: self.field(name) for name in self.names()}
+        return {name: self.field(name) for name in self._names}
+
+    @cached_property
+    def _views(self) -> dict[Any, NDArray[Any]]:
+        return {name: row for names, matrix in self._matrices for name, row in zip(names, matrix, strict=True)}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Another process gets only these rows."""
-        return Columns, (self.fields, self._length)
+        """Another process gets only these rows, in a few large arrays."""
+        matrices = [(names, np.ascontiguousarray(matrix)) for names, matrix in self._matrices]
+        others = {name: self.field(name) for name in self._others}
+        return _TableSlice, (self._names, self._kinds, matrices, self._nulls, others, None, self._length)
 
     def names(self) -> list[Any]:
-        return self._window.names()
+        return list(self._names)
 
     def field(self, name: Any) -> Rows:
-        return self._window.field(name, self._start, self._stop)
+        if name in self._kinds:
+            view = self._views[name]
+            return Numbers(view, name, self._nulls.get(name)) if self._kinds[name] is Numbers else ArrayRows(view)
+        return self._others[name] if self._order is None else self._others[name].take(self._order)
 
     def column_of(self, name: Any) -> Any:
         field = self.field(name)
-        if isinstance(field, ArrayRows) and field.is_plain() and field.array.flags.owndata:
+        if self._order is not None and isinstance(field, ArrayRows) and field.is_plain() and field.array.flags.owndata:
             return field.array  # It was copied out of the window just now.
         return field.column()
 
     def columns(self) -> ColumnMap:
-        return ColumnMap(self, self._window.plain_columns(self._start, self._stop))
+        copies: dict[Any, NDArray[Any]] = {}
+        for names, matrix in self._matrices:
+            copies.update(zip(names, matrix.copy()))  # noqa: B905 - strict is slower
+        # Whole numbers have no value for a null, so asking for such a column has to look at them.
+        for name in (*self._others, *(name for name in self._nulls if copies[name].dtype.kind != "f")):
+            copies.pop(name, None)
+        return ColumnMap(self, copies)

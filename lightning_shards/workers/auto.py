@@ -28,8 +28,8 @@ _PERIOD, _LEAST_LOST = 0.25, 0.15
 _FOR_A_TASK = 0.0003
 _PATIENCE_AT_FIRST, _PATIENCE, _TIMES_THE_TASK = 3.0, 30.0, 20
 _LONG_LIFE = 30.0
-_SPARE_BYTES = 32 << 20
-_TRIES_IN_SILENCE = 3
+_SPARE_BYTES = 64 << 20
+_TRIES_IN_SILENCE, _PERIODS_SLOWER = 3, 3
 
 _CHANGES = (
     "what the hooks can reach keeps changing, as a counter, a cache or the Trainer's step does, and a worker would "
@@ -49,10 +49,10 @@ class Auto(Executor):
         self._crew: Crew | None = None
         self._watch: Watch | None = None
         self._costs, self._alone = Costs(), Costs()
-        """Of this period, and of the last one without workers."""
+        """Of this period, and of the last ones without workers."""
         self._left_at: tuple[float, float] | None = None
-        self._is_cold, self._has_told, self.can_grow = True, False, True
-        self._lost = self._not_before = self._since = self._longest = 0.0
+        self._is_cold, self._has_told, self.cores = True, False, self._cores
+        self._lost = self._not_before = self._since = self._longest = self._relaying = 0.0
         self._failures = self._most = self._slower = 0
         self._limit = sys.maxsize
 
@@ -106,10 +106,10 @@ class Auto(Executor):
             if self._crew is None or costs.seconds >= _PERIOD:
                 self._costs, self._is_cold = Costs(), False
         elif self._crew is None and costs.seconds >= _PERIOD and costs.steps:
-            self._costs, self._alone, self._lost = Costs(), costs, self._lost + costs.waited
+            self._costs, self._lost = Costs(), self._lost + costs.waited
+            self._alone = costs = costs.after(self._alone)
             self._most = min(pace.most_workers(costs, self._reading, self._cores), self._limit)
-            self.can_grow = perf_counter() >= self._not_before and self._count_for(costs) > 0
-            if self.can_grow and self._lost >= _LEAST_LOST:
+            if perf_counter() >= self._not_before and self._lost >= _LEAST_LOST and self._count_for(costs):
                 self._watch = Watch(self._spec.user_code, self._epoch)
         elif self._crew is not None and costs.seconds >= 2 * _PERIOD and costs.steps >= self.count:
             self._costs = Costs()
@@ -160,7 +160,8 @@ class Auto(Executor):
                     return result
                 if self._reading is not Reading.BY_THE_RANK:
                     self._worker.close()
-                self._alone, self._watch, self._is_cold, self._since = costs, watch, True, perf_counter()
+                self._relaying, self._watch = relaying / task.steps, watch
+                self._is_cold, self._since = True, perf_counter()
                 self._resize(crew, count, again.size)
         except Exception as error:
             self._give_up(_failed(error), for_good=True)
@@ -190,32 +191,32 @@ class Auto(Executor):
             # A fork copies each page in which it touches a Python object, and so in time a whole list of records.
             self._limit = self.count // 2
             self._give_up("the machine is short of memory")
-        elif self._slower > 1:
+        elif self._slower >= _PERIODS_SLOWER:
             self._give_up(None, cost=perf_counter() - self._since)
         elif costs.waited > pace.LEAST_GAIN / 2 * costs.seconds:
             try:
                 self._resize(crew, max(self._needed(costs), self.count), size)
             except OSError:
-                self._most, self.can_grow = self.count, False
+                self._most = self.count
 
     def _needed(self, costs: Costs) -> int:
         scale = costs.steps / self._alone.steps
-        known = replace(costs, cpu=self._alone.loading_cpu * scale, relaying=self._alone.relaying * scale)
+        known = replace(costs, cpu=self._alone.loading_cpu * scale, relaying=self._relaying * costs.steps)
         return pace.workers_needed(known, self._reading, self._cores, self._most)
 
     def _resize(self, crew: Crew, count: int, size: int) -> None:
-        self.can_grow = self.count < count < self._most
         crew.grow_to(count)
         # Spare tasks bridge the reading of a window.
         tasks = 2 * count + min(_SPARE_BYTES // max(size, 1), MOST_SPARE_TASKS)
-        self.count, self.ahead = count, -(-tasks // self._queues)
+        self.count, self.ahead, self.cores = count, -(-tasks // self._queues), min(self._cores, self._most)
 
     def _give_up(self, why: str | None, for_good: bool = False, cost: float = 0.0) -> None:
         """It tries again later, and each time waits twice as long."""
         self._dismiss()
         self._failures = 1 if 0 < self._since < perf_counter() - _LONG_LIFE and not cost else self._failures + 1
         pause = max(_PERIOD, _TIMES_THE_TASK * cost) * 2 ** min(self._failures - 1, 20)
-        self._not_before, self._since, self.can_grow = float("inf") if for_good else perf_counter() + pause, 0.0, False
+        self._not_before, self._since = float("inf") if for_good else perf_counter() + pause, 0.0
+        self.cores = 0.0 if why else self.cores
         if why and not self._has_told:
             self._has_told = True
             warnings.warn(

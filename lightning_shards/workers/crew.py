@@ -67,7 +67,7 @@ class Crew:
     def __init__(self, worker: Worker, reading: Reading, reducers: Reducers, most: int) -> None:
         """It starts one process, which has the worker's place in the data."""
         self._worker, self._reading, self._turn = worker, reading, 0
-        self._relay = Relay(Ring(2 * most + MOST_SPARE_TASKS + 2), reducers)
+        self._relay = Relay(Ring(2 * most + MOST_SPARE_TASKS + 2, lends_results=False), reducers)
         self._relay.ring.close_file()
         self.processes: list[WorkerProcess] = []
         self._by_descriptor: dict[int, WorkerProcess] = {}
@@ -82,8 +82,9 @@ class Crew:
         while len(self.processes) < count:
             reads_on = self._reading is Reading.BY_ONE and not self.processes
             prepare = partial(_prepare, self._worker, self._reading, reads_on, open_descriptors())
+            in_flight = 3 + MOST_SPARE_TASKS // max(len(self.processes), 1)
             with _tokenizers_told():
-                process = WorkerProcess(get_context("fork"), self._worker, MOST_SPARE_TASKS + 4, prepare, self._relay)
+                process = WorkerProcess(get_context("fork"), self._worker, in_flight, prepare, self._relay)
             self.processes.append(process)
             self._by_descriptor[process.fileno()] = process
             self._answers.register(process, select.POLLIN)

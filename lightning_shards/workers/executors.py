@@ -27,7 +27,8 @@ class Executor(ABC):
     """How many tasks to have under way for each rank of the plan. With 0, a task is done when it is waited for."""
     count = 0
     """Of its workers."""
-    can_grow = False
+    cores = 0.0
+    """That its workers have, or would get if they were needed."""
 
     @abstractmethod
     def submit(self, task: Task | CollateTask) -> Callable[[], Result]:
@@ -50,7 +51,7 @@ def make_executor(
     if not options.workers:
         return _Inline(new_worker())
     executor = _Threads(new_worker) if options.uses_threads else _Processes(new_worker(), options, in_flight)
-    executor.ahead, executor.count = ahead, workers
+    executor.ahead, executor.count, executor.cores = ahead, workers, min(workers, options.cores)
     return executor
 
 

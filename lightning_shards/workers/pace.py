@@ -1,7 +1,7 @@
 """From measured times to the number of workers, and to the GPU's share of the decoding. Pure, and so testable."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from enum import Enum, auto
 
 LEAST_GAIN = 0.05
@@ -10,6 +10,7 @@ LEAST_GAIN = 0.05
 _HEADROOM = 1.3
 _MOST_FOR_A_CORE = 4
 _BUSY_ENOUGH = 0.9
+_KEPT = 0.6
 
 
 class Reading(Enum):
@@ -42,11 +43,15 @@ class Costs:
     packing: float = 0.0
     receiving: float = 0.0
     """What is left for the training thread when workers make the batches."""
-    steps: int = 0
+    steps: float = 0
 
     @property
     def seconds(self) -> float:
         return self.outside + self.waited
+
+    def after(self, earlier: "Costs") -> "Costs":
+        """With a fading share of earlier ones, since reading comes in bursts."""
+        return Costs(*(now + _KEPT * then for now, then in zip(astuple(self), astuple(earlier), strict=True)))
 
 
 def most_workers(costs: Costs, reading: Reading, cores: float) -> int:
@@ -69,15 +74,13 @@ def gain(costs: Costs, reading: Reading, cores: float, count: int) -> float:
     return 1 - max(limits) / costs.seconds
 
 
-def next_gpu_share(share: float, waited: float, busy: float) -> float:
-    """Decoding on the GPU slows the step, so it gets only what the workers cannot do.
+def gpu_share(step: float, decoding: float, other_work: float, cores: float) -> float:
+    """Decoding on the GPU slows the step, so it gets only the share of the pictures that the cores cannot do in time.
 
-    `waited` is the share of the time that training waited for the workers, and `busy` the share that they worked.
+    The seconds are those of one batch, with all of its pictures decoded on one core.
     """
-    if waited > LEAST_GAIN / 2:
-        # Only half the way, since a GPU works on while its Python thread waits.
-        return min(share + max((1 - share) * waited / 2, 0.03), 1.0)
-    return max(1 - max(1 - share, 0.02) * min(max(_BUSY_ENOUGH / max(busy, 1e-9), 1), 2), 0.0)
+    spare = max(_BUSY_ENOUGH * cores * step - other_work, LEAST_GAIN * step)
+    return max(1 - spare / max(decoding, 1e-9), 0.0)
 
 
 def _is_relayed(reading: Reading, count: int) -> bool:

@@ -23,8 +23,8 @@ from .worker import CollateTask, Result, Task, Worker
 
 PREFETCH_FACTOR = 2
 # Cheap steps are asked for several at a time, since each message has a fixed cost.
-_SECONDS_PER_TASK = 0.008
-_BYTES_PER_TASK = 8 << 20
+_SECONDS_PER_TASK, _TIMES_THAT_FOR_WORKERS = 0.008, 6
+_BYTES_PER_TASK = 16 << 20
 _MOST_PER_TASK = 32
 # With "auto". It is the same on all ranks, since they agree on each of these batches together.
 _COLLATED_AHEAD = 8
@@ -79,7 +79,8 @@ class Tasks:
     def adapt(self, task: Task, result: Result) -> None:
         # Reading comes in bursts, a window at a time, and says nothing of the next task.
         seconds = result.seconds.total() - result.longest_read
-        share = max(seconds / _SECONDS_PER_TASK, result.size / _BYTES_PER_TASK, 0.5)
+        wanted = _SECONDS_PER_TASK * (1 if self.inline else _TIMES_THAT_FOR_WORKERS)
+        share = max(seconds / wanted, result.size / _BYTES_PER_TASK, 0.5)
         self.steps = max(min(int(task.steps / share), self.most_steps), 1)
 
 
@@ -137,7 +138,7 @@ class Prefetcher:
         if not self.executor.may_go_on(epoch):
             self.close()
         if self._offload:
-            self._offload.begin()
+            self._offload.begin_epoch()
 
     def steps(self, position: PassPosition) -> int:
         return self._spec.data.schedule(position).steps
@@ -240,7 +241,7 @@ class Prefetcher:
         task, wait = queue.awaited.popleft()
         began, result = perf_counter(), self._wait(task, wait)
         if self._offload:
-            self.tasks.gpu_share = self._offload.after(task, result, perf_counter() - began, self.executor)
+            self.tasks.gpu_share = self._offload.after(task, result, began, self.executor.cores)
         self._submit(queue, self.executor.ahead)
         self.tasks.adapt(task, result)
         self._stats.add(result.seconds, result.busy, result.slowest)

@@ -31,7 +31,7 @@ from ..base.torch_internals import set_worker_info
 from ..batching.messages import Reducers, pickled_apart, pickled_whole
 from ..storage.many_files import gc_paused
 from .forks import keep_from_children
-from .ring import MOST_HELD, Parcel, Ring
+from .ring import Parcel, Ring
 from .worker import CollateTask, Result, Task, Worker
 
 _LOOK_FOR_RANK_EVERY = 0.5
@@ -89,7 +89,7 @@ class WorkerProcess:
         self, context: Any, worker: Worker, in_flight: int, prepare: Callable[[], None], relay: Relay | None = None
     ) -> None:
         """Starts it. It calls `prepare` first."""
-        self._ring = Ring(in_flight + MOST_HELD)
+        self._ring = Ring(in_flight)
         self._awaited: deque[Callable[[Parcel, float], None]] = deque()
         its_tasks, self._tasks = context.Pipe(duplex=False)
         self._results, its_results = context.Pipe(duplex=False)

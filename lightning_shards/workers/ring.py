@@ -17,11 +17,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 # Pages are only paid for once they are written to.
-_SLOT_BYTES = 512 << 20
+_SLOT_BYTES = 256 << 20
 _WORTH_IT = 32 << 10
 _ALIGNMENT = 64
-MOST_HELD = 3
-"""So many batches of a ring may be in use at once. Further ones are copied out, so a program may keep them all."""
+_IN_USE = 3
 
 
 class Parcel(NamedTuple):
@@ -35,7 +34,11 @@ class Parcel(NamedTuple):
 class Ring:
     """The rank lends a slot to each task, and takes it back when nothing uses the result any more."""
 
-    def __init__(self, slots: int) -> None:
+    def __init__(self, in_flight: int, lends_results: bool = True) -> None:
+        # As many results may wait for their step, and a few be in use. Any more are copied out, for a program that
+        # keeps all its batches.
+        self._most_held = (in_flight + _IN_USE) * lends_results
+        slots = in_flight + self._most_held
         self._free, self._held = list(range(slots)), set[int]()
         self._memory: Any = None
         self._file: int | None = None
@@ -74,7 +77,7 @@ class Ring:
 
     def take(self, parcel: Parcel) -> Any:
         """The value, to keep. The slot comes back by itself."""
-        if parcel.parts or parcel.slot is None or len(parcel.sizes) == 1 or len(self._held) >= MOST_HELD:
+        if parcel.parts or parcel.slot is None or len(parcel.sizes) == 1 or len(self._held) >= self._most_held:
             body, *arrays = parcel.parts or _cut(self._slot(parcel.slot), parcel.sizes)
             try:
                 return _loaded([body, *(arrays if parcel.parts else (array.copy() for array in arrays))])

@@ -13,7 +13,7 @@ from PIL import ExifTags, Image, ImageOps
 from ...base.errors import BadRecord, cause_of
 from .options import Crop
 
-_END_OF_JPEG, _EXIF, _EXIF_WITHIN = b"\xff\xd9", b"Exif\0\0", 1 << 17
+_EXIF, _START_OF_PIXELS, _END_OF_JPEG = b"Exif\0\0", b"\xff\xda", b"\xff\xd9"
 # A JPEG may be decoded at a half, a quarter or an eighth of its size, if the crop keeps this many pixels for each one
 # of the result. With fewer, it would differ visibly from the resized original.
 _LEAST_DETAIL = 2
@@ -51,7 +51,7 @@ def decoded(
 
 
 def _is_upright(data: bytes) -> bool:
-    return data.find(_EXIF, 0, _EXIF_WITHIN) < 0 or _orientation(Image.open(io.BytesIO(data))) == 1
+    return data.find(_EXIF, 0, data.find(_START_OF_PIXELS)) < 0 or _orientation(Image.open(io.BytesIO(data))) == 1
 
 
 def _orientation(image: Image.Image) -> Any:
