@@ -13,7 +13,7 @@ import torch
 Reducers = Mapping[type, Callable[[Any], Any]]
 
 # A smaller array is copied out of its message, so that keeping the labels of a batch does not keep its pictures.
-_APART_FROM = 1 << 17
+APART_FROM = 1 << 16
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 
@@ -26,9 +26,9 @@ def pickled_apart(value: Any, reducers: Reducers) -> list[memoryview]:
     large: list[memoryview] = []
 
     def is_small(buffer: pickle.PickleBuffer) -> bool:
-        if (raw := buffer.raw()).nbytes >= _APART_FROM:
+        if (raw := buffer.raw()).nbytes >= APART_FROM:
             large.append(raw)
-        return raw.nbytes < _APART_FROM
+        return raw.nbytes < APART_FROM
 
     return [memoryview(_pickled(value, is_small, reducers)), *large]
 

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from ..batching.messages import APART_FROM
 from ..contract import ArrayRows, ColumnMap, Columns, NarrowRows, Records, Rows, concat
 from ..contract.columns import Numbers
 from ..plan import Ints
@@ -152,6 +153,11 @@ def _joined(pieces: list[Rows], empty: Callable[..., NDArray[Any]]) -> Rows:
     return joined
 
 
+def _to_send(matrix: Any) -> Any:
+    """Long rows are sent as they lie. Short ones are first copied into one array, which spares a call for each."""
+    return list(matrix) if matrix[0].nbytes >= APART_FROM else np.ascontiguousarray(matrix)
+
+
 class _TableSlice(Columns):
     """The matrices hold only its rows. The other fields have them at `order`, or if that is None, are just those."""
 
@@ -159,7 +165,7 @@ class _TableSlice(Columns):
         self,
         names: list[Any],
         kinds: dict[Any, type[ArrayRows]],
-        matrices: list[tuple[list[Any], NDArray[Any]]],
+        matrices: list[tuple[list[Any], Any]],
         nulls: dict[Any, NDArray[np.bool_]],
         others: dict[Any, Rows],
         order: Ints | None,
@@ -178,7 +184,7 @@ class _TableSlice(Columns):
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Another process gets only these rows, in a few large arrays."""
-        matrices = [(names, np.ascontiguousarray(matrix)) for names, matrix in self._matrices]
+        matrices = [(names, _to_send(matrix)) for names, matrix in self._matrices]
         others = {name: self.field(name) for name in self._others}
         return _TableSlice, (self._names, self._kinds, matrices, self._nulls, others, None, self._length)
 
@@ -200,7 +206,7 @@ class _TableSlice(Columns):
     def columns(self) -> ColumnMap:
         copies: dict[Any, NDArray[Any]] = {}
         for names, matrix in self._matrices:
-            copies.update(zip(names, matrix.copy()))  # noqa: B905 - strict is slower
+            copies.update(zip(names, np.array(matrix)))  # noqa: B905 - strict is slower
         # Whole numbers have no value for a null, so asking for such a column has to look at them.
         for name in (*self._others, *(name for name in self._nulls if copies[name].dtype.kind != "f")):
             copies.pop(name, None)

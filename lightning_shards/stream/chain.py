@@ -166,11 +166,11 @@ class OnDevice(Link):
 
     def start(self, batch: Batch) -> Callable[[], Batch]:
         mover = self._mover = self._mover or Mover(self.target.device, self._threads, self._pins)
+        hook, epoch = self.spec.hooks.transform_on_device, self.workers.tasks.epoch
         # The step cannot look at labels on the device without waiting for it.
-        batch = batch._replace(has_no_label=has_no_label(batch.value))
-        value = mover.start(partial(_on_device, self.spec, mover.device, mover.moved, batch, self.workers.tasks.epoch))
-        batch = batch._replace(value=None)
-        return lambda: batch._replace(value=value())
+        rest = batch._replace(value=None, has_no_label=has_no_label(batch.value))
+        value = mover.start(batch.value, hook and partial(_hooked, self.spec, hook, mover.device, rest, epoch))
+        return partial(_on_device, self.spec, value, rest)
 
     def stop(self) -> None:
         mover, self._mover = self._mover, None
@@ -178,16 +178,19 @@ class OnDevice(Link):
             mover.stop()
 
 
-def _on_device(spec: Spec, device: torch.device, moved: Callable[[Any], Any], batch: Batch, epoch: int) -> Any:
+def _on_device(spec: Spec, value: Callable[[], Any], rest: Batch) -> Batch:
     try:
-        value = moved(batch.value)
+        return Batch(value(), *rest[1:])
     except BadValuesError as error:
         assert isinstance(spec.opened, IndexedSource)
         ((record_id, cause),) = error.causes.items()
         cure = 'To go on without such records, pass on_error="shrink" and Images(..., device="auto").'
         raise DataError(f"{spec.opened.whole.locate(record_id)}: {cause_of(cause)} {cure}") from cause
-    if (hook := spec.hooks.transform_on_device) is None:
-        return value
+
+
+def _hooked(
+    spec: Spec, hook: Callable[[Any, Any], Any], device: torch.device, batch: Batch, epoch: int, value: Any
+) -> Any:
     split = spec.hooks.split.for_call(None, lambda: batch.ids)
     split.device = device
     enter_context(spec.context._replace(epoch=epoch))

@@ -6,64 +6,71 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
 import torch
 
-from ..base.torch_internals import pin_memory, sparse_parts
+from ..base.torch_internals import sparse_parts
 from ..batching.collate import UnfinishedBatch
 
 _TEXT_OR_NUMBER = (str, bytes, int, float)
 
 
 class Mover:
-    """Runs jobs in threads that each have a stream, and hands their results to the thread that asks for them."""
+    """Runs jobs in threads that each have a stream, and hands their results to the thread that asks for them.
+
+    Whatever Python those threads run, the training thread waits for, so they run little.
+    """
 
     def __init__(self, device: torch.device, threads: int, pins: bool) -> None:
         self.device, self._pins, self._is_cuda = device, pins, device.type == "cuda"
-        self._own = threading.local()
+        self._own, self._callers = threading.local(), torch.cuda.current_stream(device) if self._is_cuda else None
         self._threads = ThreadPoolExecutor(threads, "lightning-shards-device", _prepare, (self._own, device))
 
-    def start(self, job: Callable[[], Any]) -> Callable[[], Any]:
-        """Call the answer for the job's result, which the caller's stream may then use."""
+    def start(self, value: Any, then: Callable[[Any], Any] | None = None) -> Callable[[], Any]:
+        """Call the answer for the moved value, or for what `then` made of it. The caller's stream may use that."""
         if self.device.type not in ("cpu", "cuda"):
-            return job  # MPS, for one, cannot be used from two threads.
-        stream = torch.cuda.current_stream(self.device) if self._is_cuda else None
-        return partial(
-            _hand_over, self._threads.submit(self._run, job, stream, torch.is_inference_mode_enabled()), stream
-        )
-
-    def moved(self, value: Any) -> Any:
-        """Within a job."""
-        return with_tensors(value, self._move)
+            return partial(self._moved, value, then)  # MPS, for one, cannot be used from two threads.
+        return partial(_hand_over, self._threads.submit(self._run, value, then, torch.is_inference_mode_enabled()))
 
     def stop(self) -> None:
         self._threads.shutdown()
 
+    def _run(self, value: Any, then: Callable[[Any], Any] | None, is_inference: bool) -> tuple[Any, Any, list[Any]]:
+        # A hook may write to the tensors, which torch allows only in the mode that they were made in.
+        with torch.inference_mode() if is_inference else nullcontext():
+            value, made = self._moved(value, then), vars(self._own).pop("made")
+        if not self._is_cuda:
+            return value, None, []
+        # The inputs of a hook stay too, since some may have been made on the caller's stream.
+        return value, self._own.stream.record_event(), made if then is None else [made, *_tensors_in(value, set())]
+
+    def _moved(self, value: Any, then: Callable[[Any], Any] | None) -> Any:
+        made = self._own.made = list[Any]()
+
+        def move(one: Any) -> Any:
+            made.append(one := self._move(one))
+            return one
+
+        value = with_tensors(value, move)
+        return value if then is None else then(value)
+
     def _move(self, value: Any) -> Any:
-        if isinstance(value, UnfinishedBatch):
-            return value.finished(self.device, self._move)
         if isinstance(value, torch.Tensor):
             may_pin = self._pins and value.is_cpu and value.layout is torch.strided and not value.is_nested
             # torch keeps pinned memory from being used again until its copy is done.
-            return (pin_memory(value) if may_pin else value).to(self.device, non_blocking=self._is_cuda)
-        if not self._is_cuda:
+            return (value.pin_memory() if may_pin else value).to(self.device, non_blocking=self._is_cuda)
+        if isinstance(value, UnfinishedBatch):
+            return value.finished(self.device, self._move)
+        if self._callers is None:
             return value.to(self.device)
         # Its tensors may be out of sight, so they are made on the stream that will use them.
-        with torch.cuda.stream(self._own.callers):
-            self._own.kept.append(value := value.to(self.device))
-        torch.cuda.current_stream(self.device).wait_stream(self._own.callers)
+        with torch.cuda.stream(self._callers):
+            value = value.to(self.device)
+        self._own.stream.wait_stream(self._callers)
         return value
-
-    def _run(self, job: Callable[[], Any], callers: Any, is_inference: bool) -> tuple[Any, Any, list[Any]]:
-        self._own.callers, self._own.kept = callers, []
-        with torch.inference_mode(is_inference):
-            value = job()
-        kept, self._own.kept = self._own.kept, None
-        if not self._is_cuda:
-            return value, None, []
-        return value, self._own.stream.record_event(), [*kept, *_tensors_on(self.device, value, set())]
 
 
 class IdleClock:
@@ -102,22 +109,26 @@ def _prepare(own: threading.local, device: torch.device) -> None:
         torch.cuda.set_stream(own.stream)
 
 
-def _hand_over(future: Any, stream: Any) -> Any:
+def _hand_over(future: Any) -> Any:
     value, event, used = future.result()
     if event is not None:
-        stream = torch.cuda.current_stream(stream.device)
+        stream = torch.cuda.current_stream(event.device)
         stream.wait_event(event)
         for tensor in used:
-            if isinstance(tensor, torch.Tensor):
+            for part in (
+                _dense_parts(tensor) if isinstance(tensor, torch.Tensor) and tensor.device == event.device else ()
+            ):
                 # Otherwise a later batch would get its memory once Python lets go, while the step still reads it.
-                tensor.record_stream(stream)
+                part.record_stream(stream)
     return value
 
 
 def with_tensors(value: Any, change: Callable[[Any], Any]) -> Any:
     """The same containers, with `change` applied to what Lightning would move: whatever has a method `to`."""
+    if type(value) is dict:
+        return {key: with_tensors(item, change) for key, item in value.items()}
     inner = partial(with_tensors, change=change)
-    if isinstance(value, UnfinishedBatch) or callable(getattr(type(value), "to", None)):
+    if isinstance(value, torch.Tensor | UnfinishedBatch) or callable(getattr(type(value), "to", None)):
         return change(value)
     if isinstance(value, list | tuple) and not _is_text(value):
         items = list(map(inner, value))
@@ -139,10 +150,9 @@ def _is_text(values: Any) -> bool:
     return all(issubclass(kind, _TEXT_OR_NUMBER) for kind in set(map(type, values)))
 
 
-def _tensors_on(device: torch.device, value: Any, seen: set[int]) -> Iterator[torch.Tensor]:
+def _tensors_in(value: Any, seen: set[int]) -> Iterator[torch.Tensor]:
     if isinstance(value, torch.Tensor):
-        if value.device == device:
-            yield from _dense_parts(value)
+        yield value
     elif id(value) not in seen and not isinstance(value, (*_TEXT_OR_NUMBER, type, torch.nn.Module)):
         seen.add(id(value))
         if isinstance(value, list | tuple):
@@ -150,7 +160,7 @@ def _tensors_on(device: torch.device, value: Any, seen: set[int]) -> Iterator[to
         else:
             inside = list((value if isinstance(value, Mapping) else getattr(value, "__dict__", {})).values())
         for item in inside:
-            yield from _tensors_on(device, item, seen)
+            yield from _tensors_in(item, seen)
 
 
 def _dense_parts(tensor: torch.Tensor) -> list[torch.Tensor]:

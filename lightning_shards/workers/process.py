@@ -14,6 +14,7 @@ import time
 import traceback
 from collections import deque
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
 from multiprocessing.connection import Connection
@@ -36,6 +37,7 @@ from .worker import CollateTask, Result, Task, Worker
 
 _LOOK_FOR_RANK_EVERY = 0.5
 _SECONDS_TO_END = 5.0
+_PACKERS = 4
 # Terminals and schedulers send these to every process of a job. What happens then is the rank's to decide.
 _SIGNALS_FOR_THE_RANK = "SIGINT", "SIGTERM", "SIGUSR1", "SIGUSR2", "SIGHUP"
 
@@ -205,19 +207,25 @@ def _work(
     todo, done, ended = SimpleQueue[Any](), SimpleQueue[Any](), threading.Event()
     threading.Thread(target=_take_tasks, args=(tasks, todo, ended, rank), daemon=True).start()
     threading.Thread(target=_send_results, args=(done, results), daemon=True).start()
+    packers = ThreadPoolExecutor(_PACKERS)
     ENDS.set((ended,))
     with suppress(Unwanted):
         while (job := todo.get()) and not ended.is_set():
-            done.put(pickle.dumps(_answer(pickle.loads(job), worker, ring, relay)))
+            done.put(_answer(pickle.loads(job), worker, ring, relay, packers))
 
 
-def _answer(job: Job, worker: Worker, ring: Ring, relay: Relay | None) -> tuple[Parcel, float]:
-    """With the seconds that packing it took."""
+def _answer(
+    job: Job, worker: Worker, ring: Ring, relay: Relay | None, packers: ThreadPoolExecutor
+) -> Callable[[], Any]:
+    """Call it for the parcel, and the seconds that packing took."""
     if relay is not None and job.only_reads and isinstance(job.task, Task):
-        return relay.put(job.slot, worker.read(job.task)), 0.0
+        # All other workers wait for this one, and copying records is most of its work.
+        packed = packers.submit(relay.put, job.slot, worker.read(job.task))
+        return lambda: (packed.result(), 0.0)
     result = worker.run(job.task, relay.ring.look_at(job.records) if relay and job.records else None)
     began = perf_counter()
-    return ring.put(job.slot, parts_of(result, {})), perf_counter() - began
+    answer = ring.put(job.slot, parts_of(result, {})), perf_counter() - began
+    return lambda: answer
 
 
 def _take_tasks(tasks: Connection, todo: SimpleQueue[Any], ended: threading.Event, rank: int) -> None:
@@ -240,4 +248,4 @@ def _take_tasks(tasks: Connection, todo: SimpleQueue[Any], ended: threading.Even
 def _send_results(done: SimpleQueue[Any], results: Connection) -> None:
     with suppress(OSError):
         while True:
-            results.send_bytes(done.get())
+            results.send_bytes(pickle.dumps(done.get()()))
