@@ -8,7 +8,7 @@ from .conversion import BulkError, as_rows, decode_rows, is_arrow_table, rows_of
 from .doubts import warn_of, why_fewer_files
 from .file_layout import Block, FileLayout, as_listed
 from .file_list import FileList
-from .files import FileSource, PathSource, file_names_of, first_columns_of, paths_of, unpacks
+from .files import FileSource, PathSource, file_names_of, first_columns_of, mixes_finely, paths_of, unpacks
 from .headings import Fit, note_columns
 from .indexed import IndexedSource, Subset, Wrapped
 from .layout import FACTS_OF_FORM, HEADER_FACT, KEY_BYTES, KEY_CONTENT, PAIRS_FACT, ChangeOfPart, Fetchable, Layout

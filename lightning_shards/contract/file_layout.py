@@ -21,7 +21,7 @@ from .agreement import Groups, refuse_unlike_records
 from .content import content_hash
 from .headings import by_heading, fit_files
 from .indexed import IndexedSource
-from .layout import KEY_BYTES, KEY_CONTENT, UNPACK_FACT, Layout
+from .layout import KEY_BYTES, KEY_CONTENT, LARGE_BLOCKS, UNPACK_FACT, Layout
 from .shuffling import check_room, needs_copies
 
 if TYPE_CHECKING:
@@ -161,12 +161,15 @@ class FileLayout(Layout):
         if not (source and needs_copies(data, len(self.files), buffer) and source._may_unpack(self.files)):
             return data
         check_room(data)
-        return self._again(data, _unpack=True)
+        return self._again(data, _unpack=True, _has_large_blocks=True)
 
     def as_saved(self, data: IndexedSource, facts: Mapping[str, Any]) -> IndexedSource:
         source, had_copies = self.format_of(data), UNPACK_FACT in facts
-        differs = source and source._chooses_unpack and source._unpack != had_copies
-        return self._again(data, _unpack=had_copies) if differs else data
+        form = {"_unpack": had_copies, "_has_large_blocks": facts.get(UNPACK_FACT) == LARGE_BLOCKS}
+        is_free = source and (source._chooses_unpack or source._unpack == had_copies)
+        return (
+            self._again(data, **form) if is_free and any(getattr(source, name) != form[name] for name in form) else data
+        )
 
     @cached_property
     def headings(self) -> Groups:

@@ -37,7 +37,7 @@ from .conversion import as_block, rows_of
 from .file_layout import Block, FileLayout
 from .headings import heading_of
 from .indexing import index_of, sample_of
-from .layout import UNPACK_FACT
+from .layout import LARGE_BLOCKS, UNPACK_FACT
 from .source import Index, Paths, RawBlock, Source, is_built_in
 from .unpacking import decompressed, unpack_files
 
@@ -156,6 +156,8 @@ class FileSource(PathSource):
     """True if all records of a file have the same columns, among which `columns=` chooses."""
     _if_columns_differ: ClassVar[str] = ""
     """A sentence for the errors about files that do not agree."""
+    _has_large_blocks = False
+    """True for copies that were not asked for. Those of `unpack=True` mix a little better, and are slower to read."""
     _only_files: list[StoredFile] | None = None
     """In place of those that the paths name."""
     _is_detected = False
@@ -274,8 +276,12 @@ class FileSource(PathSource):
 
     def _block_bytes(self, file: DataFile) -> int:
         """The block size to aim at. A small file gets small blocks, so that it too is spread over readers."""
+        return self._block_bytes_for(file.stored.size)
+
+    def _block_bytes_for(self, size: int) -> int:
         parts, largest = (4096, 32 << 10) if self._unpack else (64, 128 << 10)
-        return min(max(file.stored.size // parts, 4 << 10), largest)
+        fine = min(max(size // parts, 4 << 10), largest)
+        return max(fine, min(size // 1024, 256 << 10)) if self._has_large_blocks else fine
 
     def _unpacked_content(self, file: DataFile) -> Content | None:
         """With `unpack=True`, what `scan` and `read_blocks` are to get in place of this file. None means the file."""
@@ -334,7 +340,8 @@ class FileSource(PathSource):
         if self._unpack:
             content_of, way_of = self._unpacked_content, self._unpacked_by
             files = unpack_files(files, codec_of, content_of, way_of, cache_dir, IndexCache(cache_dir, name), quiet)
-            name, facts = f"{name} unpacked", {UNPACK_FACT: "True"}
+            name, facts = f"{name} unpacked", {UNPACK_FACT: LARGE_BLOCKS if self._has_large_blocks else "True"}
+            name += f" {LARGE_BLOCKS}" * self._has_large_blocks
         index = index_of(files, self.scan, codec_of, IndexCache(cache_dir, name, self._is_quick_to_scan), quiet)
         index = self._finished(replace(index, details=replace(index.details, source=self)))
         refuse_other_tables(self, index.details.headings)
@@ -390,7 +397,7 @@ class FileSource(PathSource):
 
     def _packed(self) -> "FileSource":
         packed = copy.copy(self)
-        packed._unpack = False
+        packed._unpack = packed._has_large_blocks = False
         return packed
 
 
@@ -424,6 +431,10 @@ def first_columns_of(source: Source, cache_dir: Path, files: list[StoredFile] | 
         if "columns" in findings and (heading := heading_of(findings["columns"])).row is None:
             return list(heading.types)
     return []
+
+
+def mixes_finely(source: Source) -> bool:
+    return isinstance(source, FileSource) and source._unpack and not source._has_large_blocks
 
 
 def unpacks(source: Source) -> bool:

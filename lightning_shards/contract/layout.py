@@ -17,6 +17,8 @@ KEY_CONTENT, KEY_BYTES = 8, 12
 # The facts of a fingerprint that `as_saved` goes by: the files are read from copies, their names give other pairs than
 # their positions, or their header is one that earlier runs took for tokens.
 FACTS_OF_FORM = UNPACK_FACT, PAIRS_FACT, HEADER_FACT = "unpack", "pairs", "header"
+LARGE_BLOCKS = "in large blocks"
+"""The value of the first of those, for copies that were not asked for."""
 # Given a part's name and the part.
 ChangeOfPart = Callable[[str, "IndexedSource"], "IndexedSource"]
 

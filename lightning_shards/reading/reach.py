@@ -29,6 +29,7 @@ _STEADY = {"current_epoch", "max_epochs", "max_steps", "global_rank", "local_ran
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, np.generic)
 # Of a DataModule. Most of the run can be reached through these, and changes all the time.
 _OF_THE_RUN = "trainer", "_shards_ties"
+_BUILT_BY_THE_USER = "_built"
 # The code of these packages reads no global that a user changes.
 _LIBRARIES = "builtins", "lightning", "lightning_shards", "numpy", "pytorch_lightning", "torch", "transformers"
 
@@ -88,7 +89,11 @@ def _inside(value: Any, names: set[str]) -> list[Any]:
         return []
     if hasattr(type(value), "set_epoch"):
         names.add("set_epoch")
-    return [item for name, item in list(getattr(value, "__dict__", {}).items()) if name not in _OF_THE_RUN]
+    attributes = list(getattr(value, "__dict__", {}).items())
+    if type(value).__module__.startswith("lightning_shards."):
+        # What our own objects keep for themselves is none of the user's state, and may be large.
+        attributes = [(name, item) for name, item in attributes if name[0] != "_" or name == _BUILT_BY_THE_USER]
+    return [item for name, item in attributes if name not in _OF_THE_RUN]
 
 
 def _used_by(function: Any, holder: Any, names: set[str], done: set[Any]) -> list[Any]:
@@ -128,13 +133,13 @@ def _summary(value: Any, names: set[str], at_a_glance: bool) -> Any:
     if _knows_the_epoch(value):
         follows_steps = any(name in vars(value) or hasattr(type(value), name) for name in names - _STEADY)
         return value.current_epoch, follows_steps and value.global_step
-    if at_a_glance:
-        is_container = isinstance(value, dict | list | tuple | set | deque)
-        return len(value) if is_container else None if isinstance(value, MethodType) else id(value)
     if isinstance(value, io.IOBase):
         # What a worker wrote would stay in its copy of the buffer.
         with suppress(OSError, ValueError):
             return value.tell() if value.writable() and not value.readable() else id(value)
+    if at_a_glance:
+        is_container = isinstance(value, dict | list | tuple | set | deque)
+        return len(value) if is_container else None if isinstance(value, MethodType) else id(value)
     if isinstance(value, torch.Tensor | np.ndarray):
         with suppress(TypeError, ValueError, RuntimeError):
             if value.nbytes <= _MOST_BYTES and not isinstance(value, np.memmap):

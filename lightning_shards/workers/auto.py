@@ -21,7 +21,7 @@ from . import pace
 from .crew import MOST_SPARE_TASKS, Crew, by_reference, reading_of
 from .executors import Executor
 from .pace import Costs, Reading
-from .worker import CollateTask, Result, Task, Worker
+from .worker import ChangedInAWorkerError, CollateTask, Result, Task, Worker
 
 # Seconds. A run that loses less than that to loading is over before workers pay for their start.
 _PERIOD, _LEAST_LOST = 0.25, 0.15
@@ -234,4 +234,6 @@ class Auto(Executor):
 
 
 def _failed(error: Exception) -> str:
+    if isinstance(error, ChangedInAWorkerError):
+        return _CHANGES
     return f"a forked process cannot do the work ({cause_of(error):.300})"

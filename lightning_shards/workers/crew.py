@@ -19,7 +19,7 @@ from ..contract import IndexedSource
 from ..spec.spec import Spec
 from .forks import open_descriptors, stop_sharing
 from .pace import Reading
-from .process import Job, Relay, WorkerError, WorkerProcess, stop
+from .process import Errand, Relay, WorkerError, WorkerProcess, stop
 from .ring import Parcel, Ring
 from .worker import CollateTask, Result, Task, Worker
 
@@ -106,7 +106,7 @@ class Crew:
         elif len(self.processes) == 1:
             self.processes[0].submit(task, arrived.append)
         else:
-            job = Job(task, self._relay.ring.lend(), only_reads=True)
+            job = Errand(task, self._relay.ring.lend(), only_reads=True)
             self.processes[0].send(job, partial(_note, self._read, task, arrived))
         return arrived
 
@@ -144,6 +144,7 @@ def _finished(ring: Ring, records: Parcel, arrived: Callable[[Result], None], re
 
 def _prepare(worker: Worker, reading: Reading, reads_on: bool, descriptors: dict[int, os.stat_result]) -> None:
     stop_sharing(descriptors)
+    worker.refuse_changes()
     if not reads_on:
         worker.forget(takes_turns=reading is Reading.BY_EACH)
     with suppress(OSError):

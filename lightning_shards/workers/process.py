@@ -46,7 +46,7 @@ class WorkerError(ShardsError):
     """A worker has died, or has raised an error that cannot be pickled."""
 
 
-class Job(NamedTuple):
+class Errand(NamedTuple):
     task: Task | CollateTask
     slot: int | None
     """For the answer."""
@@ -115,9 +115,9 @@ class WorkerProcess:
         self, task: Task | CollateTask, arrived: Callable[[Result], None], records: Parcel | None = None
     ) -> None:
         """`receive` calls `arrived`."""
-        self.send(Job(task, self._ring.lend(), records), partial(_open, self._ring, arrived))
+        self.send(Errand(task, self._ring.lend(), records), partial(_open, self._ring, arrived))
 
-    def send(self, job: Job, answered: Callable[[Parcel, float], None]) -> None:
+    def send(self, job: Errand, answered: Callable[[Parcel, float], None]) -> None:
         self._awaited.append(answered)
         with suppress(OSError):  # `receive` says what has happened.
             self._tasks.send_bytes(pickled_whole(job))
@@ -215,7 +215,7 @@ def _work(
 
 
 def _answer(
-    job: Job, worker: Worker, ring: Ring, relay: Relay | None, packers: ThreadPoolExecutor
+    job: Errand, worker: Worker, ring: Ring, relay: Relay | None, packers: ThreadPoolExecutor
 ) -> Callable[[], Any]:
     """Call it for the parcel, and the seconds that packing took."""
     if relay is not None and job.only_reads and isinstance(job.task, Task):

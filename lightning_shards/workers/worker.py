@@ -17,6 +17,7 @@ from ..batching.planned import batches_of
 from ..batching.skips import SkipCounts
 from ..contract import Chunk, IndexedSource, concat_chunks
 from ..plan import PassPosition, key_of, plan_index_of
+from ..reading.reach import Watch
 from ..reading.reader import Reader
 from ..reading.stages.runner import RecordTimes, Skips, run_stages
 from ..reading.stats import Seconds, WorkerStatus, decoding_status, set_status_writer
@@ -26,6 +27,10 @@ from ..spec.spec import Spec
 # Records. Skipping costs the planning of each window on the way.
 _MOST_SKIPPED = 1 << 22
 _RANKS_SEARCHED, _RECORDS_SEARCHED = 8, 64
+
+
+class ChangedInAWorkerError(Exception):
+    """The rank would never see the change."""
 
 
 class StepReader:
@@ -128,6 +133,7 @@ class Worker:
         self._at_once, self._context = spec.steps_at_once, spec.context
         self._readers: dict[int, StepReader] = {}
         self._times, self._cpu_clock = RecordTimes(), thread_time if spec.options.uses_threads else process_time
+        self._watches: dict[int, Watch] | None = None
         self._takes_turns, self._set_aside = False, list[StepReader]()
 
     def run(self, task: Task | CollateTask, read: Result | None = None) -> Result:
@@ -145,6 +151,8 @@ class Worker:
             result.error = error
             self.close()
         result.slowest = self._times.take()
+        if self._watches is not None and result.error is None:
+            result.error = self._change_by_hooks(self._watches, task.epoch)
         return result
 
     def read(self, task: Task) -> Result:
@@ -177,6 +185,10 @@ class Worker:
         for reader in self._readers.values():
             reader.pause()
 
+    def refuse_changes(self) -> None:
+        """In a fork that nobody has asked for: a task that changes what the hooks can reach is then an error."""
+        self._watches = {}
+
     def forget(self, takes_turns: bool) -> None:
         """In a fork that does not read on. To close the rank's readers would wait for threads that it lacks."""
         self._set_aside, self._readers, self._takes_turns = list(self._readers.values()), {}, takes_turns
@@ -184,6 +196,13 @@ class Worker:
     def close(self) -> None:
         while self._readers:
             self._readers.popitem()[1].close()
+
+    def _change_by_hooks(self, watches: dict[int, Watch], epoch: int) -> Exception | None:
+        """Not in an epoch's first task, in which a dataset may well open its files or be told the epoch."""
+        if epoch not in watches:
+            watches.clear()
+            watches[epoch] = Watch(self._spec.user_code, None)
+        return None if watches[epoch].is_same(None) else ChangedInAWorkerError()
 
     def _begin(self, task: Task | CollateTask, read: Result | None) -> Result:
         self._result = Result() if read is None else replace(read, outputs=[])

@@ -88,6 +88,7 @@ CLASSES = {
         "data.batching",
         {"length": 100, "too_long": "split", "pad_id": 1, "separator": 2, "style": "hf", "pad_values": {"upos": -100}},
     ),
+    "Images": ("data.images", {"size": 8, "field": "jpg", "scale": None, "flip": False, "device": "cpu"}),
     "DataMonitor": ("trainer.callbacks", {"every_n_steps": 3, "stuck_after": 1.5}),
     "PredictionWriter": ("trainer.callbacks", {"path": "out.parquet"}),
 }
@@ -143,9 +144,9 @@ def assert_has_help(text, prefix, names):
 
 
 def test_the_tables_here_are_complete():
-    assert {*OPTIONS, "batching"} == set(inspect.signature(ShardedDataModule).parameters)
+    assert {*OPTIONS, "batching", "images"} == set(inspect.signature(ShardedDataModule).parameters)
     public = [getattr(shards, name) for name in shards.__all__]
-    kinds = shards.Source, L.Callback, shards.Packing.__base__
+    kinds = shards.Source, L.Callback, shards.Packing.__base__, shards.Images
     assert set(CLASSES) == {
         c.__name__ for c in public if inspect.isclass(c) and issubclass(c, kinds) and not inspect.isabstract(c)
     }
@@ -154,11 +155,11 @@ def test_the_tables_here_are_complete():
 def test_every_option_of_the_data_module(printed):
     flags = flags_of("data", OPTIONS)
     config = printed(*flags, "--print_config")
-    assert yaml.safe_load(config)["data"] == {**OPTIONS, "batching": None}
+    assert yaml.safe_load(config)["data"] == {**OPTIONS, "batching": None, "images": None}
     for arguments in flags, [saved(config)]:
         data = build(*arguments).datamodule
         assert {name: getattr(data, name) for name in OPTIONS} == OPTIONS
-    assert_has_help(printed("--help"), "data", [*OPTIONS, "batching"])
+    assert_has_help(printed("--help"), "data", [*OPTIONS, "batching", "images"])
 
 
 @pytest.mark.parametrize("name", CLASSES)

@@ -23,7 +23,8 @@ def slow(stage, busy, **more):
 @pytest.mark.parametrize(
     ("second_rank", "setup", "cause", "cure"),
     [
-        (slow("transform", 1.9), {}, "The transform is slow, and computes", "Raise num_workers"),
+        (slow("transform", 1.9), {}, "The transform is slow, and computes", 'Leave num_workers at "auto"'),
+        (slow("transform", 1.9), {"chooses_workers": True}, "The transform is slow, and computes", "If a warning says"),
         (slow("transform", 1.9, cores_used=4), {"cores": 4}, "slow, and computes", "more workers cannot help"),
         (slow("transform", 0.1), {}, "The transform is slow, and waits", "read_files"),
         (slow("transform", 1), {"threads": True}, "wait for the interpreter lock", '"process"'),

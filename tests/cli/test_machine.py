@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from lightning_shards.base import machine
 from lightning_shards.cache.folder import SEEK_TABLES
 from lightning_shards.cache.jobs import Job
 from lightning_shards.cache.node_store import NodeStore
@@ -90,12 +91,11 @@ def test_doctor_gives_each_tight_limit_its_cure(cli, tmp_path, monkeypatch, quot
     (tmp_path / "cpu").mkdir()
     for name, text in quota.items():
         (tmp_path / name).write_text(text)
-    for folder in "_CGROUP", "_SHARED_MEMORY", "_INFINIBAND":
-        monkeypatch.setattr(doctor, folder, tmp_path)
-    monkeypatch.setattr(shutil, "disk_usage", lambda path: (64 << 20, 0, 64 << 20))
+    monkeypatch.setattr(machine, "CGROUP", tmp_path)
+    monkeypatch.setattr(doctor, "_INFINIBAND", tmp_path)
     monkeypatch.setattr(resource, "getrlimit", lambda kind: (1024, 8192))
     found = checks(cli("doctor", "--json"))
-    cures = {"cores": "--cpus", "/dev/shm": "--shm-size", "open files": "ulimit -n 8192", "locked memory": "ulimit -l"}
+    cures = {"cores": "--cpus", "open files": "ulimit -n 8192", "locked memory": "ulimit -l"}
     for name, cure in cures.items():
         assert found[name]["status"] == "warning" and cure in found[name]["cure"]
     assert found["cores"]["value"].startswith("0.5 usable")

@@ -159,7 +159,7 @@ class WatchedInThreads(Watched):
 
 
 def test_only_a_class_that_asks_for_it_is_read_in_threads_and_they_end_with_the_loader(tmp_path, monkeypatch):
-    monkeypatch.setattr(os, "cpu_count", lambda: 2)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(2))
     pq.write_table(pa.table({"id": np.arange(2000)}), tmp_path / "a.parquet", row_group_size=20)
     epochs = []
     for kind in Watched, WatchedInThreads:

@@ -13,7 +13,6 @@ from hypothesis import strategies as st
 from lightning_shards import ShardedDataModule, ShardedDataset, ShardsError, Tokens
 from lightning_shards.formats.tokens import source as tokens_source
 from lightning_shards.reading.window import WindowMemory
-from lightning_shards.spec.options import Options
 from lightning_shards.stream import chain
 from lightning_shards.testing import check
 from tests.ranks import without_warnings
@@ -145,7 +144,9 @@ def test_with_a_hook_and_a_holdout(tmp_path):
 def test_workers_datasets_and_pinning_give_the_same_tensors(tmp_path, monkeypatch):
     source = Tokens(llmc(tmp_path / "a.bin"), 64)
     expected = torch.tensor(windows(TOKENS, 64)).split(32)
-    monkeypatch.setattr(Options, "pins", property(lambda self: self.pin_memory))
+    monkeypatch.setattr(chain, "pins", lambda spec, target: spec.options.pin_memory)
+    monkeypatch.setattr(torch.accelerator, "current_device_index", int)
+    monkeypatch.setattr(torch.accelerator, "set_device_index", int)
     monkeypatch.setattr(chain, "pin_memory", torch.clone)
     options = {"num_workers": 2}, {"num_workers": 1, "worker_type": "thread"}, {"pin_memory": True}
     loaders = [ShardedDataModule(source, shuffle=False, **one).loader("train") for one in options]
@@ -187,12 +188,12 @@ def test_a_file_that_changes_between_windows_is_an_error(tmp_path, tokens):
 
 def test_a_windows_memory_is_used_again_only_when_no_row_of_it_is_held():
     memory, kind = WindowMemory(), np.dtype("uint16")
-    held = memory.empty((4, 8), kind)[1:2, ::2]
-    second = memory.empty((4, 8), kind)
+    held = memory.empty((4, 1 << 18), kind)[1:2, ::2]
+    second = memory.empty((4, 1 << 18), kind)
     assert not np.shares_memory(held, second)
     second[:] = 7
     del second
-    assert (memory.empty((3, 8), kind) == 7).all()
+    assert (memory.empty((3, 1 << 18), kind) == 7).all()
 
 
 def test_splits_are_found_by_name(tmp_path):

@@ -111,7 +111,7 @@ def test_a_checkpoint_without_copies_goes_on_without(folder, around):
     next(batches := iter(earlier))
     resumed.load_state_dict(earlier.state_dict())
     assert ids_of(resumed) == ids_of(batches)
-    with pytest.raises(ResumeError, match="unpack was 'True'"):
+    with pytest.raises(ResumeError, match="unpack was 'in large blocks'"):
         earlier.load_state_dict(loader(None).state_dict())
 
 

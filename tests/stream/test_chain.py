@@ -17,16 +17,16 @@ class Marks(chain.Link):
 
     ahead = 3
 
-    def __init__(self, spec, workers):
-        super().__init__(spec, workers)
+    def __init__(self, spec, workers, target):
+        super().__init__(spec, workers, target)
         self.thread = ThreadPoolExecutor(1)
 
     @staticmethod
-    def is_wanted(spec):
+    def is_wanted(spec, target):
         return spec.hooks.split == "train"
 
     def start(self, batch):
-        return self.thread.submit(lambda: {**batch.value, "noise": batch.value["id"] / 2}).result
+        return self.thread.submit(lambda: batch._replace(value={**batch.value, "noise": batch.value["id"] / 2})).result
 
 
 @pytest.fixture
@@ -78,7 +78,7 @@ def test_a_resume_on_other_ranks_repeats_nothing_that_a_link_had_started(kind, m
 
 
 @pytest.mark.parametrize("num_workers", [0, 1])
-def test_with_workers_pinning_is_off_the_training_thread(num_workers, monkeypatch):
+def test_pinning_is_off_the_training_thread(num_workers, monkeypatch):
     threads = set()
     monkeypatch.setattr(torch.accelerator, "is_available", lambda: True)
     monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda: torch.device("cuda"))
@@ -89,4 +89,4 @@ def test_with_workers_pinning_is_off_the_training_thread(num_workers, monkeypatc
         FromDataset(range(4)), batch_size=2, shuffle=False, num_workers=num_workers, pin_memory=True
     )
     assert [batch.tolist() for batch in data.loader("train")] == [[1, 2], [3, 4]]
-    assert (threading.main_thread() in threads, 3 in threads) == (not num_workers, bool(num_workers))
+    assert (threading.main_thread() in threads, 3 in threads) == (False, True)

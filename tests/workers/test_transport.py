@@ -25,19 +25,34 @@ def assert_same_with_workers():
     return batches[0]
 
 
-def test_only_large_tensors_use_shared_memory():
+def test_a_view_brings_only_its_own_numbers():
     batch = assert_same_with_workers()
-    assert [name for name, tensor in batch.items() if not tensor.is_shared()] == ["slice", "half", "one"]
     assert batch["slice"].add_(1).untyped_storage().nbytes() == 12
 
 
-def test_a_full_dev_shm_is_named_and_worked_around(monkeypatch):
-    def full(size):
-        raise RuntimeError("unable to allocate shared memory(shm) for file: No space left on device (28)")
+def test_without_shared_memory_batches_take_the_pipe(monkeypatch):
+    def refused(*args):
+        raise OSError(12, "Cannot allocate memory")
 
-    monkeypatch.setattr(torch.UntypedStorage, "_new_shared", full)
-    with pytest.warns(UserWarning, match="--shm-size"):
-        assert not assert_same_with_workers()["large"].is_shared()
+    monkeypatch.setattr("mmap.mmap", refused)
+    assert assert_same_with_workers()["large"].add_(1).shape == (600_000,)
+
+
+class Filled(ShardedDataModule):
+    def collate(self, samples, split):
+        return torch.full((1 << 16,), samples[0])
+
+
+@pytest.mark.parametrize("context", ["fork", pytest.param("spawn", marks=pytest.mark.long)])
+def test_the_memory_of_a_batch_is_used_again_only_once_no_view_of_it_is_left(context):
+    data = Filled(FromDataset(range(600)), batch_size=1, num_workers=1, shuffle=False, multiprocessing_context=context)
+    kept, places = {}, set()
+    for number, batch in enumerate(data.loader("train")):
+        places.add(batch.data_ptr() >> 28)
+        if number % 150 == 0:
+            kept[number] = batch.numpy()[-5:]
+    assert {number: view.tolist() for number, view in kept.items()} == {number: [number] * 5 for number in kept}
+    assert len(places) < 12
 
 
 def test_thousands_of_small_batches_hold_no_descriptors():

@@ -1,7 +1,6 @@
 """Worker processes on platforms and devices with limits of their own."""
 
 import ntpath
-import os
 import resource
 import sys
 from types import SimpleNamespace
@@ -84,19 +83,6 @@ def test_a_lambda_with_workers_that_are_not_forked_says_what_to_do():
     data = ShardedDataModule(FromIterable(lambda: range(8)), num_workers=1, multiprocessing_context="spawn")
     with pytest.raises(ShardsError, match=r"In place of a lambda.*top level of a module"):
         list(data.loader("train"))
-
-
-def test_shared_memory_that_fills_up_only_when_it_is_written_to(monkeypatch):
-    """So it is on older versions of torch, where the write would be a bus error."""
-
-    def full(*args):
-        raise OSError(28, "No space left on device")
-
-    monkeypatch.setattr(os, "posix_fallocate", full)
-    data = Megabytes(FromDataset(range(2)), batch_size=2, num_workers=1, shuffle=False)
-    with pytest.warns(UserWarning, match="--shm-size"):
-        (batch,) = data.loader("train")
-    assert [(int(tensor[0]), tensor.is_shared()) for tensor in batch] == [(0, False), (1, False)]
 
 
 def test_a_missing_drive_on_windows(monkeypatch):

@@ -125,11 +125,12 @@ class TableSource(FileSource):
         plain = copy.copy(self)
         if not (self.partitioning or self.columns):
             plain._hive_partitions = None  # noqa: SLF001 - a copy of this source
-        return _as_stream(plain._batches(file, blocks)) if blocks else None  # noqa: SLF001
+        size = max(self._block_bytes_for(sum(block.size for block in blocks)) * 15 // 16, _BATCH_BYTES)
+        return _as_stream(plain._batches(file, blocks), size) if blocks else None  # noqa: SLF001
 
     def _unpacked_by(self, file: StoredFile) -> str:
         values = self._from_folders(file.name, of_copy=False) if self.partitioning or self.columns else None
-        return repr([self.columns, values or None])
+        return repr([self.columns, values or None]) + " in large batches" * self._has_large_blocks
 
     def _selection(self, file: DataFile) -> ColumnSelection:
         """Raises if the file cannot be read at all."""
@@ -175,7 +176,7 @@ def explained(stored: StoredFile, place: str) -> Iterator[None]:
         ) from error
 
 
-def _as_stream(blocks: Iterable[list[Any]]) -> Content:
+def _as_stream(blocks: Iterable[list[Any]], batch_bytes: int) -> Content:
     """An Arrow stream with no compression, of the batches that make up each block. There must be some."""
     import pyarrow as pa
 
@@ -183,7 +184,7 @@ def _as_stream(blocks: Iterable[list[Any]]) -> Content:
     first = next(batches)
     with pa.ipc.new_stream(written, first.schema) as writer:
         for batch in chain([first], batches):
-            size = max(_BATCH_BYTES, _BYTES_PER_COLUMN * batch.num_columns)
+            size = max(batch_bytes, _BYTES_PER_COLUMN * batch.num_columns)
             rows = max(batch.num_rows * size // max(batch.nbytes, 1), 1)
             for start in range(0, batch.num_rows, rows):
                 writer.write_batch(batch.slice(start, rows))

@@ -68,6 +68,7 @@ class Parquet(TableSource):
 
     def _reader_of_copies(self) -> Arrow:
         reader = Arrow(self.paths[0], max_record_bytes=self.max_record_bytes, unpack=True)
+        reader._has_large_blocks = self._has_large_blocks  # noqa: SLF001 - both are table sources
         if not (self.partitioning or self.columns):
             reader._hive_partitions = self._hive_partitions  # noqa: SLF001 - both are table sources
         return reader

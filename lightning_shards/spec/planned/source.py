@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from torch.utils.data import get_worker_info
 
-from ...contract import IndexedSource, decodes_randomly, unpacks
+from ...contract import IndexedSource, decodes_randomly, mixes_finely
 from ...plan import OPEN_UNITS, PassPosition, Plan, Runs, Topology, offsets_of
 from ...reading.fetching import reader_of
 from ...reading.reader import Reader
@@ -52,7 +52,7 @@ def plan_of(source: IndexedSource, options: Options, buffer: int, seed: int) -> 
     if source.sizes is None or index.random_access:
         runs, window = None, None if index.random_access else index.buffer_records
     else:
-        finer = _FINER_RUNS if any(unpacks(leaf.core.source) for leaf in source.leaves()) else 1
+        finer = _FINER_RUNS if any(mixes_finely(leaf.core.source) for leaf in source.leaves()) else 1
         runs, window = Runs.of(source.counts, source.sizes, source.joined, buffer, finer), buffer
     stride = runs is None or options.sharding == "stride"
     return Plan(
