@@ -172,7 +172,7 @@ class Wiring:
     def hides_validation(self, trainer: Any) -> bool:
         """Before `setup`, Lightning warns unless `val_dataloader` and `validation_step` are both there or missing."""
         is_fit = trainer.state.fn == "fit" and self.module.val is None
-        return is_fit and (not has_validation_step(trainer) or (self.ties.run is not None and self._lacks("val")))
+        return is_fit and ((self.ties.run is not None and self._lacks("val")) or not has_validation_step(trainer))
 
     @property
     def _fits(self) -> bool:

@@ -35,7 +35,7 @@ class Unfinished(ABC):
     @staticmethod
     @abstractmethod
     def collated(samples: Sequence[Any]) -> "UnfinishedBatch":
-        """Some of them may be finished tensors."""
+        """Some of them may be finished arrays."""
 
 
 class UnfinishedBatch(ABC):
@@ -69,7 +69,7 @@ def collate(samples: Sequence[Any], field: str = "sample") -> Any:
         return samples
     if field == "sample" and type(None) in map(type, samples):
         raise CollateError("A sample is None. Does `transform` lack a return? To leave records out, override `keep`.")
-    if isinstance(first, torch.Tensor | Unfinished):
+    if isinstance(first, np.ndarray | Unfinished):
         for its_kind in set(map(type, samples)):
             if issubclass(its_kind, Unfinished):
                 return its_kind.collated(samples)

@@ -255,7 +255,7 @@ class Spec:
             stages = [Decode(to_records if hooks.any_overridden or measure or images else to_batch)]
         if keep or hooks.transform or measure:
             stages.append(PerRecord(split, keep, hooks.transform, measure))
-        return (*stages, DecodeImages(images, split)) if images else tuple(stages)
+        return (*stages, DecodeImages(images, split, hooks.collate is not None)) if images else tuple(stages)
 
     @property
     def skips(self) -> type[Skips]:

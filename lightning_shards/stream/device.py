@@ -15,6 +15,8 @@ import torch
 from ..base.torch_internals import sparse_parts
 from ..batching.collate import UnfinishedBatch
 
+# To copy less than this takes the training thread less time than to wake another thread.
+_LEAST_BYTES_FOR_A_THREAD = 256 << 10
 _TEXT_OR_NUMBER = (str, bytes, int, float)
 
 
@@ -31,8 +33,9 @@ class Mover:
 
     def start(self, value: Any, then: Callable[[Any], Any] | None = None) -> Callable[[], Any]:
         """Call the answer for the moved value, or for what `then` made of it. The caller's stream may use that."""
-        if self.device.type not in ("cpu", "cuda"):
-            return partial(self._moved, value, then)  # MPS, for one, cannot be used from two threads.
+        # MPS, for one, cannot be used from two threads.
+        if self.device.type not in ("cpu", "cuda") or (then is None and _is_small(value)):
+            return partial(self._moved, value, then)
         return partial(_hand_over, self._threads.submit(self._run, value, then, torch.is_inference_mode_enabled()))
 
     def stop(self) -> None:
@@ -69,7 +72,7 @@ class Mover:
         # Its tensors may be out of sight, so they are made on the stream that will use them.
         with torch.cuda.stream(self._callers):
             value = value.to(self.device)
-        self._own.stream.wait_stream(self._callers)
+        torch.cuda.current_stream(self.device).wait_stream(self._callers)
         return value
 
 
@@ -143,6 +146,10 @@ def with_tensors(value: Any, change: Callable[[Any], Any]) -> Any:
             object.__setattr__(other, field.name, inner(getattr(value, field.name)))
         return other
     return value
+
+
+def _is_small(value: Any) -> bool:
+    return sum(tensor.numel() * tensor.itemsize for tensor in _tensors_in(value, set())) < _LEAST_BYTES_FOR_A_THREAD
 
 
 def _is_text(values: Any) -> bool:

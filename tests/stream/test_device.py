@@ -136,6 +136,7 @@ def cuda(monkeypatch):
     monkeypatch.setattr(torch.Tensor, "to", copy)
     monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor: note("pin") or tensor)
     monkeypatch.setattr(torch.Tensor, "record_stream", lambda tensor, stream: note("keep for", stream.name))
+    monkeypatch.setattr(device_module, "_LEAST_BYTES_FOR_A_THREAD", 0)
     monkeypatch.setattr(torch, "set_num_threads", lambda count: None)
     return log
 
@@ -151,6 +152,13 @@ def test_a_copy_follows_the_rules_of_streams(cuda, pin_memory):
         ("trainer", "wait", "main", "side"),
         ("trainer", "keep for", "main"),
     ]
+
+
+def test_a_small_batch_is_copied_on_the_steps_own_stream(cuda, monkeypatch):
+    monkeypatch.setattr(device_module, "_LEAST_BYTES_FOR_A_THREAD", 9)
+    batches = ShardedDataModule(FromDataset([1]), batch_size=1).loader("train", device=CUDA)
+    assert [batch.device for batch in batches] == [CUDA]
+    assert cuda == [("trainer", "pin"), ("trainer", "copy", "main", True)]
 
 
 def test_every_tensor_is_moved_and_kept_for_the_step(cuda):

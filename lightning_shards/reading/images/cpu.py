@@ -8,10 +8,13 @@ from typing import Any
 import numpy as np
 import simplejpeg
 import torch
+from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageOps
 
 from ...base.errors import BadRecord, cause_of
 from .options import Crop
+
+Pixels = NDArray[np.uint8]
 
 _EXIF, _START_OF_PIXELS, _END_OF_JPEG = b"Exif\0\0", b"\xff\xda", b"\xff\xd9"
 # A JPEG may be decoded at a half, a quarter or an eighth of its size, if the crop keeps this many pixels for each one
@@ -29,9 +32,7 @@ def plain_jpeg_size(data: bytes) -> tuple[int, int] | None:
     return None
 
 
-def decoded(
-    data: bytes, plain_size: tuple[int, int] | None, crop_for: Callable[[int, int], Crop], size: int
-) -> torch.Tensor:
+def decoded(data: bytes, plain_size: tuple[int, int] | None, crop_for: Callable[[int, int], Crop], size: int) -> Pixels:
     """Of the shape [3, size, size]."""
     crop = plain_size and crop_for(*plain_size)
     if crop and min(crop.width, crop.height) < 2 * _LEAST_DETAIL * size:
@@ -60,7 +61,7 @@ def _orientation(image: Image.Image) -> Any:
     return 1
 
 
-def _with_pillow(data: bytes, crop_for: Callable[[int, int], Crop], size: int) -> torch.Tensor:
+def _with_pillow(data: bytes, crop_for: Callable[[int, int], Crop], size: int) -> Pixels:
     image: Image.Image = Image.open(io.BytesIO(data))
     factor = 1.0
     if image.format in ("JPEG", "MPO"):
@@ -91,12 +92,12 @@ def _as_rgb(image: Image.Image) -> Image.Image:
     return (image.convert("RGBA") if "transparency" in image.info else image).convert("RGB")
 
 
-def _resized(pixels: Any, crop: Crop, size: int) -> torch.Tensor:
+def _resized(pixels: Any, crop: Crop, size: int) -> Pixels:
     """torch has a quick way for whole uint8 pictures with the channels last, whose results are Pillow's."""
     picture = torch.from_numpy(np.ascontiguousarray(pixels[None])).permute(0, 3, 1, 2)
     small = torch.nn.functional.interpolate(picture, (size, size), mode="bilinear", antialias=True)
     return _finished(small.numpy()[0].transpose(1, 2, 0), crop)
 
 
-def _finished(pixels: Any, crop: Crop) -> torch.Tensor:
-    return torch.from_numpy((pixels[:, ::-1] if crop.is_flipped else pixels).transpose(2, 0, 1).copy())
+def _finished(pixels: Any, crop: Crop) -> Pixels:
+    return (pixels[:, ::-1] if crop.is_flipped else pixels).transpose(2, 0, 1).copy()

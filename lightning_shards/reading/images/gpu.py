@@ -50,7 +50,7 @@ class Encoded(Unfinished):
         return Pictures(
             torch.from_numpy(np.concatenate([np.frombuffer(one.data, np.uint8) for one in left])),
             np.array([(len(one.data), one.width, one.height, *one.crop, one.record_id) for one in left]),
-            torch.stack([samples[row] for row in done]) if done else None,
+            torch.from_numpy(np.stack([samples[row] for row in done])) if done else None,
             torch.from_numpy(np.argsort(rows + done)),
             left[0].size,
         )
@@ -78,10 +78,11 @@ class Pictures(UnfinishedBatch):
             try:
                 parts.append(_resized(_decoder()(list(files[some]), device=device), self.facts[some], self.size, move))
             except RuntimeError:  # A kind of JPEG that it does not take, or no memory for it.
-                parts.append(move(torch.stack(list(map(self._on_the_cpu, files[some], self.facts[some].tolist())))))
+                pixels = np.stack(list(map(self._on_the_cpu, files[some], self.facts[some].tolist())))
+                parts.append(move(torch.from_numpy(pixels)))
         return torch.cat(parts if self.decoded is None else [*parts, move(self.decoded)])[move(self.order)]
 
-    def _on_the_cpu(self, file: torch.Tensor, facts: list[int]) -> torch.Tensor:
+    def _on_the_cpu(self, file: torch.Tensor, facts: list[int]) -> Any:
         from .cpu import decoded
 
         _, width, height, left, top, wide, high, is_flipped, record_id = facts

@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+import torch
 
 from ...base.errors import BadRecord, OptionError
 from ...base.generators import hook_context, own_generator
@@ -21,6 +22,8 @@ _IMAGE = "image"
 class DecodeImages(Stage):
     images: Images
     split: str
+    gives_tensors: bool
+    """For a `collate` hook. Otherwise arrays are stacked, for which torch would wake its threads at each picture."""
 
     timed_as = "decode"
 
@@ -42,7 +45,8 @@ class DecodeImages(Stage):
                 if size and left < share * count and size[0] * size[1] <= MOST_PIXELS:
                     rest[_IMAGE], left = Encoded(data, *size, crop_for(*size), images.size, record_id), left + 1
                 else:
-                    rest[_IMAGE] = decoded(data, size, crop_for, images.size)
+                    pixels = decoded(data, size, crop_for, images.size)
+                    rest[_IMAGE] = torch.from_numpy(pixels) if self.gives_tensors else pixels
             except BadRecord as error:
                 skips.bad(chunk, row, error)
                 continue

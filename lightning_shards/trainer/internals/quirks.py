@@ -3,6 +3,7 @@
 import inspect
 import traceback
 from collections.abc import Callable
+from functools import cache
 from importlib import import_module
 from types import MethodType
 from typing import Any
@@ -17,7 +18,12 @@ OUR_IMPORT_FOR = {"lightning.pytorch": "lightning_shards", "pytorch_lightning": 
 
 def package_of(thing: object) -> str:
     """Which of Lightning's two names a Trainer, DataModule or callback belongs to."""
-    homes = (f"{kind.__module__}." for kind in type(thing).__mro__)
+    return _package_of(tuple(kind.__module__ for kind in type(thing).__mro__))
+
+
+@cache
+def _package_of(modules: tuple[str, ...]) -> str:
+    homes = (f"{module}." for module in modules)
     return next(package for home in homes for package in OUR_IMPORT_FOR if home.startswith(f"{package}."))
 
 
