@@ -15,7 +15,7 @@ from lightning_shards import Files, ShardedDataModule
 
 from . import loaders
 from .check import require_form
-from .loaders import EVERY, NONE, THREADS
+from .loaders import EVERY, NONE, OURS, THREADS
 
 SIDE, BATCH, RECORDS, CLASSES, SHARDS = 224, 32, 5120, 10, 16
 TITLE, UNIT, SCALE = "Images", "images a second", 1
@@ -105,7 +105,7 @@ class _Images(ShardedDataModule):
         return decode(record["bytes"]), record["label"]
 
 
-@LOADERS.add("ours", "lightning_shards", EVERY)
+@LOADERS.add("ours", "lightning_shards", OURS)
 def ours(raw, cache, workers):
     """`Files(label="folder")`, with the decoding in `transform`."""
     return loaders.our_epochs(_Images, Files(raw, label="folder"), cache, workers, batch_size=BATCH)

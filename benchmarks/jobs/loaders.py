@@ -14,15 +14,18 @@ from torch.utils.data import BatchSampler, DataLoader, RandomSampler
 
 
 class Workers(NamedTuple):
-    count: int
+    count: int | str
     kind: str = "process"
 
     def __str__(self):
-        return f"{self.count} {'threads' if self.kind == 'thread' else 'processes'}" if self.count else "0"
+        if self.count in (0, "auto"):
+            return str(self.count)
+        return f"{self.count} {'threads' if self.kind == 'thread' else 'processes'}"
 
 
 NONE, PROCESSES, THREADS = Workers(0), Workers(2), Workers(2, "thread")
 EVERY = (NONE, THREADS, PROCESSES)
+OURS = (Workers("auto"), *EVERY)
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from lightning_shards import ShardedDataModule
 
 from . import loaders
 from .check import require_form
-from .loaders import EVERY, NONE
+from .loaders import EVERY, NONE, OURS
 from .own_format import OwnParquet
 
 FEATURES = [f"f{number}" for number in range(40)]
@@ -87,7 +87,7 @@ class _Table(ShardedDataModule):
         return {"x": np.column_stack([columns[name] for name in [*FEATURES, "embedding"]]), "y": columns["label"]}
 
 
-@LOADERS.add("ours", "lightning_shards", EVERY)
+@LOADERS.add("ours", "lightning_shards", OURS)
 def ours(source, cache, workers):
     """`transform_batch` with `np.column_stack`, and the default `shuffle_buffer`."""
     return loaders.our_epochs(_Table, source, cache, workers, batch_size=BATCH)

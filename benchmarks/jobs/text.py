@@ -19,7 +19,7 @@ from lightning_shards import Packing, ShardedDataModule
 
 from . import ONLINE, loaders
 from .check import require_form
-from .loaders import EVERY, NONE
+from .loaders import EVERY, NONE, OURS
 
 LENGTH, BATCH, FILES, PER_FILE = 1024, 32, 64, 6100
 RECORDS = FILES * PER_FILE
@@ -106,7 +106,7 @@ def _cut(pieces):
         held = held[whole:]
 
 
-@LOADERS.add("ours", "lightning_shards", EVERY)
+@LOADERS.add("ours", "lightning_shards", OURS)
 def ours(raw, cache, workers):
     """`transform_batch` with `Packing(1024, too_long="split")`, which also makes position and segment ids."""
     tokenizer = _tokenizer(raw)

@@ -11,8 +11,9 @@ Keys = NDArray[np.uint64]
 
 _ODD = np.uint64(0x9E3779B97F4A7C15)
 _ROUNDS = 6
-# So many values and their temporaries stay in the CPU's cache through all rounds.
-_AT_ONCE = 8192
+# So many values stay in the CPU's cache through all rounds. Fewer would mean more calls, after each of which a thread
+# waits for the interpreter lock.
+_AT_ONCE = 1 << 16
 
 
 def key_of(*parts: int | str | None) -> int:
@@ -66,13 +67,16 @@ def _feistel(x: Keys, bits: Keys, keys: Keys) -> Keys:
     low_bits = bits >> one
     masks = [(one << low_bits) - one, (one << (bits - low_bits)) - one]
     halves = [x & masks[0], x >> low_bits]
+    keys, noise, shifted = keys.copy(), np.empty_like(x), np.empty_like(x)
     for turn in range(_ROUNDS):
-        keys = keys * _ODD + one
-        noise = (halves[1 - turn % 2] + keys) * _ODD
-        noise ^= noise >> np.uint64(29)
+        keys *= _ODD
+        keys += one
+        np.add(halves[1 - turn % 2], keys, out=noise)
+        noise *= _ODD
+        noise ^= np.right_shift(noise, np.uint64(29), out=shifted)
         noise *= _ODD
         noise >>= np.uint64(32)
         # Adding, unlike xor, also reaches the odd permutations.
-        noise += halves[turn % 2]
-        halves[turn % 2] = noise & masks[turn % 2]
+        halves[turn % 2] += noise
+        halves[turn % 2] &= masks[turn % 2]
     return (halves[1] << low_bits) | halves[0]

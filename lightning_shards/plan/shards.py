@@ -147,11 +147,18 @@ def draw_order(size: int, mask: int) -> Ints:
     Any stretch of this order is spread evenly over the window, so a batch draws on as many runs as it can. And the
     number of draws below a slot has a closed form, so a resume can tell how much of each run is gone.
     """
-    slots = np.zeros(1, np.int64)
-    while len(slots) < size:
-        slots = np.concatenate([2 * slots, 2 * slots + 1])
+    bits = max(int(size) - 1, 0).bit_length()
+    low, high = _bit_reversed(bits // 2), _bit_reversed(bits - bits // 2)
+    slots = (high[:, None] | low << (bits - bits // 2)).ravel()
     slots ^= mask & (len(slots) - 1)
     return slots[slots < size]
+
+
+def _bit_reversed(bits: int) -> Ints:
+    slots = np.zeros(1, np.int64)
+    for _ in range(bits):
+        slots = np.concatenate([2 * slots, 2 * slots + 1])
+    return slots
 
 
 def drawn_below(sizes: Ints, masks: Ints, draws: Ints, window: Ints, slots: Ints) -> Ints:
