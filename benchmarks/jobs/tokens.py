@@ -9,7 +9,7 @@ from lightning_shards import ShardedDataModule, Tokens
 
 from . import loaders
 from .check import require_form
-from .loaders import NONE
+from .loaders import NONE, OURS
 
 LENGTH, BATCH, RECORDS = 1024, 32, 1 << 18
 TITLE, UNIT, SCALE = "Tokens", "million tokens a second", LENGTH / 1e6
@@ -59,7 +59,7 @@ def _widen(rows):
     return torch.from_numpy(rows.astype(np.int64))
 
 
-@LOADERS.add("ours", "lightning_shards")
+@LOADERS.add("ours", "lightning_shards", OURS)
 def ours(raw, cache, workers):
     """`Tokens`, with the default `shuffle_buffer`."""
     source = Tokens(raw / "tokens.bin", LENGTH, dtype="uint16")

@@ -1,6 +1,7 @@
 """A phase is the part of a pass that runs on one topology. It shards whatever earlier phases left."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from itertools import islice
 from typing import Protocol
 
@@ -22,6 +23,10 @@ class Phase(Protocol):
     def windows(self, rank: int, step: int) -> Iterator[Ints]:
         """The ids of this batch and of its reader's later ones, cut into the groups to read together."""
 
+    def deferred_windows(self, rank: int, step: int) -> Iterator[Ints | Callable[[], Ints]]:
+        """The same. Those that take long come as functions, which threads may call side by side."""
+        return self.windows(rank, step)
+
     def positions(self, rank: int, step: int) -> Ints:
         """Where the records of one batch stand in the pass."""
 
@@ -29,7 +34,7 @@ class Phase(Protocol):
         """The positions that are left when each rank has done `steps[rank]` steps."""
 
 
-class BlockPhase:
+class BlockPhase(Phase):
     """Each reader has runs of its own, exactly as many records as its batches need."""
 
     def __init__(self, order: ShuffledOrder, remaining: Ranges, schedule: Schedule, buffer: int, key: int) -> None:
@@ -38,28 +43,37 @@ class BlockPhase:
         self._shards = Shards(order, remaining, self._shard_sizes, buffer, key)
 
     def windows(self, rank: int, step: int) -> Iterator[Ints]:
+        return (window() for window in self.deferred_windows(rank, step))
+
+    def deferred_windows(self, rank: int, step: int) -> Iterator[Callable[[], Ints]]:
         return self._windows_from(rank, step, self._shards.ids)
 
     def positions(self, rank: int, step: int) -> Ints:
         size, found = self.schedule.size(step, rank), np.zeros(0, np.int64)
         windows = self._windows_from(rank, step, self._shards.positions)
         while len(found) < size:
-            found = np.concatenate([found, next(windows)[: size - len(found)]])
+            found = np.concatenate([found, next(windows)()[: size - len(found)]])
         return found
 
     def remaining(self, steps: Ints) -> Ranges:
         return self._shards.remaining(self.schedule.taken(steps))
 
-    def _windows_from(self, rank: int, step: int, values_of: Callable[[int, tuple[int, int]], Ints]) -> Iterator[Ints]:
+    def _windows_from(
+        self, rank: int, step: int, values_of: Callable[[int, tuple[int, int]], Ints]
+    ) -> Iterator[Callable[[], Ints]]:
         reader = self.schedule.topology.reader(rank, step)
         offset = int(self.schedule.taken(step)[reader])
         while offset < self._shard_sizes[reader]:
             span = self._shards.span(reader, offset)
-            yield values_of(reader, span)[offset - span[0] :]
+            yield partial(_from, partial(values_of, reader, span), offset - span[0])
             offset = span[1]
 
 
-class StridePhase:
+def _from(values: Callable[[], Ints], start: int) -> Ints:
+    return values()[start:]
+
+
+class StridePhase(Phase):
     """Readers take turns at the batches of one global order.
 
     With `by_rank`, each rank has a stretch of the order to itself, and only its workers take turns.

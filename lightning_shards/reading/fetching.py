@@ -14,6 +14,7 @@ from ..base.errors import printable
 from ..contract import Chunk, Fetchable, IndexedSource, Records, Subset
 from ..finding import in_background
 from ..plan import Ints
+from .loading import Planned, ids_of
 from .reader import Reader, WindowReader
 from .stats import decoding_status, status_writer
 
@@ -23,13 +24,17 @@ _SLOW_SECONDS, _SLOW_STEPS = 0.001, 3
 
 
 def reader_of(
-    source: IndexedSource, windows: Iterator[Ints], buffer: int, part: str | None = None, threads: int = 1
+    source: IndexedSource, windows: Iterator[Planned], buffer: int, part: str | None = None, threads: int = 1
 ) -> Reader:
     if isinstance(source, Subset):
-        windows, source = map(source.ids, windows), source.whole
+        windows, source = map(partial(partial, _in_the_whole, source), windows), source.whole
     if source.layout.file_is_record:
-        return FetchingReader(source, windows, buffer, part)
+        return FetchingReader(source, map(ids_of, windows), buffer, part)
     return WindowReader(source, windows, part, threads)
+
+
+def _in_the_whole(subset: Subset, window: Planned) -> Ints:
+    return subset.ids(ids_of(window))
 
 
 class FetchingReader:

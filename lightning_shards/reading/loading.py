@@ -1,6 +1,8 @@
 """The three stages by which a window comes about: it is planned, loaded, and put in order."""
 
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future
 from functools import partial
 from itertools import chain, pairwise
 from typing import Any, NamedTuple
@@ -15,7 +17,14 @@ from .blocks import BlockReader
 from .stats import status_writer
 from .window import NarrowWindow, Window, WindowMemory, window_of
 
-_MOST_BLOCKS_KEPT = 32
+_MOST_BLOCKS_KEPT, _PLANNED_AHEAD = 32, 2
+
+Planned = Ints | Callable[[], Ints]
+"""A window's ids, or a function that works them out."""
+
+
+def ids_of(window: Planned) -> Ints:
+    return window() if callable(window) else window
 
 
 class _Wanted(NamedTuple):
@@ -53,7 +62,19 @@ class WindowLoader:
             self._ordering.shutdown(cancel_futures=True)
         self._blocks.close()
 
-    def planned(self, ids: Ints) -> _Wanted:
+    def planned_ahead(self, windows: Iterator[Planned]) -> Iterator[_Wanted]:
+        """Several at once. On many cores, planning one takes longer than decoding it."""
+        coming: deque[Future[_Wanted]] = deque()
+        for window in windows:
+            assert self._ordering is not None
+            coming.append(self._ordering.submit(self.planned, window))
+            if len(coming) > _PLANNED_AHEAD:
+                yield coming.popleft().result()
+        while coming:
+            yield coming.popleft().result()
+
+    def planned(self, window: Planned) -> _Wanted:
+        ids = ids_of(window)
         return (
             _Wanted(ids, ids, np.arange(len(ids))) if self._source.index.random_access else _Wanted(ids, *_unique(ids))
         )

@@ -7,9 +7,8 @@ import numpy as np
 
 from ..base.errors import OptionError
 from ..contract import Chunk, IndexedSource, Records
-from ..plan import Ints
 from .ahead import Ahead
-from .loading import WindowLoader, in_order
+from .loading import Planned, WindowLoader, in_order
 from .stats import decoding_status, status_writer
 from .window import Window
 
@@ -45,7 +44,7 @@ class WindowReader:
     ended = False
 
     def __init__(
-        self, source: IndexedSource, windows: Iterator[Ints], part: str | None = None, threads: int = 1
+        self, source: IndexedSource, windows: Iterator[Planned], part: str | None = None, threads: int = 1
     ) -> None:
         self._source, self._part, self._write_status = source, part, status_writer()
         self._loader = loader = WindowLoader(source, threads)
@@ -53,7 +52,7 @@ class WindowReader:
         """With the number of this reader's records before it."""
         self._threads: list[Ahead[Any]] = []
         has_cores = loader.has_threads and threads > _FEW_CORES
-        planned = self._ahead(map(loader.planned, windows), has_cores)
+        planned = loader.planned_ahead(windows) if has_cores else map(loader.planned, windows)
         loaded = self._ahead(loader.loaded(planned), loader.has_threads)
         self._windows = self._ahead(map(in_order, loaded), has_cores)
 

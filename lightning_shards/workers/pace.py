@@ -11,6 +11,8 @@ _HEADROOM = 1.3
 _MOST_FOR_A_CORE = 4
 _BUSY_ENOUGH = 0.9
 _KEPT = 0.6
+# The same work takes more CPU time in several processes, whose data is in no cache and whose cores idle at times.
+_WASTE = 1.35
 
 
 class Reading(Enum):
@@ -100,4 +102,4 @@ def _of_workers(costs: Costs, reading: Reading, count: int) -> float:
 
 
 def _of_cores(costs: Costs, reading: Reading, count: int) -> float:
-    return costs.cpu + costs.packing + costs.receiving + costs.relaying * _is_relayed(reading, count)
+    return _WASTE * (costs.cpu + costs.packing + costs.receiving + 2 * costs.relaying * _is_relayed(reading, count))

@@ -20,7 +20,7 @@ from .repeats import RepeatCheck, may_exceed, rows_in_a_step
 
 _MAGIC = b"PAR1"
 _TAIL = 64 << 10
-_MAX_DEPTH = 100
+_MAX_DEPTH, _MOST_HELD = 100, 8 << 20
 _WIDTHS = {"BOOLEAN": 1, "INT32": 4, "INT64": 8, "INT96": 8, "FLOAT": 4, "DOUBLE": 8, "BYTE_ARRAY": 4}
 _NARROW = {"INT_8": 1, "UINT_8": 1, "INT_16": 2, "UINT_16": 2}
 _SHARING_ENCODINGS = {"PLAIN_DICTIONARY", "RLE_DICTIONARY", "DELTA_BYTE_ARRAY"}
@@ -110,6 +110,8 @@ class ParquetFile:
     def read_whole(self, group: int) -> list[Any]:
         """The batches of a small row group, fetched with few requests."""
         spans = merged(map(_span, self._chunks(group)))
+        if type(self._stored) is StoredFile and sum(end - start for start, end in spans) > _MOST_HELD:
+            spans = []  # On a disk, a read for each column costs little, and spares the memory.
         with explained(self._stored, f"row group {group}"), self._bytes.holding(spans):
             for repeats in self._repeat_checks(group, self._leaves):
                 repeats.check(self.first_rows[group + 1] - self.first_rows[group])

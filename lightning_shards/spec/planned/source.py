@@ -32,7 +32,7 @@ class PlannedSource(PlannedData):
         return [(self._source, self.plan)]
 
     def reader(self, position: PassPosition, rank: int) -> Reader:
-        windows = self.plan.phase(position).windows(rank, position.step)
+        windows = self.plan.phase(position).deferred_windows(rank, position.step)
         return reader_of(
             self._source, windows, self._options.buffer_bytes, None, reading_threads(self._source, self._options)
         )
