@@ -11,9 +11,9 @@ Keys = NDArray[np.uint64]
 
 _ODD = np.uint64(0x9E3779B97F4A7C15)
 _ROUNDS = 6
-# So many values stay in the CPU's cache through all rounds. Fewer would mean more calls, after each of which a thread
+# More values would leave the CPU's cache between rounds. Fewer would mean more calls, after each of which a thread
 # waits for the interpreter lock.
-_AT_ONCE = 1 << 16
+_AT_ONCE = 1 << 18
 
 
 def key_of(*parts: int | str | None) -> int:

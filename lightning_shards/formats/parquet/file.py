@@ -1,8 +1,9 @@
 """One Parquet file: its footer, the memory that its row groups need, and their rows. Needs pyarrow."""
 
+import os
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -110,12 +111,14 @@ class ParquetFile:
     def read_whole(self, group: int) -> list[Any]:
         """The batches of a small row group, fetched with few requests."""
         spans = merged(map(_span, self._chunks(group)))
-        if type(self._stored) is StoredFile and sum(end - start for start, end in spans) > _MOST_HELD:
-            spans = []  # On a disk, a read for each column costs little, and spares the memory.
-        with explained(self._stored, f"row group {group}"), self._bytes.holding(spans):
+        # pyarrow reads a disk a column at a time, which spares the memory, and with no call to Python for each.
+        is_direct = type(self._stored) is StoredFile and sum(end - start for start, end in spans) > _MOST_HELD
+        with explained(self._stored, f"row group {group}"), self._bytes.holding([] if is_direct else spans):
             for repeats in self._repeat_checks(group, self._leaves):
                 repeats.check(self.first_rows[group + 1] - self.first_rows[group])
-            return self._reader.read_row_group(group, self._leaves, use_threads=False).to_batches()
+            with pa.OSFile(os.fsencode(self._stored.name)) if is_direct else nullcontext() as file:
+                reader = self._open(0, file=file) if is_direct else self._reader
+                return reader.read_row_group(group, self._leaves, use_threads=False).to_batches()
 
     def stream(self, group: int, rows: int, leaves: list[int] | None = None) -> Iterator[Any]:
         """A row group in batches of at most `rows`, holding about a page of each column at a time."""
@@ -158,12 +161,12 @@ class ParquetFile:
                 break
         return rows
 
-    def _open(self, buffer_size: int, as_dictionary: int | None = None) -> Any:
+    def _open(self, buffer_size: int, as_dictionary: int | None = None, file: Any = None) -> Any:
         reader = pq.ParquetReader()
         # Buffering ahead, like use_threads, would start one of Arrow's thread pools.
         options = {"buffer_size": buffer_size, "pre_buffer": False, "page_checksum_verification": True}
         types = _reader_defaults() if as_dictionary is None else {"read_dictionary": [as_dictionary]}
-        reader.open(self._bytes, metadata=self._metadata, **options, **types)
+        reader.open(file or self._bytes, metadata=self._metadata, **options, **types)
         return reader
 
     def _select(self, selection: ColumnSelection) -> list[int]:
