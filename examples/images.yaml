@@ -9,7 +9,9 @@ trainer:
 model:
   classes: 3
 data:
-  size: 32
+  images:
+    class_path: lightning_shards.Images
+    init_args: {size: 32, scale: [0.4, 1.0]}
   train:
     class_path: lightning_shards.Weighted
     init_args:
@@ -22,5 +24,3 @@ data:
     init_args: {paths: sample_data/images/val, label: folder}
   batch_size: 8
   on_error: shrink
-  num_workers: 1
-  worker_type: thread
