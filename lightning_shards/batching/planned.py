@@ -57,7 +57,11 @@ class PlannedBatcher(Batcher):
                     self._note(batch, self._shrinking)
                 self._expected = position.within(after) if after else following
                 place = position.pass_number, len(position.past), step, rank
-                yield Batch(batch.value, batch.ids, batch.is_padding or rank < played, None, (), place), self._expected
+                # The ids outlive the batch, and as they came, they would keep its memory from being used again.
+                yield (
+                    Batch(batch.value, batch.ids.copy(), batch.is_padding or rank < played, None, (), place),
+                    self._expected,
+                )
             position, played, turns = following, 0, all_turns
         self.report()
 

@@ -55,6 +55,11 @@ def test_the_memory_of_a_batch_is_used_again_only_once_no_view_of_it_is_left(con
     assert len(places) < 12
 
 
+def test_the_ids_that_a_loader_remembers_keep_no_batch_in_memory():
+    loader = Filled(FromDataset(range(1 << 19)), batch_size=1 << 13, num_workers=1).loader("train")
+    assert len({batch.data_ptr() >> 28 for batch in loader}) < 8
+
+
 def test_thousands_of_small_batches_hold_no_descriptors():
     before = psutil.Process().num_fds()
     batches = list(ShardedDataModule(FromDataset(range(3000)), batch_size=1, num_workers=2).loader("train"))
