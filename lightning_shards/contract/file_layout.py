@@ -171,6 +171,11 @@ class FileLayout(Layout):
             self._again(data, **form) if is_free and any(getattr(source, name) != form[name] for name in form) else data
         )
 
+    def as_released(self, data: IndexedSource) -> IndexedSource:
+        source = self.format_of(data)
+        differs = source and not source._counts_as_released and any(map(source._counts_anew, self.files))
+        return self._again(data, _counts_as_released=True) if differs else data
+
     @cached_property
     def headings(self) -> Groups:
         return by_heading(self.files)

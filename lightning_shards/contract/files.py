@@ -158,6 +158,8 @@ class FileSource(PathSource):
     """A sentence for the errors about files that do not agree."""
     _has_large_blocks = False
     """True for copies that were not asked for. Those of `unpack=True` mix a little better, and are slower to read."""
+    _counts_as_released = False
+    """True to give the records that 0.1.0 gave. See `_counts_anew`."""
     _only_files: list[StoredFile] | None = None
     """In place of those that the paths name."""
     _is_detected = False
@@ -287,6 +289,10 @@ class FileSource(PathSource):
         """With `unpack=True`, what `scan` and `read_blocks` are to get in place of this file. None means the file."""
         return decompressed(file) if file.codec else None
 
+    def _counts_anew(self, file: DataFile) -> bool:
+        """Whether 0.1.0 may have found other records in this scanned file."""
+        return False
+
     def _may_unpack(self, files: Sequence[DataFile]) -> bool:
         """Unasked. Code of the user's can read decompressed bytes, but may not know a table's copy."""
         is_ours = all(is_built_in(_owner_of(type(self), method)) for method in ("scan", "read_blocks"))
@@ -354,7 +360,8 @@ class FileSource(PathSource):
         """What cached indexes go by. A subclass's `scan` may call its base's, so the versions of all count."""
         kind = type(self)
         versions = [vars(base)["scan_version"] for base in kind.__mro__ if "scan_version" in vars(base)]
-        return f"{kind.scan.__module__} {kind.__qualname__} {versions} {sorted(self.scan_options().items())}"
+        name = f"{kind.scan.__module__} {kind.__qualname__} {versions} {sorted(self.scan_options().items())}"
+        return name + " as released" * self._counts_as_released
 
     def _file_names(self, cache_dir: Path) -> Iterable[str]:
         return (file.name for file in self._list_files(cache_dir))

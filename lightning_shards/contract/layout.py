@@ -168,6 +168,10 @@ class Layout:
         """The form that it had in the run with this fingerprint, where the user has not chosen one."""
         return data
 
+    def as_released(self, data: "IndexedSource") -> "IndexedSource":
+        """With the records that 0.1.0 took it to have, which that release's checkpoints count."""
+        return data
+
     # Reports.
 
     def doubts(self, data: "IndexedSource") -> list[str]:

@@ -19,8 +19,16 @@ def as_saved(data: IndexedSource, facts: Mapping[str, Any], may_have_grown: bool
     has_grown = may_have_grown and isinstance(has, int) and isinstance(had, int) and 0 < had <= has
     if "records" in facts and (has_grown or had == has):
         other = core.layout.as_saved(core, facts)
+        if not has_grown and not other.fingerprint().items() <= facts.items():
+            other = other.layout.as_released(other)
         if other is not core and (has_grown or other.fingerprint().items() <= facts.items()):
             core = other
+    return data if core is data.core else data.with_core(core, same_records=False)
+
+
+def as_released(data: IndexedSource) -> IndexedSource:
+    core = data.layout.with_parts(data.core, lambda _, part: as_released(part))
+    core = core.layout.as_released(core)
     return data if core is data.core else data.with_core(core, same_records=False)
 
 

@@ -27,6 +27,7 @@ from ..plan import (
     with_neighbours,
 )
 from .field_hashes import field_hashes
+from .forms import as_released
 from .mix import Mix, index_of_mix
 
 LATEST_DRAW = 2
@@ -154,6 +155,8 @@ class Side:
         if self.data is None:
             raise OptionError(f"{self.name} is a share of train, and there is no train data. Pass train=...")
         whole = IndexedSource(as_source(self.data, cache_dir), cache_dir)
+        if self.draw < LATEST_DRAW:
+            whole = as_released(whole)  # That draw goes by the records' numbers, on every side.
         if whole.index.open_ended:
             raise OptionError(f"A holdout needs the length of {whole.label}, which has none. Give it length=.")
         if not isinstance(mix := whole.source, Mix):

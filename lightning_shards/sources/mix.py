@@ -1,8 +1,10 @@
 """Several sources, drawn from by weight."""
 
+import copy
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import accumulate
 from pathlib import Path
 from typing import Literal
 
@@ -33,6 +35,12 @@ class MixLayout(Layout):
         parts = {name: change(name, part) for name, part in self.named.items()}
         if parts == self.named:
             return data
+        mix, counts = data.source, [part.records for part in parts.values()]
+        if isinstance(mix, Mix) and counts != [part.records for part in self.named.values()]:
+            parts = {name: copy.copy(part) for name, part in parts.items()}
+            for part, first_id in zip(parts.values(), accumulate(counts, initial=0), strict=False):
+                part.first_id = first_id
+            return IndexedSource(mix, data.cache_dir, index_of_mix(mix, parts, mix.weights, mix.length))
         stale = facts_of_parts(self.named)
         facts = {fact: value for fact, value in data.index.fingerprint.items() if fact not in stale}
         index = replace(data.index, fingerprint=facts | facts_of_parts(parts), details=replace(self, named=parts))

@@ -22,6 +22,9 @@ class RowKinds:
         replaced = [file.findings["header"]] if "header" in file.findings else []
         # One word, or a row of numbers, may well be data too.
         self._headers = [names for names in stated + replaced if len(names) > 1 and not all(map(is_number, names))]
+        # 0.1.0 took a second header for a record, and an empty row for none.
+        self._has_empty_rows = "as released" not in file.findings
+        self._headers *= self._has_empty_rows
 
     def count(self, data: bytes, starts: Ints) -> Ints:
         """While indexing: 1 for each record between two of the `starts`, and for each empty row."""
@@ -35,6 +38,8 @@ class RowKinds:
             rows = np.flatnonzero(~filled & (np.diff(starts) >= len(self._schema.names)))
             empty = rows[self._are_empty(data, starts, rows)]
             counts[empty] = 1
+            if len(empty):
+                findings["empty rows"] = True
             if at_end := int((empty > np.flatnonzero(filled).max(initial=-1)).sum()):
                 findings["empty_at_end"] = findings.get("empty_at_end", 0) + at_end
         return counts
@@ -58,6 +63,8 @@ class RowKinds:
 
     def _is_empty(self, blank: bytes) -> bool:
         schema, delimiter = self._schema, self._dialect.delimiter
+        if not self._has_empty_rows:
+            return False
         if len(delimiter) > 1 or delimiter == " " or len(schema.names) < 2 or len(blank) < len(schema.names):
             return False
         return len(schema.names) <= blank.count(delimiter.encode()) + 1 <= schema.width
@@ -71,7 +78,7 @@ class RowKinds:
                 if self._is_header(data[starts[row] : starts[row + 1]])
             ]
         if found:
-            # In the fingerprint, since a checkpoint from when such rows were records must not go on.
+            # In the fingerprint, which so differs from that of a checkpoint that counts such rows.
             self._file.notes["headers"] = True
         return found
 

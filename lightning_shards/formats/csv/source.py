@@ -55,7 +55,7 @@ class Csv(LineSource):
     """
 
     suffixes = (".csv", ".tsv")
-    scan_version = 2
+    scan_version = 3
     _notes_columns = _has_fixed_columns = True
     _if_columns_differ = " If a file has no header, give Csv(..., names=[...]), and leave header= out."
 
@@ -118,7 +118,10 @@ class Csv(LineSource):
         file.notes.update(options.stated())
         if replaced := file.notes.pop("replaced"):
             file.findings["header"] = replaced
-        return self._scan_rows(file, offset + header.end, head.count(newline_of(file), 0, header.end) + 1)
+        if self._counts_as_released:
+            file.findings["as released"] = True
+        scan_rows = self._scan_lines if self._counts_as_released else self._scan_rows
+        return scan_rows(file, offset + header.end, head.count(newline_of(file), 0, header.end) + 1)
 
     def read_blocks(self, file: DataFile, blocks: Sequence[Block]) -> Iterator[Sequence[Any]]:
         splitter = self._splitter(file)
@@ -156,6 +159,9 @@ class Csv(LineSource):
             return raw  # It was parsed with its block.
         schema, row = raw
         return dict(zip(schema.keys, cells_of(schema, row)))  # noqa: B905 - a keyword slows the call
+
+    def _counts_anew(self, file: DataFile) -> bool:
+        return "headers" in file.notes or not {"empty rows", "unquoted"}.isdisjoint(file.findings)
 
     def _chosen_part(self) -> object:
         return self._table_options.columns

@@ -66,11 +66,13 @@ class CutFiles(FileLayout):
         return super().doubts(data) + ([waste] if waste else [])
 
     def as_saved(self, data: IndexedSource, facts: Mapping[str, Any]) -> IndexedSource:
-        source = self.format_of(data)
-        if HEADER_FACT in data.index.fingerprint and HEADER_FACT not in facts and getattr(source, "dtype", None):
-            data = self._again(data, _takes_header_for_tokens=True)
-            return data.layout.as_saved(data, facts)
+        if HEADER_FACT not in facts and (earlier := self.as_released(data)) is not data:
+            return earlier.layout.as_saved(earlier, facts)
         return super().as_saved(data, facts)
+
+    def as_released(self, data: IndexedSource) -> IndexedSource:
+        had_header = HEADER_FACT in data.index.fingerprint and getattr(self.format_of(data), "dtype", None)
+        return self._again(data, _takes_header_for_tokens=True) if had_header else data
 
     def picked(self, data: IndexedSource, ids: Ints, on_open: Callable[[str], None]) -> Iterator[Rows] | None:
         """A subclass may read in another way."""
