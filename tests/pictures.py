@@ -40,6 +40,7 @@ KINDS = {
     "upright.jpg": lambda: with_orientation(photo(), 1),
     "turned.jpg": lambda: with_orientation(photo(), 6),
     "large_turned.jpg": lambda: with_orientation(photo(2400, 1600), 8),
+    "turned_by_xmp.jpg": lambda: saved(photo(), xmp=b'<x:xmpmeta><rdf:Description tiff:Orientation="6"/></x:xmpmeta>'),
     "png_in_disguise.jpg": lambda: saved(photo(), "PNG"),
     "alpha.png": lambda: saved(photo().convert("RGBA"), "PNG"),
     "palette.png": lambda: saved(photo().quantize(), "PNG", transparency=bytes(range(256))),

@@ -150,6 +150,8 @@ class BatchStream:
         tasks.epoch, tasks.pass_of_epoch = start.epoch, None if spec.steps_per_epoch else position.pass_number
         # Threads share a dataset, which can be in only one epoch at a time.
         may_read_on = options.persistent_workers and not (options.uses_threads and spec.data.decodes_randomly)
+        # "auto" forks its workers anew for each epoch, if they run code of the user's.
+        may_read_on = may_read_on and not (options.chooses_workers and spec.user_code)
         while True:
             ahead = self.expects_more and may_read_on and self._trains
             tasks.last_pass = math.inf if spec.steps_per_epoch else position.pass_number + ahead

@@ -1,16 +1,18 @@
 """`num_workers="auto"`: works in the training thread, and forks workers once it has measured that they would gain.
 
 Nobody has asked for them, so they must change nothing. They are used only if they repeat a batch that the rank has
-made, and only while all that the hooks can reach stays as it was. Whatever a worker fails at, the rank does itself.
+made, and only while all that the hooks can reach stays as it was. Not every change can be seen, so with code of the
+user's they are forked anew for each epoch. Whatever a worker fails at, the rank does itself.
 """
 
 import pickle
 import sys
 import warnings
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from time import perf_counter, process_time
+from weakref import WeakKeyDictionary
 
 from ..base.errors import cause_of, printable
 from ..base.machine import is_short_of_memory
@@ -41,11 +43,21 @@ _DIFFERS = (
 )
 
 
+@dataclass(eq=False)
+class _Owed:
+    """A task whose result has not been taken. It outlives the crew that it was given to."""
+
+    task: Task | CollateTask
+    read: Result | None = None
+    """If the rank has read its records. An iterable would have to start again to give them twice."""
+    crew: Crew | None = None
+    arrived: list[Result] | None = None
+
+
 class Auto(Executor):
     def __init__(self, spec: Spec, worker: Worker, queues: int) -> None:
         self._spec, self._worker, self._queues = spec, worker, max(queues, 1)
         self._reading, self._cores = reading_of(spec), spec.options.cores
-        self._epoch: int | None = None
         self._crew: Crew | None = None
         self._watch: Watch | None = None
         self._costs, self._alone = Costs(), Costs()
@@ -54,19 +66,35 @@ class Auto(Executor):
         self._is_cold, self._has_told, self.cores = True, False, self._cores
         self._lost = self._not_before = self._since = self._longest = self._relaying = 0.0
         self._failures = self._most = self._slower = 0
-        self._limit = sys.maxsize
+        self._limit, self._owed = sys.maxsize, WeakKeyDictionary[_Owed, None]()
 
     def submit(self, task: Task | CollateTask) -> Callable[[], Result]:
-        if (crew := self._crew) is None:
-            return partial(self._timed, task, None, None)
-        began, arrived = perf_counter(), crew.submit(task)
-        spent = perf_counter() - began
-        self._costs.waited, self._costs.outside = self._costs.waited + spent, self._costs.outside - spent
-        return partial(self._timed, task, crew, arrived)
+        self._owed[owed := _Owed(task)] = None
+        if self._crew is not None:
+            began = perf_counter()
+            self._hand_out(owed, self._crew)
+            spent = perf_counter() - began
+            self._costs.waited, self._costs.outside = self._costs.waited + spent, self._costs.outside - spent
+        return partial(self._timed, owed)
 
-    def may_go_on(self, epoch: int | None) -> bool:
-        self._left_at, self._epoch = None, epoch
-        return self._crew is None or (self._watch is not None and self._watch.is_same(epoch, thorough=True))
+    def begin_epoch(self, epoch: int | None) -> None:
+        self._left_at = None
+        for owed in self._owed:
+            if epoch is not None and isinstance(owed.task, Task):
+                owed.task = owed.task._replace(epoch=epoch)
+        if self._crew is None or not self._spec.user_code:
+            return
+        began = perf_counter()
+        self._crew.close()
+        try:
+            self._watch = Watch(self._spec.user_code)
+            self._crew = Crew(self._worker, self._reading, by_reference(self._spec), self._most)
+            self._crew.grow_to(self.count)
+            for owed in list(self._owed):
+                self._hand_out(owed, self._crew)
+        except Exception as error:
+            self._give_up(_failed(error))
+        self._costs.waited += perf_counter() - began
 
     def close(self) -> None:
         self._dismiss()
@@ -75,14 +103,20 @@ class Auto(Executor):
     def pids(self) -> list[int]:
         return [one.process.pid for one in self._crew.processes] if self._crew else []
 
-    def _timed(self, task: Task | CollateTask, crew: Crew | None, arrived: list[Result] | None) -> Result:
-        costs, had_crew, began, busy = self._costs, self._crew, perf_counter(), process_time()
-        if had_crew is not None and crew is had_crew and arrived is not None:
-            result = self._from_crew(task, had_crew, arrived)
-        elif had_crew is None and self._watch is not None and isinstance(task, Task):
+    def _hand_out(self, owed: _Owed, crew: Crew) -> None:
+        if self._reading is Reading.BY_THE_RANK and owed.read is None and isinstance(owed.task, Task):
+            owed.read = self._worker.read(owed.task)
+        owed.crew, owed.arrived = crew, crew.submit(owed.task, owed.read)
+
+    def _timed(self, owed: _Owed) -> Result:
+        del self._owed[owed]
+        task, costs, had_crew, began, busy = owed.task, self._costs, self._crew, perf_counter(), process_time()
+        if had_crew is not None and owed.crew is had_crew:
+            result = self._from_crew(owed, had_crew)
+        elif had_crew is None and self._watch is not None and isinstance(task, Task) and not self._has_read_ahead(owed):
             result = self._try_crew(task, self._watch)
         else:
-            result = self._worker.run_here(task)
+            result = self._worker.run_here(task, owed.read)
         (last, last_busy), self._left_at = self._left_at or (began, busy), (perf_counter(), process_time())
         if costs is self._costs and result.error is None:
             waited, computed = self._left_at[0] - began, self._left_at[1] - busy
@@ -100,6 +134,9 @@ class Auto(Executor):
             self._review(costs, result)
         return result
 
+    def _has_read_ahead(self, owed: _Owed) -> bool:
+        return any(one.crew is not None for one in (owed, *self._owed))
+
     def _review(self, costs: Costs, result: Result) -> None:
         if self._is_cold:
             # The first task pays for imports and the first window, and the first period of workers for their start.
@@ -110,7 +147,7 @@ class Auto(Executor):
             self._alone = costs = costs.after(self._alone)
             self._most = min(pace.most_workers(costs, self._reading, self._cores), self._limit)
             if perf_counter() >= self._not_before and self._lost >= _LEAST_LOST and self._count_for(costs):
-                self._watch = Watch(self._spec.user_code, self._epoch)
+                self._watch = Watch(self._spec.user_code)
         elif self._crew is not None and costs.seconds >= 2 * _PERIOD and costs.steps >= self.count:
             self._costs = Costs()
             self._review_crew(costs, self._crew, result.size)
@@ -144,7 +181,7 @@ class Auto(Executor):
             )
             if not (count := self._count_for(costs)):
                 self._give_up(None)
-            elif not watch.is_same(self._epoch, thorough=True):
+            elif not watch.is_same(thorough=True):
                 self._give_up(_CHANGES if self._failures >= _TRIES_IN_SILENCE else None)
             elif is_short_of_memory():
                 self._give_up("the machine is short of memory")
@@ -167,19 +204,19 @@ class Auto(Executor):
             self._give_up(_failed(error), for_good=True)
         return result or self._worker.run_here(task, read)
 
-    def _from_crew(self, task: Task | CollateTask, crew: Crew, arrived: list[Result]) -> Result:
-        if self._watch is None or not self._watch.is_same(self._epoch):
+    def _from_crew(self, owed: _Owed, crew: Crew) -> Result:
+        if self._watch is None or owed.arrived is None or not self._watch.is_same():
             self._give_up(_CHANGES if self._failures >= _TRIES_IN_SILENCE else None)
-            return self._worker.run_here(task)
+            return self._worker.run_here(owed.task, owed.read)
         try:
-            result = crew.wait_for(arrived, max(_PATIENCE, _TIMES_THE_TASK * self._longest))
+            result = crew.wait_for(owed.arrived, max(_PATIENCE, _TIMES_THE_TASK * self._longest))
         except Exception as error:
             result = Result(error=error)
         if result.error is None:
             return result
         self._dismiss()
         # If it fails here too, it is the data's or the hook's fault, and this error has the better traceback.
-        if (own := self._worker.run_here(task)).error is None:
+        if (own := self._worker.run_here(owed.task, owed.read)).error is None:
             self._give_up(_failed(result.error))
         return own
 

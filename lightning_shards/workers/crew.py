@@ -95,13 +95,12 @@ class Crew:
         self._finish(self.processes[0], task, self._relay.ring.put(self._relay.ring.lend(), read), arrived)
         return arrived
 
-    def submit(self, task: Task | CollateTask) -> list[Result]:
-        """The result comes into this list."""
+    def submit(self, task: Task | CollateTask, read: Result | None) -> list[Result]:
+        """`read` is given where the rank reads. The result comes into the list."""
         arrived: list[Result] = []
         if isinstance(task, CollateTask) or self._reading is Reading.BY_EACH:
             self._in_turn().submit(task, arrived.append)
-        elif self._reading is Reading.BY_THE_RANK:
-            read = self._worker.read(task)
+        elif read is not None:
             self._finish(self._in_turn(), task, self._relay.put(self._relay.ring.lend(), read), arrived)
         elif len(self.processes) == 1:
             self.processes[0].submit(task, arrived.append)

@@ -40,9 +40,8 @@ class Executor(ABC):
     def pids(self) -> list[int]:
         return []
 
-    def may_go_on(self, epoch: int | None) -> bool:
-        """Asked before each epoch. False if what is under way must be done again."""
-        return True
+    def begin_epoch(self, epoch: int | None) -> None:  # noqa: B027 - most have nothing to do
+        """None says that each task has its right epoch, also if it was given out in the epoch before."""
 
 
 def make_executor(

@@ -46,6 +46,8 @@ class Tasks:
         self.most_steps = _MOST_PER_TASK
         self.left_in_epoch: float = math.inf
         """Without workers, hooks see changes to the DataModule, so a task must stay within the epoch."""
+        self.are_single = False
+        """Whether tasks that are given out ahead have one step, since an epoch may end after any."""
         self.epoch, self.gpu_share = 0, 0.0
         self.pass_of_epoch: int | None = None
         """If each pass is an epoch: the one that is `epoch`."""
@@ -60,6 +62,7 @@ class Tasks:
                 aligned = self.inline and not self._is_alone and position.topology.world_size > 1
                 later = 0 if self.pass_of_epoch is None else position.pass_number - self.pass_of_epoch
                 each = int(max(min(self.steps, self.left_in_epoch), 1)) if self.inline else self.steps
+                each = 1 if self.are_single and not self.inline else each
                 period = 1 << (each.bit_length() - 1)
                 end = min(step + (period - step % period if aligned else each * readers), steps)
                 for first in range(step, min(step + readers, end)):
@@ -117,6 +120,10 @@ class Prefetcher:
         if len(ranks) > 1 and not options.workers:
             # The batches of all ranks wait side by side, and would leave the CPU's cache.
             self.tasks.most_steps //= 2
+        if spec.steps_per_epoch and spec.user_code and not options.workers:
+            self.tasks.are_single = True
+            if spec.synced:
+                self.tasks.most_steps = 1
         new_worker, in_flight = (
             partial(Worker, spec, stats.status),
             ahead * len(ranks) + self.collates_ahead + spec.turns,
@@ -134,9 +141,7 @@ class Prefetcher:
         self.tasks.gpu_share, self._offload = share or 0.0, Offload() if share is None else None
 
     def begin_epoch(self, epoch: int | None) -> None:
-        """None says that each task has its right epoch, also if it was given out in the epoch before."""
-        if not self.executor.may_go_on(epoch):
-            self.close()
+        self.executor.begin_epoch(epoch)
         if self._offload:
             self._offload.begin_epoch()
 
@@ -211,14 +216,9 @@ class Prefetcher:
         return result.outputs[0]
 
     def _wait(self, task: Task | CollateTask, wait: Callable[[], Result]) -> Result:
-        self._stats.waiting_for, ran_ahead = task.worker, self.executor.ahead
+        self._stats.waiting_for = task.worker
         result = wait()
         self._stats.waiting_for, self.tasks.inline = None, not self.executor.ahead
-        if ran_ahead and not self.executor.ahead:
-            # "auto" has let its workers go. Their tasks may be of another epoch by the time that they are needed.
-            for queue in self._queues.values():
-                queue.awaited.clear()
-                queue.tasks = iter(())
         return result
 
     def _restart(self, position: PassPosition, rank: int) -> _Queue:

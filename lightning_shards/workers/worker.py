@@ -133,7 +133,8 @@ class Worker:
         self._at_once, self._context = spec.steps_at_once, spec.context
         self._readers: dict[int, StepReader] = {}
         self._times, self._cpu_clock = RecordTimes(), thread_time if spec.options.uses_threads else process_time
-        self._watches: dict[int, Watch] | None = None
+        self._watch: Watch | None = None
+        self._refuses_changes = False
         self._takes_turns, self._set_aside = False, list[StepReader]()
 
     def run(self, task: Task | CollateTask, read: Result | None = None) -> Result:
@@ -151,8 +152,9 @@ class Worker:
             result.error = error
             self.close()
         result.slowest = self._times.take()
-        if self._watches is not None and result.error is None:
-            result.error = self._change_by_hooks(self._watches, task.epoch)
+        if self._refuses_changes and result.error is None:
+            self._watch = self._watch or Watch(self._spec.user_code)
+            result.error = None if self._watch.is_same() else ChangedInAWorkerError()
         return result
 
     def read(self, task: Task) -> Result:
@@ -187,7 +189,9 @@ class Worker:
 
     def refuse_changes(self) -> None:
         """In a fork that nobody has asked for: a task that changes what the hooks can reach is then an error."""
-        self._watches = {}
+        self._refuses_changes = True
+        # In its first task a dataset may well open its files, or be told the epoch.
+        self._watch = None if self._spec.data.decodes_randomly else Watch(self._spec.user_code)
 
     def forget(self, takes_turns: bool) -> None:
         """In a fork that does not read on. To close the rank's readers would wait for threads that it lacks."""
@@ -196,13 +200,6 @@ class Worker:
     def close(self) -> None:
         while self._readers:
             self._readers.popitem()[1].close()
-
-    def _change_by_hooks(self, watches: dict[int, Watch], epoch: int) -> Exception | None:
-        """Not in an epoch's first task, in which a dataset may well open its files or be told the epoch."""
-        if epoch not in watches:
-            watches.clear()
-            watches[epoch] = Watch(self._spec.user_code, None)
-        return None if watches[epoch].is_same(None) else ChangedInAWorkerError()
 
     def _begin(self, task: Task | CollateTask, read: Result | None) -> Result:
         self._result = Result() if read is None else replace(read, outputs=[])

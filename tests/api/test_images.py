@@ -191,6 +191,7 @@ BROKEN = {
     "cut png": lambda: saved(photo(), "PNG")[:-900],
     "bad table": with_a_bad_table,
     "floats": lambda: saved(photo().convert("F"), "TIFF"),
+    "32 bits": lambda: saved(photo().convert("I"), "TIFF"),
     "bomb": lambda: saved(photo(8, 8)).replace(b"\x08\x00\x08\x00\x08", b"\x08\xff\x00\xff\x00"),
 }
 

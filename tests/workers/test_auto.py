@@ -4,7 +4,9 @@ import os
 import random
 import signal
 from collections import Counter
+from dataclasses import dataclass
 from itertools import chain, islice
+from pathlib import Path
 
 import numpy as np
 import psutil
@@ -290,6 +292,85 @@ def test_a_change_within_an_epoch_reaches_the_next_batch(monkeypatch):
         workers.append(len(loader.stream.worker_pids()))
         data.shift = step // 100
     assert shifts == [0] * 100 + [1] * 100 and workers[99:101] == [3, 0] and workers[-1] == 3
+
+
+class Settings:
+    shift = 0
+
+
+@dataclass(slots=True)
+class Slotted:
+    shift: int = 0
+
+
+class Shifts:
+    def __call__(self, record):
+        return record + Settings.shift
+
+
+@pytest.mark.parametrize("steps_per_epoch", [None, 70])
+def test_a_change_that_cannot_be_seen_reaches_the_next_epoch(steps_per_epoch, monkeypatch):
+    class Shifted(ShardedDataModule):
+        def transform(self, record, split):
+            return int(os.environ["SHIFT"]), split.epoch
+
+    loader, workers = numbers(Shifted, steps_per_epoch=steps_per_epoch).loader("train"), []
+    for epoch in range(4):
+        monkeypatch.setenv("SHIFT", str(epoch))
+        assert {int(value) for batch in loader for column in batch for value in column} == {epoch}
+        workers.append(len(loader.stream.worker_pids()))
+    assert workers == [3] * 4
+
+
+@pytest.mark.parametrize("holder", ["class", "callable", "slots", "tensor"])
+def test_changes_that_are_seen_within_an_epoch(holder, monkeypatch):
+    monkeypatch.setattr(prefetcher, "_MOST_PER_TASK", 1)
+    monkeypatch.setattr(Settings, "shift", 0)
+    slotted, tensor, shifts = Slotted(), torch.zeros(1), Shifts()
+    hooks = {
+        "class": lambda self, record, split: Settings.shift,
+        "callable": lambda self, record, split: shifts(0),
+        "slots": lambda self, record, split: slotted.shift,
+        "tensor": lambda self, record, split: int(tensor),
+    }
+    seen = []
+    for step, batch in enumerate(
+        numbers(type("D", (ShardedDataModule,), {"transform": hooks[holder]})).loader("train")
+    ):
+        seen.append(int(batch[0]))
+        Settings.shift = slotted.shift = tensor[0] = (step + 1) // 100
+    assert seen == [0] * 100 + [1] * 100
+
+
+def test_an_iterable_is_not_started_again_for_new_workers():
+    class Stamped(ShardedDataModule):
+        def transform(self, record, split):
+            return record, split.epoch
+
+    def from_zero():
+        starts.write_text(starts.read_text() + "x")
+        yield from range(10**9)
+
+    (starts := Path("starts")).write_text("")
+    data = Stamped(FromIterable(from_zero), steps_per_epoch=40, batch_size=2, shuffle=False)
+    loader, before = data.loader("train"), starts.read_text()
+    seen = [(int(batch[0][0]), int(batch[1][0])) for _ in range(3) for batch in loader]
+    assert seen == [(2 * step, step // 40) for step in range(120)]
+    assert (starts.read_text(), len(loader.stream.worker_pids())) == (before + "x", 3)
+
+
+def test_state_that_only_the_device_hook_uses_leaves_the_workers_alone():
+    class Augments(ShardedDataModule):
+        def transform(self, record, split):
+            return record
+
+        def transform_on_device(self, batch, split):
+            self.last["batch"] = batch.tolist()[0]
+            return batch
+
+    data = numbers(Augments)
+    data.last = {}
+    assert played(data, epochs=1)[1] == 3
 
 
 @pytest.mark.parametrize(("name", "has_workers"), [("current_epoch", True), ("global_step", False)])

@@ -16,10 +16,12 @@ from .options import Crop
 
 Pixels = NDArray[np.uint8]
 
-_EXIF, _START_OF_PIXELS, _END_OF_JPEG = b"Exif\0\0", b"\xff\xda", b"\xff\xd9"
+_TURNS, _START_OF_PIXELS, _END_OF_JPEG = (b"Exif\0\0", b"tiff:Orientation"), b"\xff\xda", b"\xff\xd9"
 # A JPEG may be decoded at a half, a quarter or an eighth of its size, if the crop keeps this many pixels for each one
 # of the result. With fewer, it would differ visibly from the resized original.
 _LEAST_DETAIL = 2
+# Pillow may give these formats the mode of 32 bits, which they never have.
+_OF_16_BITS = "PNG", "PPM"
 
 
 def plain_jpeg_size(data: bytes) -> tuple[int, int] | None:
@@ -52,7 +54,8 @@ def decoded(data: bytes, plain_size: tuple[int, int] | None, crop_for: Callable[
 
 
 def _is_upright(data: bytes) -> bool:
-    return data.find(_EXIF, 0, data.find(_START_OF_PIXELS)) < 0 or _orientation(Image.open(io.BytesIO(data))) == 1
+    end = data.find(_START_OF_PIXELS)
+    return all(data.find(mark, 0, end) < 0 for mark in _TURNS) or _orientation(Image.open(io.BytesIO(data))) == 1
 
 
 def _orientation(image: Image.Image) -> Any:
@@ -70,6 +73,8 @@ def _with_pillow(data: bytes, crop_for: Callable[[int, int], Crop], size: int) -
         most = max(min(crop.width, crop.height) // (_LEAST_DETAIL * size), 1)
         if drafted := image.draft("RGB", (max(image.width // most, 1), max(image.height // most, 1))):
             factor = width / drafted[1][2]
+    if image.mode == "F" or (image.mode == "I" and image.format not in _OF_16_BITS):
+        raise BadRecord("the picture has 32-bit or signed values, whose range is unknown. Decode it in `transform`")
     image.load()
     if _orientation(image) != 1:
         ImageOps.exif_transpose(image, in_place=True)
@@ -84,11 +89,7 @@ def _with_pillow(data: bytes, crop_for: Callable[[int, int], Crop], size: int) -
 def _as_rgb(image: Image.Image) -> Image.Image:
     if image.mode.startswith("I"):
         # Pillow's own conversion would make all but the darkest 256 of 65,536 levels white.
-        levels = np.asarray(image)
-        if levels.min() >= 0 and levels.max() < 1 << 16:
-            return Image.fromarray((levels >> 8).astype(np.uint8)).convert("RGB")
-    if image.mode.startswith(("I", "F")):
-        raise BadRecord("the picture has 32-bit or signed values, whose range is unknown. Decode it in `transform`")
+        return Image.fromarray((np.asarray(image) >> 8).astype(np.uint8)).convert("RGB")
     return (image.convert("RGBA") if "transparency" in image.info else image).convert("RGB")
 
 
