@@ -18,6 +18,7 @@ from ..storage.stored import StoredFile
 from ..storage.zips.member import GzipMember, ZipMember
 
 _ZIP_FOLDER = re.compile(r"([^/\\]*)\.zip/", re.IGNORECASE)
+_OWN_FOLDER = re.compile(r"(?<=[/\\])([^/\\]++)[/\\](?=\1\.[^/\\]*$)")
 _SNAPSHOT = re.compile(r"(.*--[^/\\]*[/\\]|.*(?=snapshots.[0-9a-f]{40}))snapshots[/\\][^/\\]+(?=[/\\])")
 
 
@@ -31,6 +32,7 @@ def identity_of(file: StoredFile) -> Hashable:
 def copies_among(files: list[StoredFile], written: str, cache_dir: Path) -> set[str]:
     """The names of those that repeat another. Files that are named like copies, and differ, are an error."""
     copies = set(_links(files))
+    copies.update(_nested_copies([file for file in files if file.name not in copies] if copies else files, cache_dir))
     names = [file.name for file in files if file.name not in copies]
     text = "\0".join([*names, ""])
     if "snapshots" in text:
@@ -69,6 +71,17 @@ def _links(files: list[StoredFile]) -> Iterator[str]:
         if (identity := identity_of(file)) in seen:
             yield file.name
         seen.add(identity)
+
+
+def _nested_copies(files: list[StoredFile], cache_dir: Path) -> Iterator[str]:
+    """Kaggle often has an "a/a.csv" beside "a.csv". One that differs is just another file."""
+    if len({file.name.count("/" if "://" in file.name else os.sep) for file in files}) < 2:
+        return
+    by_name = {file.name: file for file in files}
+    for file in files:
+        outer = by_name.get(_OWN_FOLDER.sub("", file.name), file)
+        if outer is not file and outer.size == file.size and _digest(outer, cache_dir) == _digest(file, cache_dir):
+            yield file.name
 
 
 def _twins(names: list[str]) -> Iterator[tuple[str, str]]:

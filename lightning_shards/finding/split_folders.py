@@ -92,7 +92,7 @@ def search_splits(
             # A source does this for a folder, but trusts a list of files.
             listed = [] if are_records else [one.file for one in ones if path_of(one) == one.name]
             refuse_broken_series([file.name for file in listed], redact(written))
-            copies = copies_among(listed, redact(written), default_cache_dir()) if listed else set()
+            copies = copies_among([one.file for one in ones], redact(written), default_cache_dir()) if listed else set()
             paths[split] = list(dict.fromkeys(path_of(one) for one in ones if one.file.name not in copies))
             left_out += summed_up(COPY, copies)
     _refuse_other_words(written, files, set(others), [split for split in wanted if split not in paths])

@@ -87,6 +87,16 @@ LAYOUTS = {
         str,
         {"train": 1, "test": 1},
     ),
+    "kaggle with each table twice": (
+        each("sign_train.csv sign_train/sign_train.csv sign_test.csv sign_test/sign_test.csv", CSV),
+        str,
+        {"train": 1, "test": 1},
+    ),
+    "kaggle with one table twice": (
+        each("a.csv a/a.csv b.csv", CSV) | each("b/b.csv", b"text\nb\n"),
+        str,
+        {"train": 3},
+    ),
     "kaggle with a database": (each("Iris.csv", CSV) | each("database.sqlite"), Csv, {"train": 1}),
     "image folder": (
         each("train/ants/1.jpg train/bees/2.JPEG train/bees/Thumbs.db val/bees/3.png train/.DS_Store LICENSE.txt"),
