@@ -9,7 +9,11 @@ from typing import NamedTuple
 from ..storage.names import COMPRESSION_SUFFIXES, DATA_SUFFIXES, MEDIA_KINDS, format_suffix, shapes_of
 
 SPLIT_WORDS = {"train": "train", "val": "val", "valid": "val", "validation": "val", "dev": "val", "test": "test"}
-LOOSE_WORDS = SPLIT_WORDS | {"training": "train", "testing": "test", "eval": "eval", "evaluation": "eval"}
+LOOSE_WORDS = (
+    SPLIT_WORDS
+    | {"training": "train", "testing": "test"}
+    | dict.fromkeys(["eval", "evaluation", "holdout", "heldout"], "eval")
+)
 """An "eval" may be either val or test."""
 
 _FILLERS = "data", "dataset", "set", "split", "part", "shard", "of", "images", "imgs", "files"
@@ -19,7 +23,8 @@ _ENDINGS = {
 }
 _GLUED = re.compile(rf"({'|'.join(LOOSE_WORDS)})({'|'.join(_FILLERS)})")
 _HASH = re.compile(r"(?<![a-z0-9])(?=[a-f]*[0-9])[0-9a-f-]{8,}(?![a-z0-9])")
-_EVALUATION_STEMS = re.compile("val|dev|test", re.IGNORECASE)
+_EVALUATION_STEMS = re.compile("val|dev|test|h[eo]ldout", re.IGNORECASE)
+_CAPITAL = re.compile("(?<=[A-Za-z])(?=[A-Z][a-z])|(?<=[a-z])(?=[A-Z](?![A-Z]))")
 # Among more folders than this, one that is named "train" and one that is named "test" are classes.
 _MOST_SPLITS = 20
 
@@ -33,8 +38,8 @@ class SplitName(NamedTuple):
 
 @lru_cache(4096)
 def read_name(name: str) -> SplitName:
-    """It also finds the split in "TrainData" and "devset.csv"."""
-    spaced = _HASH.sub(" ", re.sub("(?<=[a-z])(?=[A-Z][a-z])", " ", name).lower())
+    """It also finds the split in "TrainData", "KDDTest", "testA" and "devset.csv"."""
+    spaced = _HASH.sub(" ", _CAPITAL.sub(" ", name).lower())
     words = [match[1] if (match := _GLUED.fullmatch(word)) else word for word in re.findall(r"[^\W\d_]+", spaced)]
     splits = {LOOSE_WORDS[word] for word in words if word in LOOSE_WORDS}
     rest = tuple(word for word in words if word not in LOOSE_WORDS and word not in _FILLERS and word not in _ENDINGS)
@@ -50,7 +55,18 @@ def plain_splits(names: Iterable[str]) -> dict[str, str]:
     splits_with = defaultdict(set)
     for split, rest in read.values():
         splits_with[rest].add(split)
-    return {name: split for name, (split, rest) in read.items() if split and (not rest or len(splits_with[rest]) > 1)}
+    plain = {name: split for name, (split, rest) in read.items() if split and (not rest or len(splits_with[rest]) > 1)}
+    return _twins_among([name for name, one in read.items() if not one.split]) | plain
+
+
+def _twins_among(names: list[str]) -> dict[str, str]:
+    """Such as "xtrain" and "xtest", where only the other name shows that a word ends."""
+    found, present = dict[str, str](), set(names)
+    for name in (name for name in names if "train" in name):
+        for word, split in SPLIT_WORDS.items():
+            if split != "train" and (twin := name.replace("train", word)) in present:
+                found |= {name: "train", twin: split}
+    return found
 
 
 def are_documents(paths: Iterable[str]) -> bool:

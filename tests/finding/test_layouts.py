@@ -7,8 +7,10 @@ import pyarrow as pa
 import pytest
 
 from lightning_shards import Csv, Files, Tar
+from lightning_shards.base.errors import DataError
 from tests.formats.awkward import parquet, tar
 from tests.storage.folders import AsTheyAre, anywhere, folder_in, records_of
+from tests.storage.stores import on
 
 ROW = {"text": "a"}
 TABLE, CSV, LINE = parquet([ROW]), b"text\na\n", b'{"text": "a"}\n'
@@ -97,6 +99,8 @@ LAYOUTS = {
         str,
         {"train": 3},
     ),
+    "kaggle with capitals": (each("KDDTrain+.csv KDDTest+.csv", CSV), str, {"train": 1, "test": 1}),
+    "kaggle with joined words": (each("mytrain.csv mytest.csv latest.csv", CSV), str, {"train": 1, "test": 1}),
     "kaggle with a database": (each("Iris.csv", CSV) | each("database.sqlite"), Csv, {"train": 1}),
     "image folder": (
         each("train/ants/1.jpg train/bees/2.JPEG train/bees/Thumbs.db val/bees/3.png train/.DS_Store LICENSE.txt"),
@@ -112,3 +116,13 @@ def test_a_tools_folder_loads(store, as_zip, layout):
     files, source, counts = LAYOUTS[layout]
     data = AsTheyAre(**{"splits_from" if len(counts) > 1 else "train": source(folder_in(store, files, as_zip))})
     assert {split: len(records_of(data, split)) for split in counts} == counts
+
+
+@on("disk")
+@pytest.mark.parametrize(
+    "names",
+    ["KDDTrain+.csv KDDTest+.csv", "mytrain.csv mytest.csv", "train.csv holdout.csv", "trainA/1.jpg testA/1.jpg"],
+)
+def test_evaluation_data_is_not_trained_on_however_its_name_is_spelled(store, names):
+    with pytest.raises(DataError, match="several splits"):
+        records_of(folder_in(store, each(names, CSV)))
