@@ -35,7 +35,7 @@ def in_no_split(folder: _Folder, wanted: Sequence[str]) -> list[LeftOut]:
 
 
 def _search(folder: _Folder, wanted: Sequence[str]) -> tuple[_Folder, FoundSplits]:
-    """A bare path that has only media comes back as a source."""
+    """A bare path whose splits are media comes back as a source."""
     if not isinstance(folder, PathSource):
         try:
             return folder, search_splits(folder, list(BY_SUFFIX), wanted=wanted)
@@ -43,7 +43,8 @@ def _search(folder: _Folder, wanted: Sequence[str]) -> tuple[_Folder, FoundSplit
             folder = Files(os.fspath(folder))
     access = folder._storage_options, folder._retry_for  # noqa: SLF001 - not for users
     suffixes = folder.suffixes if isinstance(folder, FileSource) else EVERY_FILE
-    return folder, search_splits(folder.paths[0], suffixes, *access, wanted)
+    is_labelled = isinstance(folder, Files) and folder._label is not None  # noqa: SLF001
+    return folder, search_splits(folder.paths[0], suffixes, *access, wanted, is_labelled)
 
 
 def take_classes_from_training(folder: object) -> None:

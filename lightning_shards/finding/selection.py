@@ -35,7 +35,7 @@ _MOST_UNKNOWN = 1000
 
 
 class OnlyMediaError(DataError):
-    """A folder has no file of the wanted formats, and has images, audio or video."""
+    """A folder has no file of the wanted formats, or none that is named for a split, and has media."""
 
 
 class Selection:

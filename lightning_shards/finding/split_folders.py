@@ -26,6 +26,7 @@ from .discovery import find_files
 from .left_out import COPY, NO_SPLIT, left_out_of, looks_like_a_part, summed_up
 from .listings import listing_once
 from .numbered import refuse_broken_series
+from .selection import OnlyMediaError
 from .split_names import SPLIT_WORDS, are_documents, plain_splits, read_name
 
 _BETWEEN_WORDS = re.compile(r"[-._= 0-9]+")
@@ -60,6 +61,7 @@ def search_splits(
     storage_options: Mapping[str, Any] | None = None,
     retry_for: float | None = None,
     wanted: Sequence[str] = ("train", "val", "test"),
+    has_classes: bool = False,
 ) -> FoundSplits:
     """For each `wanted` split that a folder, zip or URL has, the paths to hand to a source."""
     written, are_records = os.fspath(folder), suffixes == EVERY_FILE
@@ -74,14 +76,19 @@ def search_splits(
             files = find_files([written], suffixes, storage_options, retry_for)
             found = _split_files(files)
     others = sorted({file.name for file in files}.difference(one.file.name for one in found))
-    _refuse_no_splits(written, found, others, are_records)
+    has_media = not are_records and any(origin.media for origin, _ in by_path(files))
+    _refuse_no_splits(written, found, others, are_records, has_media)
     splits_in = defaultdict(set)
     for one in found:
         for end in range(1, len(one.parts)):
             splits_in[one.root, *one.parts[:end]].add(one.split)
 
+    # A zip that was unpacked into a folder of its name leaves "train/train/cat", in which "train" is no class.
+    doubled = {one.split for one in found if has_classes}
+    doubled -= {one.split for one in found if doubled and one.parts[one.depth + 1 : -2][:1] != [one.parts[one.depth]]}
+
     def path_of(one: _SplitFile) -> str:
-        parts = one.parts[: one.depth + 1]
+        parts = one.parts[: one.depth + 1 + (one.split in doubled)]
         return one.name if len(splits_in.get((one.root, *parts), ())) > 1 else one.root + "/".join(parts)
 
     paths, left_out = {}, [*left_out_of(files), *summed_up(NO_SPLIT, others)]
@@ -117,10 +124,12 @@ def _path_below(root: str, name: str) -> str:
     return split_query(name)[0].removeprefix(root).replace(os.sep, "/")
 
 
-def _refuse_no_splits(written: str, found: list[_SplitFile], others: list[str], are_records: bool) -> None:
+def _refuse_no_splits(
+    written: str, found: list[_SplitFile], others: list[str], are_records: bool, has_media: bool
+) -> None:
     """Other tables may well outnumber a "train.csv". Among documents, a lone word for a split is just a word."""
     if not found:
-        raise DataError(
+        raise (OnlyMediaError if has_media else DataError)(
             f"{redact(written)} has no splits: no file or folder in it has train, val, valid, validation, dev or test "
             f"as a word of its name (it holds {others[0]}). Rename them, or {_BY_HAND}."
         )

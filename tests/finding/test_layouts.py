@@ -102,6 +102,16 @@ LAYOUTS = {
     "kaggle with capitals": (each("KDDTrain+.csv KDDTest+.csv", CSV), str, {"train": 1, "test": 1}),
     "kaggle with joined words": (each("mytrain.csv mytest.csv latest.csv", CSV), str, {"train": 1, "test": 1}),
     "kaggle with a database": (each("Iris.csv", CSV) | each("database.sqlite"), Csv, {"train": 1}),
+    "pictures beside a table of no split": (
+        each("train/a/1.jpg train/b/2.jpg val/a/3.jpg") | each("noisy_labels.csv", CSV),
+        str,
+        {"train": 2, "val": 1},
+    ),
+    "kaggle's doubled folders": (
+        each("seg_train/seg_train/a/1.jpg seg_train/seg_train/b/2.jpg seg_test/seg_test/b/3.jpg seg_pred/4.jpg"),
+        lambda path: Files(path, label="folder"),
+        {"train": 2, "test": 1},
+    ),
     "image folder": (
         each("train/ants/1.jpg train/bees/2.JPEG train/bees/Thumbs.db val/bees/3.png train/.DS_Store LICENSE.txt"),
         lambda path: Files(path, label="folder"),
