@@ -10,7 +10,7 @@ from .remote.urls import split_query
 
 PARQUET_SUFFIXES = (".parquet", ".parq", ".pq")
 TEXT_SUFFIXES = (".jsonl", ".ndjson", ".json", ".txt", ".text", ".csv", ".tsv")
-BINARY_SUFFIXES = (*PARQUET_SUFFIXES, ".arrow", ".feather", ".npy", ".npz", ".tar")
+BINARY_SUFFIXES = (*PARQUET_SUFFIXES, ".arrow", ".arrows", ".feather", ".ipc", ".npy", ".npz", ".tar")
 DATA_SUFFIXES = TEXT_SUFFIXES + BINARY_SUFFIXES
 EVERY_FILE = ("*",)
 """In place of suffixes, where a file is a record: every file but zips, which are folders."""

@@ -61,6 +61,11 @@ LAYOUTS = {
     ),
     "spark's json": (each(f"part-00000-{UUID}-c000.json", LINE) | each("_SUCCESS", b""), str, {"train": 1}),
     "polars": (each("lang=de/00000000.parquet lang=en/00000000.parquet", TABLE), str, {"train": 2}),
+    "polars' arrow": (
+        each("lang=de/00000000.ipc lang=en/00000000.ipc", saved("a")["a/data-00000-of-00001.arrow"]),
+        str,
+        {"train": 2},
+    ),
     "pandas": (
         each(f"year=1/{UUID.replace('-', '')}-0.parquet", TABLE) | each("_metadata _common_metadata"),
         str,

@@ -44,7 +44,7 @@ class Arrow(TableSource):
         [{'text': ['good', 'bad'], 'stars': tensor([5, 1])}]
     """
 
-    suffixes = (".arrow", ".arrows", ".feather")
+    suffixes = (".arrow", ".arrows", ".feather", ".ipc")
     scan_version = 2
     _blocks_vary = True
     _format_name, _pyarrow_module = "Arrow", "pyarrow.ipc"
