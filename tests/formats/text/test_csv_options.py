@@ -252,3 +252,18 @@ def test_every_option_at_once(tmp_path):
     options = {"delimiter": "::", "quotechar": "'", "escapechar": "\\", "fill": "", "columns": ["text", "id"]}
     source = Csv(saved(tmp_path, text), names=["id", "text", "more"], types={"id": "int32"}, **options)
     assert read_all(source) == [{"text": "a'\n::b", "id": number} for number in range(600)]
+
+
+@pytest.mark.parametrize("text", ["2020-01-01,a\n2020-01-02,b\n2020-01-03,c\n", "9.jpg,a\n10.jpg,b\n11.jpg,c\n"])
+def test_a_first_row_of_dates_or_numbered_names_is_no_header(tmp_path, text):
+    (path := tmp_path / "a.csv").write_text(text)
+    with pytest.raises(DataError, match=r"only in its digits.*header=False"):
+        read_all(path)
+
+
+@pytest.mark.parametrize(
+    "text", [",0\n0,a\n1,b\n", "0,1\n0.5,0.25\n1.5,2.0\n", "0,1,label\n0.5,0.1,a\n1.5,2.0,b\n", "q1,q2\nq2,a\nb,c\n"]
+)
+def test_the_numbers_that_pandas_gives_columns_are_a_header(tmp_path, text):
+    (path := tmp_path / "a.csv").write_text(text)
+    assert [list(record) for record in read_all(path)] == [text.split()[0].split(",")] * 2
