@@ -60,6 +60,11 @@ LAYOUTS = {
         {"train": 2},
     ),
     "spark's json": (each(f"part-00000-{UUID}-c000.json", LINE) | each("_SUCCESS", b""), str, {"train": 1}),
+    "spark's json with a part of one line": (
+        {"part-00000.json": b'{"turns": [{"a": 1}]}\n' * 2, "part-00001.json": b'{"turns": [{"a": 2}]}\n'},
+        str,
+        {"train": 3},
+    ),
     "polars": (each("lang=de/00000000.parquet lang=en/00000000.parquet", TABLE), str, {"train": 2}),
     "polars' arrow": (
         each("lang=de/00000000.ipc lang=en/00000000.ipc", saved("a")["a/data-00000-of-00001.arrow"]),
@@ -141,3 +146,10 @@ def test_a_tools_folder_loads(store, as_zip, layout):
 def test_evaluation_data_is_not_trained_on_however_its_name_is_spelled(store, names):
     with pytest.raises(DataError, match="several splits"):
         records_of(folder_in(store, each(names, CSV)))
+
+
+@on("disk")
+def test_a_wrapper_beside_lines_of_other_keys_is_still_refused(store):
+    files = {"0.json": b'{"id": 1}\n' * 2, "1.json": b'{"id": 1, "data": [{"id": 2}]}\n'}
+    with pytest.raises(DataError, match='field="data"'):
+        records_of(folder_in(store, files))

@@ -3,7 +3,7 @@
 import io
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import accumulate, islice
+from itertools import accumulate, islice, pairwise
 from typing import Any
 
 import msgspec
@@ -12,6 +12,7 @@ import numpy as np
 from ...base.errors import DataError
 from ...base.sizes import format_bytes
 from ...contract import Block, Index, Paths, decoder, note_columns
+from ...contract.headings import by_heading
 from ...storage.datafile import DataFile
 from ...storage.names import format_suffix
 from ..text.blanks import WHITESPACE
@@ -102,11 +103,13 @@ class JsonLines(LineSource):
     def _finished(self, index: Index) -> Index:
         """Refuses a file whose only record seems to hold the real ones. That depends on the files beside it."""
         files = index.details.files
+        known = _keys_of_lines(index) if any("outline" in file.findings for file in files) else set()
         for file in files:
             if "outline" in file.findings:
                 outline, is_alone = Outline(*file.findings["outline"]), len(files) == 1
-                if _is_named_lines(file):
-                    # A shard may well have one line.
+                keys = _keys_of(file)
+                if _is_named_lines(file) or (_is_lines(file) and 2 * len(keys & known) > len(keys)):
+                    # A shard may well have one line. Spark names its shards .json.
                     is_wrapper = outline.shape in ("array", "columns") or (
                         is_alone and not file.stored.origin and outline.shape in ("wrapper", "keyed")
                     )
@@ -292,6 +295,17 @@ class JsonLines(LineSource):
 
 def _holds_records(file: DataFile, outline: Outline) -> DataError:
     return DataError(f'{file.name} holds {outline.advice()} If the file is one record, use field=".".')
+
+
+def _keys_of(file: DataFile) -> set[str]:
+    return {key for heading, _ in by_heading([file]) for key in heading.types}
+
+
+def _keys_of_lines(index: Index) -> set[str]:
+    """Those of the first records of the files that have several lines."""
+    spans = zip(index.details.files, pairwise(index.details.first_blocks), strict=True)
+    files = [file for file, (start, stop) in spans if _is_lines(file) and sum(index.counts[start:stop][:2]) > 1]
+    return {key for heading, _ in by_heading(files) for key in heading.types}
 
 
 def _is_named_lines(file: DataFile) -> bool:
