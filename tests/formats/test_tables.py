@@ -1,5 +1,6 @@
 """What `Parquet` and `Arrow` share: values in folder names, the types of batches, and bare paths."""
 
+import gzip
 import pickle
 
 import numpy as np
@@ -8,7 +9,7 @@ import pyarrow.dataset as ds
 import pytest
 import torch
 
-from lightning_shards import Arrow, Parquet, ShardedDataModule, ShardsError
+from lightning_shards import Arrow, Csv, JsonLines, Parquet, ShardedDataModule, ShardsError
 from lightning_shards.catalog.detect import as_source
 from tests.formats.test_arrow import assert_right_on_ranks, save, saved_dataset
 from tests.formats.test_on_ranks import Verbatim
@@ -130,3 +131,46 @@ def test_arrow_files_beside_other_data_are_left_out_of_a_folder(tmp_path):
     for data in paths, tmp_path / "*":
         with pytest.raises(ShardsError, match="several formats"):
             as_source(data)
+
+
+def text_partitions(root, name, content):
+    for folder in ("label=0/lang=de", "label=1/lang=a%20b"):
+        (root / folder).mkdir(parents=True)
+        (root / folder / name).write_bytes(gzip.compress(content) if name.endswith(".gz") else content)
+    return root
+
+
+@pytest.mark.parametrize("unpack", [False, True])
+def test_folder_names_give_keys_to_json(tmp_path, unpack):
+    root = text_partitions(tmp_path / "data", "part-0.json.gz", b'{"x": 1}\n{"x": Infinity, "lang": "own"}\n')
+    assert [list(record.items()) for record in read_all(JsonLines(root, unpack=unpack))] == [
+        [("x", 1), ("label", 0), ("lang", "de")],
+        [("x", np.inf), ("lang", "own"), ("label", 0)],
+        [("x", 1), ("label", 1), ("lang", "a b")],
+        [("x", np.inf), ("lang", "own"), ("label", 1)],
+    ]
+    assert read_all(root / "label=0/lang=de")[0] == {"x": 1}
+
+
+@pytest.mark.parametrize("content", [b"x,y\n1,2\n", b"x,y\r1,2\r"])
+@pytest.mark.parametrize(
+    ("options", "last"),
+    [
+        ({}, {"x": "1", "y": "2", "label": "1", "lang": "a b"}),
+        ({"unpack": True}, {"x": "1", "y": "2", "label": "1", "lang": "a b"}),
+        ({"types": "float32"}, {"x": 1, "y": 2, "label": 1, "lang": "a b"}),
+        ({"types": {"label": "int64"}, "columns": ["label", "y"]}, {"label": 1, "y": "2"}),
+        ({"types": "int64", "columns": ["label"]}, {"label": 1}),
+        ({"columns": ["y"]}, {"y": "2"}),
+    ],
+)
+def test_folder_names_give_columns_to_csv(tmp_path, content, options, last):
+    source = Csv(text_partitions(tmp_path / "data", "part-0.csv.gz", content), **options)
+    assert list(read_all(source)[-1].items()) == list(last.items())
+
+
+@pytest.mark.parametrize("options", [{}, {"sharding": "files"}, {"num_workers": 1}])
+@pytest.mark.parametrize(("name", "content"), [("0.csv", b"x\na\n"), ("0.jsonl", b'{"x": "a"}\n')])
+def test_the_values_of_a_text_tables_folders_reach_the_batch(tmp_path, name, content, options):
+    data = ShardedDataModule(text_partitions(tmp_path / "data", name, content), **options)
+    assert sorted(lang for batch in data.loader("train") for lang in batch["lang"]) == ["a b", "de"]

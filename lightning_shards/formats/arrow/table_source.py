@@ -9,11 +9,11 @@ from importlib import import_module
 from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
-from urllib.parse import unquote
 
 from ...base.checks import check_names
 from ...base.errors import DataError, OptionError, ShardsError
 from ...contract import Block, FileSource, Index, Paths, Written, as_listed
+from ...finding import partitioned_roots
 from ...storage.datafile import DataFile
 from ...storage.stored import StoredFile
 from ...storage.unpacked import Content, UnpackedFile
@@ -97,14 +97,13 @@ class TableSource(FileSource):
 
     def _after_listing(self, files: list[StoredFile]) -> list[StoredFile]:
         self._hive_partitions = None
-        found = ((file.origin.root, file.name) for file in files if file.origin)
-        roots = {root for root, name in found if "=" in unquote(name[len(root) :])}
+        roots = partitioned_roots(files)
         if self.partitioning or roots:
             self._need_pyarrow()
             from .hive import HivePartitions
 
             # A key's type depends on all files, and with sharding="files" no index has them all.
-            paths = self.paths if self.partitioning else list(roots)
+            paths = self.paths if self.partitioning else roots
             self._hive_partitions = HivePartitions(paths, [file.name for file in files], not self.partitioning)
         return files
 

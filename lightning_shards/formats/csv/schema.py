@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from ...base.errors import DataError
+from ...finding import Partitions
 from ...storage.datafile import DataFile
 from ..text.encoding import not_decodable
 from ..text.lines import newline_of
@@ -28,18 +29,30 @@ class Schema(NamedTuple):
     options: TableOptions
     doubts_quotes: bool
     """Many TSV writers quote nothing, so there even a well-formed pair of quotes may be text."""
+    added: list[str]
+    """Cells from the names of folders. Their places follow those of the names."""
+    words: list[str]
+    """The keys of those that are no numbers."""
 
 
-def schema_of(file: DataFile, quoting: bool | None, options: TableOptions) -> Schema:
+def schema_of(file: DataFile, quoting: bool | None, options: TableOptions, folders: Partitions | None) -> Schema:
     notes, quote, escape = file.notes, options.quotechar, options.escapechar
     quoting = False if "unquoted" in file.findings else quoting
     dialect = dialect_of(notes["delimiter"], quoting is not False, newline_of(file), notes["spaced"], quote, escape)
     names, width, places = notes["names"], notes["width"], None
     keys = options.columns or (file.fit.names(names) if file.fit else names)
-    if keys is not names:
-        places = list(map({name: place for place, name in enumerate(names)}.__getitem__, keys))
+    texts = folders.texts(file.name) if folders else {}
+    added = {key: texts.get(key) or "" for key in folders.found if key not in names} if folders else {}
+    if keys is not names or added:
+        keys, present = options.columns or [*keys, *added], [*names, *added]
+        # The file may have been indexed as part of another folder.
+        check_columns(file.name, "columns", keys, present)
+        places = list(map({name: place for place, name in enumerate(present)}.__getitem__, keys))
+    words = [key for key in added if folders and key not in folders.numbers]
     doubts_quotes = width > 1 and may_lack_quoting(dialect, quoting)
-    return Schema(dialect, notes["encoding"], names, width, keys, places, options, doubts_quotes)
+    return Schema(
+        dialect, notes["encoding"], names, width, keys, places, options, doubts_quotes, [*added.values()], words
+    )
 
 
 def may_lack_quoting(dialect: Dialect, quoting: bool | None) -> bool:
@@ -68,7 +81,10 @@ def cells_of(schema: Schema, row: bytes) -> list[str]:
     cells = dialect.cells(text)
     if len(cells) != len(schema.names):
         cells = _fit(schema, text, cells)
-    return cells if schema.places is None else [cells[place] for place in schema.places]
+    if schema.places is None:
+        return cells
+    cells = cells + schema.added if schema.added else cells
+    return [cells[place] for place in schema.places]
 
 
 def _fit(schema: Schema, text: str, cells: list[str]) -> list[str]:

@@ -9,7 +9,9 @@ from typing import Any
 
 from ...base.errors import DataError, OptionError, ShardsError
 from ...contract import Block, Groups, Index, Paths, Rows, decoder, note_columns
+from ...finding import Partitions, partitions_among
 from ...storage.datafile import DataFile
+from ...storage.stored import StoredFile
 from ..text.lines import ChunkBlocks, LineSource, newline_of
 from .header import CsvHeader, HeaderFinder, newline_in
 from .options import TableOptions, checked_options, checked_types
@@ -58,6 +60,7 @@ class Csv(LineSource):
     scan_version = 2
     _notes_columns = _has_fixed_columns = True
     _if_columns_differ = " If a file has no header, give Csv(..., names=[...]), and leave header= out."
+    _folder_values: Partitions | None = None
 
     def __init__(
         self,
@@ -111,7 +114,7 @@ class Csv(LineSource):
                     f"{file.name} has no {missing} after its first {self.skip_lines} lines. Lower skip_lines."
                 )
             return iter(())
-        check_columns(file.name, "columns", options.columns or (), header.names)
+        check_columns(file.name, "columns", options.columns or (), header.names + self._folder_keys())
         note_columns(file, options.columns or header.names)
         # The notes are part of the fingerprint, and these options change what the same bytes mean.
         file.notes.update(header._asdict(), quoting=self.quoting)
@@ -157,13 +160,20 @@ class Csv(LineSource):
         schema, row = raw
         return dict(zip(schema.keys, cells_of(schema, row)))  # noqa: B905 - a keyword slows the call
 
+    def _after_listing(self, files: list[StoredFile]) -> list[StoredFile]:
+        self._folder_values = partitions_among(files)
+        return files
+
+    def _folder_keys(self) -> list[str]:
+        return list(self._folder_values.found) if self._folder_values else []
+
     def _chosen_part(self) -> object:
         return self._table_options.columns
 
     def _check_training_columns(self, groups: Groups) -> None:
         if groups and isinstance(types := self._table_options.types, dict):
             present = list(dict.fromkeys(name for heading, _ in groups for name in heading.types))
-            check_columns(groups[0][1][0].name, "types", types, present)
+            check_columns(groups[0][1][0].name, "types", types, present + self._folder_keys())
 
     def _finished(self, index: Index) -> Index:
         refuse_unlike_quoting(index.details.files)
@@ -235,7 +245,7 @@ class Csv(LineSource):
         return used, next_line
 
     def _schema(self, file: DataFile) -> Schema:
-        return schema_of(file, self.quoting, self._table_options)
+        return schema_of(file, self.quoting, self._table_options, self._folder_values)
 
     def _splitter(self, file: DataFile) -> RowSplitter:
         return RowSplitter(file.name, self._schema(file), self._longest_line, partial(self._too_large, file))

@@ -36,9 +36,9 @@ def typed_blocks(
     for group in gathered(blocks, lambda pair: len(pair[1]), _AT_ONCE):
         data, count = b"".join(data for _, data in group), sum(block.records for block, _ in group)
         causes: NDArray[np.object_] | None = None
-        if (batch := read_columns(schema, data, count, types)) is None:
+        if schema.added or (batch := read_columns(schema, data, count, types)) is None:
             causes = np.full(count, None)
-            if (texts := read_columns(schema, data, count, ("string",) * len(types))) is None:
+            if (texts := _texts_of(schema, data, count)) is None:
                 texts = _split(schema, [row for pair in group for row in rows_in(*pair)], causes)
             batch = _converted(texts, types, causes)
         at = 0
@@ -52,7 +52,20 @@ def _types_of(schema: Schema) -> tuple[str, ...]:
     types = schema.options.types
     if isinstance(types, dict):
         return tuple(types.get(key, "string") for key in schema.keys)
-    return (types or "string",) * len(schema.keys)
+    return tuple(types if types and key not in schema.words else "string" for key in schema.keys)
+
+
+def _texts_of(schema: Schema, data: bytes, count: int) -> Any | None:
+    """As `read_columns`, with every cell as text, and with those from the names of folders."""
+    places, named = schema.places or range(len(schema.keys)), len(schema.names)
+    own = [place for place in places if place < named] or [0]
+    keys = list(map(str, own))
+    batch = read_columns(schema._replace(keys=keys, places=own), data, count, ("string",) * len(own))
+    if batch is None:
+        return None
+    columns = dict(zip(own, batch.columns, strict=True))
+    columns |= {place: pa.repeat(text, count) for place, text in enumerate(schema.added, named)}
+    return pa.RecordBatch.from_arrays([columns[place] for place in places], schema.keys)
 
 
 def _split(schema: Schema, rows: list[bytes], causes: NDArray[np.object_]) -> Any:

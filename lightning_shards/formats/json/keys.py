@@ -2,6 +2,7 @@
 
 import json
 from contextlib import suppress
+from typing import Any
 
 import msgspec
 
@@ -19,13 +20,18 @@ def first_keys(text: bytes, encoding: str) -> list[str]:
     return []
 
 
-def fitted(raw: bytes, fit: Fit) -> bytes:
-    """Anything but a valid object is left for `decode`."""
+def fitted(raw: bytes, fit: Fit | None, added: dict[str, Any]) -> bytes:
+    """With those of the `added` values that it lacks. Anything but a valid object is left for `decode`."""
     with suppress(ValueError, TypeError, RecursionError, msgspec.MsgspecError):
-        members = _members(raw)
-        return msgspec.json.encode({key: members[key] for key in fit.names(members)})
+        return msgspec.json.encode(_arranged(_members(raw), fit, added))
     # Python's json takes more, such as NaN.
     with suppress(ValueError, TypeError, RecursionError):
         if isinstance(record := json.loads(raw), dict):
-            return json.dumps({key: record[key] for key in fit.names(record)}).encode()
+            return json.dumps(_arranged(record, fit, added)).encode()
     return raw
+
+
+def _arranged(members: dict[str, Any], fit: Fit | None, added: dict[str, Any]) -> dict[str, Any]:
+    for key, value in added.items():
+        members.setdefault(key, value)
+    return {key: members[key] for key in fit.names(members)} if fit else members

@@ -1,5 +1,6 @@
 """JSON: a value to a line, one array to a file, objects one after another, or the records inside one document."""
 
+import copy
 import io
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Sequence
@@ -13,8 +14,10 @@ from ...base.errors import DataError
 from ...base.sizes import format_bytes
 from ...contract import Block, Index, Paths, decoder, note_columns
 from ...contract.headings import by_heading
+from ...finding import Partitions, partitions_among
 from ...storage.datafile import DataFile
 from ...storage.names import format_suffix
+from ...storage.stored import StoredFile
 from ..text.blanks import WHITESPACE
 from ..text.lines import LineSource, newline_of
 from .cursor import Cursor, Spans
@@ -63,6 +66,7 @@ class JsonLines(LineSource):
     scan_version = 2
     _notes_columns = True
     _short_name = "jsonl"
+    _folder_values: Partitions | None = None
 
     def __init__(self, paths: Paths, *, encoding: str = "utf-8", field: str | None = None, **options: Any) -> None:
         super().__init__(paths, encoding=encoding, **options)
@@ -97,6 +101,15 @@ class JsonLines(LineSource):
             text = self._text(raw)
         return parse_or_explain(text)
 
+    def _after_listing(self, files: list[StoredFile]) -> list[StoredFile]:
+        self._folder_values = partitions_among(files)
+        return files
+
+    def _first_record(self, file: DataFile, block: Block) -> object:
+        plain = copy.copy(self)
+        plain._folder_values = None  # noqa: SLF001 - a copy of self
+        return LineSource._first_record(plain, file, block)  # noqa: SLF001
+
     def _chosen_part(self) -> object:
         return self.field
 
@@ -121,7 +134,8 @@ class JsonLines(LineSource):
 
     def _raw(self, file: DataFile, records: list[bytes]) -> Sequence[Any]:
         raws = super()._raw(file, records)
-        return raws if file.fit is None else [fitted(raw, file.fit) for raw in raws]
+        added = self._folder_values.plain_values(file.name) if self._folder_values else {}
+        return [fitted(raw, file.fit, added) for raw in raws] if file.fit or added else raws
 
     def _blank_bytes(self, file: DataFile) -> bytes:
         return WHITESPACE
