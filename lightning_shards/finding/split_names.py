@@ -11,7 +11,8 @@ from ..storage.names import COMPRESSION_SUFFIXES, DATA_SUFFIXES, MEDIA_KINDS, fo
 SPLIT_WORDS = {"train": "train", "val": "val", "valid": "val", "validation": "val", "dev": "val", "test": "test"}
 LOOSE_WORDS = (
     SPLIT_WORDS
-    | {"training": "train", "testing": "test"}
+    | {"training": "train"}
+    | dict.fromkeys(["testing", "testa", "testb", "devtest", "newstest"], "test")
     | dict.fromkeys(["eval", "evaluation", "holdout", "heldout"], "eval")
 )
 """An "eval" may be either val or test."""

@@ -141,7 +141,14 @@ def test_a_tools_folder_loads(store, as_zip, layout):
 @on("disk")
 @pytest.mark.parametrize(
     "names",
-    ["KDDTrain+.csv KDDTest+.csv", "mytrain.csv mytest.csv", "train.csv holdout.csv", "trainA/1.jpg testA/1.jpg"],
+    [
+        "eng.train.csv eng.testb.csv",
+        "train.csv newstest2014.csv",
+        "KDDTrain+.csv KDDTest+.csv",
+        "mytrain.csv mytest.csv",
+        "train.csv holdout.csv",
+        "trainA/1.jpg testA/1.jpg",
+    ],
 )
 def test_evaluation_data_is_not_trained_on_however_its_name_is_spelled(store, names):
     with pytest.raises(DataError, match="several splits"):
