@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Hashable, Iterable, Iterator
 from pathlib import Path
+from urllib.parse import unquote
 
 from ..base.cancelling import stop_if_unwanted
 from ..base.errors import DataError
@@ -13,12 +14,14 @@ from ..storage.compression.codecs import detect_codec
 from ..storage.datafile import DataFile
 from ..storage.index_cache import IndexCache
 from ..storage.names import without_compression
-from ..storage.remote.urls import split_query
+from ..storage.remote.urls import is_web, split_query
 from ..storage.stored import StoredFile
 from ..storage.zips.member import GzipMember, ZipMember
 
 _ZIP_FOLDER = re.compile(r"([^/\\]*)\.zip/", re.IGNORECASE)
-_OWN_FOLDER = re.compile(r"(?<=[/\\])([^/\\]++)[/\\](?=\1\.[^/\\]*$)")
+# What Kaggle, browsers and file managers add to the name of a copy: "a/a.csv", "a (1).csv" and "a - Copy.csv".
+_COPY_MARK = re.compile(r"(?:(?<=[/\\])([^/\\]++)[/\\](?=\1\.)| ?\([0-9]+\)(?=\.)| (?:- C|c)opy(?=\.))(?=[^/\\]*$)")
+_OTHER_FORMS = {".jsonl": ".json", ".ndjson": ".json", ".tsv": ".csv"}
 _SNAPSHOT = re.compile(r"(.*--[^/\\]*[/\\]|.*(?=snapshots.[0-9a-f]{40}))snapshots[/\\][^/\\]+(?=[/\\])")
 
 
@@ -32,7 +35,7 @@ def identity_of(file: StoredFile) -> Hashable:
 def copies_among(files: list[StoredFile], written: str, cache_dir: Path) -> set[str]:
     """The names of those that repeat another. Files that are named like copies, and differ, are an error."""
     copies = set(_links(files))
-    copies.update(_nested_copies([file for file in files if file.name not in copies] if copies else files, cache_dir))
+    copies.update(_renamed_copies([file for file in files if file.name not in copies] if copies else files, cache_dir))
     names = [file.name for file in files if file.name not in copies]
     text = "\0".join([*names, ""])
     if "snapshots" in text:
@@ -73,14 +76,18 @@ def _links(files: list[StoredFile]) -> Iterator[str]:
         seen.add(identity)
 
 
-def _nested_copies(files: list[StoredFile], cache_dir: Path) -> Iterator[str]:
-    """Kaggle often has an "a/a.csv" beside "a.csv". One that differs is just another file."""
-    if len({file.name.count("/" if "://" in file.name else os.sep) for file in files}) < 2:
-        return
-    by_name = {file.name: file for file in files}
-    for file in files:
-        outer = by_name.get(_OWN_FOLDER.sub("", file.name), file)
-        if outer is not file and outer.size == file.size and _digest(outer, cache_dir) == _digest(file, cache_dir):
+def _renamed_copies(files: list[StoredFile], cache_dir: Path) -> Iterator[str]:
+    """One that differs is just another file."""
+    first = files[0].name
+    by_name = {unquote(file.name): file for file in files} if is_web(first) else {file.name: file for file in files}
+    slash = "/" if "://" in first else os.sep
+    for name, file in by_name.items():
+        folder, _, own = name.rpartition(slash)
+        # The pattern takes several times as long.
+        if ")." not in own and "opy." not in own and not folder.endswith(own.partition(".")[0]):
+            continue
+        plain = by_name.get(_COPY_MARK.sub("", name), file)
+        if plain is not file and plain.size == file.size and _digest(plain, cache_dir) == _digest(file, cache_dir):
             yield file.name
 
 
@@ -88,7 +95,8 @@ def _twins(names: list[str]) -> Iterator[tuple[str, str]]:
     """Each name that seems to be a copy, after that of the plainest file of its kind."""
     plain: dict[str, str] = {}
     for name in sorted(names, key=lambda name: (".zip/" in name.lower(), len(name))):
-        own = without_compression(split_query(name)[0])
+        stem, suffix = os.path.splitext(without_compression(split_query(name)[0]))
+        own = stem + _OTHER_FORMS.get(suffix.lower(), suffix.lower())
         # A zip is unpacked beside itself, or into a folder of its name.
         places = own, _ZIP_FOLDER.sub("", own, 1), _ZIP_FOLDER.sub(r"\1/", own, 1)
         if first := next((plain[place] for place in places if place in plain), None):

@@ -111,6 +111,12 @@ LAYOUTS = {
     ),
     "kaggle with capitals": (each("KDDTrain+.csv KDDTest+.csv", CSV), str, {"train": 1, "test": 1}),
     "kaggle with joined words": (each("mytrain.csv mytest.csv latest.csv", CSV), str, {"train": 1, "test": 1}),
+    "a table that was downloaded again": (
+        dict.fromkeys(["a.csv", "a (1).csv", "a(2).csv", "a - Copy.csv", "a copy.csv"], CSV)
+        | {"a (3).csv": b"text\nb\n"},
+        str,
+        {"train": 2},
+    ),
     "kaggle with a database": (each("Iris.csv", CSV) | each("database.sqlite"), Csv, {"train": 1}),
     "pictures beside a table of no split": (
         each("train/a/1.jpg train/b/2.jpg val/a/3.jpg") | each("noisy_labels.csv", CSV),
@@ -160,3 +166,11 @@ def test_a_wrapper_beside_lines_of_other_keys_is_still_refused(store):
     files = {"0.json": b'{"id": 1}\n' * 2, "1.json": b'{"id": 1, "data": [{"id": 2}]}\n'}
     with pytest.raises(DataError, match='field="data"'):
         records_of(folder_in(store, files))
+
+
+@on("disk")
+@pytest.mark.parametrize("option", ["train", "splits_from"])
+def test_one_table_in_two_forms_is_not_read_twice(store, option):
+    folder = folder_in(store, {"train.jsonl": LINE, "train.json": b"[%s]" % LINE})
+    with pytest.raises(DataError, match=r"train\.json and .*train\.jsonl, which are named like copies"):
+        records_of(AsTheyAre(**{option: folder}))
