@@ -1,9 +1,10 @@
 """JSON: a value to a line, one array to a file, objects one after another, or the records inside one document."""
 
+import copy
 import io
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import accumulate, islice
+from itertools import accumulate, islice, pairwise
 from typing import Any
 
 import msgspec
@@ -12,8 +13,11 @@ import numpy as np
 from ...base.errors import DataError
 from ...base.sizes import format_bytes
 from ...contract import Block, Index, Paths, decoder, note_columns
+from ...contract.headings import by_heading
+from ...finding import Partitions, partitions_among
 from ...storage.datafile import DataFile
 from ...storage.names import format_suffix
+from ...storage.stored import StoredFile
 from ..text.blanks import WHITESPACE
 from ..text.lines import LineSource, newline_of
 from .cursor import Cursor, Spans
@@ -62,6 +66,7 @@ class JsonLines(LineSource):
     scan_version = 2
     _notes_columns = True
     _short_name = "jsonl"
+    _folder_values: Partitions | None = None
 
     def __init__(self, paths: Paths, *, encoding: str = "utf-8", field: str | None = None, **options: Any) -> None:
         super().__init__(paths, encoding=encoding, **options)
@@ -96,17 +101,28 @@ class JsonLines(LineSource):
             text = self._text(raw)
         return parse_or_explain(text)
 
+    def _after_listing(self, files: list[StoredFile]) -> list[StoredFile]:
+        self._folder_values = partitions_among(files)
+        return files
+
+    def _first_record(self, file: DataFile, block: Block) -> object:
+        plain = copy.copy(self)
+        plain._folder_values = None  # noqa: SLF001 - a copy of self
+        return LineSource._first_record(plain, file, block)  # noqa: SLF001
+
     def _chosen_part(self) -> object:
         return self.field
 
     def _finished(self, index: Index) -> Index:
         """Refuses a file whose only record seems to hold the real ones. That depends on the files beside it."""
         files = index.details.files
+        known = _keys_of_lines(index) if any("outline" in file.findings for file in files) else set()
         for file in files:
             if "outline" in file.findings:
                 outline, is_alone = Outline(*file.findings["outline"]), len(files) == 1
-                if _is_named_lines(file):
-                    # A shard may well have one line.
+                keys = _keys_of(file)
+                if _is_named_lines(file) or (_is_lines(file) and 2 * len(keys & known) > len(keys)):
+                    # A shard may well have one line. Spark names its shards .json.
                     is_wrapper = outline.shape in ("array", "columns") or (
                         is_alone and not file.stored.origin and outline.shape in ("wrapper", "keyed")
                     )
@@ -118,7 +134,8 @@ class JsonLines(LineSource):
 
     def _raw(self, file: DataFile, records: list[bytes]) -> Sequence[Any]:
         raws = super()._raw(file, records)
-        return raws if file.fit is None else [fitted(raw, file.fit) for raw in raws]
+        added = self._folder_values.plain_values(file.name) if self._folder_values else {}
+        return [fitted(raw, file.fit, added) for raw in raws] if file.fit or added else raws
 
     def _blank_bytes(self, file: DataFile) -> bytes:
         return WHITESPACE
@@ -292,6 +309,17 @@ class JsonLines(LineSource):
 
 def _holds_records(file: DataFile, outline: Outline) -> DataError:
     return DataError(f'{file.name} holds {outline.advice()} If the file is one record, use field=".".')
+
+
+def _keys_of(file: DataFile) -> set[str]:
+    return {key for heading, _ in by_heading([file]) for key in heading.types}
+
+
+def _keys_of_lines(index: Index) -> set[str]:
+    """Those of the first records of the files that have several lines."""
+    spans = zip(index.details.files, pairwise(index.details.first_blocks), strict=True)
+    files = [file for file, (start, stop) in spans if _is_lines(file) and sum(index.counts[start:stop][:2]) > 1]
+    return {key for heading, _ in by_heading(files) for key in heading.types}
 
 
 def _is_named_lines(file: DataFile) -> bool:
