@@ -31,8 +31,9 @@ class PredictionWriter(Callback):
     `return_predictions=False` to `trainer.predict`, or Lightning also keeps every result in memory.
 
     Args:
-        path: A local .jsonl or .parquet file, which rank 0 writes. It appears, or replaces an older file, only when it
-            is complete.
+        path: A local .csv, .jsonl or .parquet file, which rank 0 writes. It appears, or replaces an older file, only
+            when it is complete. In a CSV, text that a spreadsheet would run as a formula gets a ' before it.
+        record_id: Whether the file has the column `record_id`, each record's position in the input.
 
     Example:
         >>> np.save("x.npy", np.array([3, 4]))
@@ -50,13 +51,13 @@ class PredictionWriter(Callback):
     # So `batching` may sort the records, if nothing else sees the results.
     restores_input_order = True
 
-    def __init__(self, path: str | Path) -> None:
-        self.path = Path(path)
+    def __init__(self, path: str | Path, *, record_id: bool = True) -> None:
+        self.path, self.record_id = Path(path), record_id
         if "://" in str(path):
             raise OptionError("PredictionWriter takes a local path, not a URL. Upload the file once it is written.")
         if self.path.suffix.lower() not in FORMATS:
             raise OptionError(
-                f"PredictionWriter cannot tell a format from {str(path)!r}. End it in .jsonl or .parquet."
+                f"PredictionWriter cannot tell a format from {str(path)!r}. End it in .csv, .jsonl or .parquet."
             )
         self._job: _Job | None = None
 
@@ -76,13 +77,13 @@ class PredictionWriter(Callback):
                 'Give predict a policy of its own: batching={"train": Packing(...), "predict": TokenBudget(...)}.'
             )
         path = self.path.expanduser().absolute()
-        file_format = FORMATS[path.suffix.lower()]()
+        file_format = FORMATS[path.suffix.lower()](self.record_id)
         if problem := trainer.strategy.broadcast(_why_not_writable(path) if trainer.is_global_zero else None):
             raise OptionError(f"PredictionWriter cannot write {path}: {problem}. Choose another path.")
         # Tensor-parallel partners predict the same records. Only the first process's group keeps them.
         is_first = run.ranks.group().exchange(trainer.is_global_zero)
         if any(is_first):
-            self._job = _Job(path, file_format, run, loaders, is_first.index(True))
+            self._job = _Job(path, file_format, run, loaders, is_first.index(True), self.record_id)
 
     def on_predict_batch_end(
         self,
@@ -123,9 +124,11 @@ class PredictionWriter(Callback):
 class _Job:
     """One `predict`. Rows reach the writing rank over the network, so that nodes need no shared folder."""
 
-    def __init__(self, path: Path, file_format: Format, run: Run, loaders: list[Loader], writer: int) -> None:
+    def __init__(
+        self, path: Path, file_format: Format, run: Run, loaders: list[Loader], writer: int, has_ids: bool
+    ) -> None:
         self._path, self._format, self._loaders = path, file_format, loaders
-        self._group, self._writer = run.ranks.group(), writer
+        self._group, self._writer, self._has_ids = run.ranks.group(), writer, has_ids
         self.spill = Spill(path.parent)
 
     def add(self, outputs: Any, batch_idx: int, dataloader_idx: int) -> None:
@@ -134,9 +137,10 @@ class _Job:
         if info.is_padding or not info.ids:
             return
         ours: dict[str, Any] = {} if name is None else {SET: [name] * len(info.ids)}
-        ours[RECORD_ID] = info.ids
-        columns = columns_of(outputs, ours, isinstance(loader.stream.spec.options.batching, Packing))
-        for record_id, data in zip(info.ids, self._format.encode(columns), strict=True):
+        if self._has_ids:
+            ours[RECORD_ID] = info.ids
+        columns = columns_of(outputs, ours, len(info.ids), isinstance(loader.stream.spec.options.batching, Packing))
+        for record_id, data in zip(info.ids, self._format.encode(columns, info.ids), strict=True):
             self.spill.add((dataloader_idx, record_id, data))
 
     def finish(self) -> None:

@@ -1,7 +1,7 @@
 """The files that predictions are written to. A change to what they hold needs a new `_VERSION`."""
 
 import json
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, BinaryIO, Protocol
 
@@ -9,6 +9,7 @@ import msgspec
 
 from ..base.errors import OptionError, ShardsError
 from ..base.sizes import gathered
+from .predictions_csv import CsvLines
 from .predictions_rows import RECORD_ID, Column, records_of
 
 _VERSION = 1
@@ -21,7 +22,7 @@ class Format(Protocol):
     schema: Any
     """What the writing rank must know of this rank's rows before it writes the first."""
 
-    def encode(self, columns: Mapping[str, Column]) -> list[bytes]:
+    def encode(self, columns: Mapping[str, Column], ids: list[int]) -> list[bytes]:
         """A batch's rows. What the file cannot hold is refused here, not after the last batch."""
 
     def write(self, rows: Iterable[bytes], schemas: list[Any], file: BinaryIO) -> None: ...
@@ -30,7 +31,7 @@ class Format(Protocol):
 class _JsonLines:
     schema: Any = None
 
-    def encode(self, columns: Mapping[str, Column]) -> list[bytes]:
+    def encode(self, columns: Mapping[str, Column], ids: list[int]) -> list[bytes]:
         try:
             lines = [json.dumps(record, ensure_ascii=False, separators=(",", ":")) for record in records_of(columns)]
         except TypeError as error:
@@ -43,7 +44,7 @@ class _JsonLines:
 
 
 class _Parquet:
-    def __init__(self) -> None:
+    def __init__(self, has_ids: bool) -> None:
         try:
             import pyarrow.parquet
         except ImportError as error:
@@ -51,16 +52,16 @@ class _Parquet:
                 f"Parquet needs pyarrow ({error}). Run `pip install pyarrow`, or write .jsonl."
             ) from error
         self._arrow = pyarrow
-        self.schema: Any = pyarrow.schema([(RECORD_ID, pyarrow.int64())])
+        self.schema: Any = pyarrow.schema([(RECORD_ID, pyarrow.int64())] * has_ids)
 
-    def encode(self, columns: Mapping[str, Column]) -> list[bytes]:
+    def encode(self, columns: Mapping[str, Column], ids: list[int]) -> list[bytes]:
         try:
             with self._typing():
                 schema = self._arrow.schema([(name, self._type_of(column)) for name, column in columns.items()])
                 self.schema = self._unified([schema, self.schema])
                 return list(map(msgspec.msgpack.encode, records_of(columns)))
         except (UnicodeEncodeError, OptionError):
-            _refuse_surrogates(columns)
+            _refuse_surrogates(columns, ids)
             raise
 
     def write(self, rows: Iterable[bytes], schemas: list[Any], file: BinaryIO) -> None:
@@ -98,13 +99,13 @@ class _Parquet:
             ) from error
 
 
-def _refuse_surrogates(columns: Mapping[str, Column]) -> None:
-    for record in records_of(columns):
+def _refuse_surrogates(columns: Mapping[str, Column], ids: list[int]) -> None:
+    for record_id, record in zip(ids, records_of(columns), strict=True):
         for name, value in record.items():
             try:
                 json.dumps([name, value], ensure_ascii=False, default=repr).encode()
             except UnicodeEncodeError as error:
-                where = f"record {record[RECORD_ID]}, column {name!r}"
+                where = f"record {record_id}, column {name!r}"
                 raise OptionError(
                     f"predict_step's result for {where}, holds the lone surrogate {error.object[error.start]!r}. "
                     "Parquet's strings are UTF-8, which has none. Replace it in predict_step, with "
@@ -112,4 +113,9 @@ def _refuse_surrogates(columns: Mapping[str, Column]) -> None:
                 ) from None
 
 
-FORMATS: dict[str, type[Format]] = {".jsonl": _JsonLines, ".parquet": _Parquet}
+FORMATS: dict[str, Callable[[bool], Format]] = {
+    ".csv": CsvLines,
+    ".jsonl": lambda _: _JsonLines(),
+    ".parquet": _Parquet,
+}
+"""Each is told whether the rows have ids, for a file without rows."""

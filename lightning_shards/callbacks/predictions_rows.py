@@ -15,14 +15,16 @@ RECORD_ID, SET, _PREDICTION = "record_id", "set", "prediction"
 Column = list[Any] | NDArray[Any]
 
 
-def columns_of(outputs: Any, ours: Mapping[str, list[Any]], packed: bool) -> dict[str, Column]:
+def columns_of(outputs: Any, ours: Mapping[str, list[Any]], count: int, packed: bool) -> dict[str, Column]:
     """Our own columns, and then the model's."""
     columns: dict[str, Column] = dict(ours)
     for key, value in outputs.items() if isinstance(outputs, Mapping) else [(_PREDICTION, outputs)]:
         if key in ours:
             raise OptionError(f"predict_step returned the key {key!r}, which PredictionWriter fills itself. Rename it.")
         where = f"predict_step's result[{key!r}]" if isinstance(outputs, Mapping) else "predict_step's result"
-        columns[_name(key, where)] = _column(value, len(ours[RECORD_ID]), where, packed)
+        columns[_name(key, where)] = _column(value, count, where, packed)
+    if not columns:
+        raise OptionError("predict_step returned an empty dict, so with record_id=False there is nothing to write.")
     return columns
 
 

@@ -208,7 +208,7 @@ def test_what_cannot_work_is_refused_before_the_first_step(tmp_path, three):
     for path, data, message in [
         (tmp_path / "out.jsonl", ShardedDataModule(predict=three.predict, sharding="files"), "has no ids"),
         (tmp_path / "out.jsonl", torch.utils.data.DataLoader([1]), "from a ShardedDataModule"),
-        (tmp_path / "out.csv", three, r"End it in \.jsonl or \.parquet"),
+        (tmp_path / "out.txt", three, r"End it in \.csv, \.jsonl or \.parquet"),
         (tmp_path / "folder.jsonl", three, "it is a folder"),
         (tmp_path / "in.jsonl" / "out.jsonl", three, "cannot write"),
         ("memory://out.jsonl", three, "not a URL"),
