@@ -14,8 +14,10 @@ from ..contract import PathSource
 from ..reading.images.options import Images
 from ..sources import aligned, weighted  # noqa: F401
 from ..sources.holdout import DrawInUse
+from ..stream.state import FITTED_KEY
 from ..trainer.internals.quirks import CallsOnSet, Hideable
 from . import splits
+from .fitting import Fitted
 from .habits import explaining_arguments
 from .hooks import DefaultHooks
 from .hyperparameters import SafeHyperparameters
@@ -27,10 +29,10 @@ from .wiring import Ties, Wiring
 class ShardedDataModule(DefaultHooks, Inspection, SafeHyperparameters, LightningDataModule):
     r"""Streams files into any number of ranks and workers: each record once, equal steps, exact resume.
 
-    To turn records into batches, subclass it and override any of `keep`, `transform_batch`, `transform`,
-    `sample_length`, `collate` and `transform_on_device`. If you override one of Lightning's hooks, such as `setup`,
-    call `super()` in it. Give the Trainer the DataModule itself: a loader that you take from it beforehand does not
-    know its rank.
+    To turn records into batches, subclass it and override any of `keep`, `fit_data`, `transform_batch`,
+    `transform`, `sample_length`, `collate` and `transform_on_device`. If you override one of Lightning's hooks, such as
+    `setup`, call `super()` in it. Give the Trainer the DataModule itself: a loader that you take from it beforehand
+    does not know its rank.
 
     Args:
         train: The training data: a path, glob, folder or URL, a list of those, a source such as `Csv(...)`, or a
@@ -92,6 +94,9 @@ class ShardedDataModule(DefaultHooks, Inspection, SafeHyperparameters, Lightning
         >>> list(data.loader("train"))
         [tensor([0, 2, 4]), tensor([6, 8])]
     """
+
+    fitted: Any = Fitted(Wiring)
+    """What `fit_data` has returned. Asking for it runs that hook, unless it has run or a checkpoint has its result."""
 
     if not TYPE_CHECKING:
         trainer = CallsOnSet(lambda self: self.trainer is not None and Wiring(self).trainer and Wiring(self).guard())
@@ -175,10 +180,13 @@ class ShardedDataModule(DefaultHooks, Inspection, SafeHyperparameters, Lightning
         return Wiring(self).evaluation_loaders("predict")
 
     def state_dict(self) -> dict[str, Any]:
-        return self._shards_ties.tracker.state_dict() if self._shards_ties.tracker else {}
+        tracker, fitting = self._shards_ties.tracker, Wiring(self).fitting
+        return {**(tracker.state_dict() if tracker else {}), **(fitting.state() if fitting else {})}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        Wiring(self).load_state(state_dict)
+        Wiring(self).load_state({key: value for key, value in state_dict.items() if key != FITTED_KEY})
+        if fitting := Wiring(self).fitting:
+            fitting.load(state_dict)
 
     def teardown(self, stage: str | None = None) -> None:
         Wiring(self).end_run()

@@ -1,5 +1,6 @@
 """The hooks that a subclass of the DataModule overrides."""
 
+from collections.abc import Iterator
 from typing import Any
 
 from ..batching.batcher import policy_in_use
@@ -32,6 +33,30 @@ class DefaultHooks:
             [['long', 'longer']]
         """
         return True
+
+    def fit_data(self, batches: Iterator[Any]) -> Any:
+        r"""Override it to learn vocabularies or means from the training data. Its result becomes `self.fitted`.
+
+        It runs once for the job, before any hook but `keep`, and every rank and worker gets the result. A checkpoint
+        holds that, and then the hook does not run again.
+
+        Args:
+            batches: The columns of the training records that `keep` leaves, as `transform_batch` gets them. Each record
+                comes once, and none that is held out. They are shuffled, so you may stop early.
+
+        Returns:
+            Numbers, text, NumPy arrays and tensors, in any nesting of lists, tuples, sets and dicts.
+
+        Example:
+            >>> np.save("x.npy", np.array([1.0, 2.0, 6.0]))
+            >>> class Centred(ShardedDataModule):
+            ...     def fit_data(self, batches):
+            ...         return {"mean": np.concatenate(list(batches)).mean()}
+            ...     def transform_batch(self, columns, split):
+            ...         return columns - self.fitted["mean"]
+            >>> list(Centred("x.npy", shuffle=False).loader("train"))
+            [tensor([-2., -1.,  3.], dtype=torch.float64)]
+        """
 
     def transform_batch(self, columns: Any, split: Split) -> Any:
         r"""Override it to convert many records in one call, which is much faster than `transform` on each.

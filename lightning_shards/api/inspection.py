@@ -63,6 +63,7 @@ class Inspection:
         if spec.dispatches and (ranks := Agreement(rank, world_size)).group():
             data: Any = spec.given
             spec = replace(spec, given=open_on_rank_zero(data, spec.options, spec.hooks.split, ranks))
+            spec.fit_first()
             spec = with_estimates(spec, ranks)
         Wiring(self).check_keep_divides(spec)
         warn_on_rank_zero([spec])

@@ -29,6 +29,7 @@ from ..trainer.resume.tracker import Tracker
 from ..trainer.resume.train_loader import TrainLoader
 from ..trainer.run import Run
 from . import splits
+from .fitting import Fitting
 from .hooks import DefaultHooks
 from .hyperparameters import store_safely
 
@@ -55,6 +56,10 @@ class Wiring:
         is_running = trainer is not None and trainer.state.status == "running" and trainer.datamodule is module
         self.trainer: Any = trainer if is_running else None
         """None unless it is running with this DataModule."""
+
+    @property
+    def fitting(self) -> Fitting | None:
+        return Fitting.of(self.module, Wiring)
 
     def prepare_data(self) -> None:
         module, trainer = self.module, self.trainer
@@ -194,6 +199,8 @@ class Wiring:
             seed = tracker.seed_or(self._seed()) if tracker and inherits else self._seed()
             ties.run = self.guard().run = Run(trainer, seed, self.guard().wrappers)
             self.guard().wrappers.wrap(datamodule_restore(trainer), self._restore)
+            if fitting := self.fitting:
+                fitting.begin_run(trainer)
             # An evaluation on another Trainer must leave the first one's place in the data alone.
             if self._fits:
                 ties.tracker = tracker or Tracker(trainer)
@@ -230,9 +237,10 @@ class Wiring:
         if split != "train" and not isinstance(data, Side):
             options = replace(options, columns_from=splits.training_files(self.module))
         side = data if isinstance(data, Side) else None
+        if fitting := self.fitting:
+            fitting.check_was_held_out(side)
         if run is None:
-            return Spec(
-                data, options, hooks, rank, world_size, self._seed(world_size == 1 or processes() > 1), side=side
-            )
+            seed = self._seed(world_size == 1 or processes() > 1)
+            return Spec(data, options, hooks, rank, world_size, seed, side=side, fitting=fitting)
         opened = run.opened(split, data, options)
-        return Spec(opened, options, hooks, run.ranks.rank, run.ranks.size, run.seed, side=side)
+        return Spec(opened, options, hooks, run.ranks.rank, run.ranks.size, run.seed, side=side, fitting=fitting)

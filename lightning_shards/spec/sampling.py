@@ -64,6 +64,7 @@ def measure_parts(
     if not isinstance(opened, IndexedSource) or opened.index.open_ended:
         cure = "Give the source its length=" if isinstance(opened, IndexedSource) else 'Use sharding="auto"'
         raise OptionError(f"{needed_by} goes by a sample of numbered records, and this data has none. {cure}.")
+    spec.fit_first()
     if sample_length is None:
         # Which records are bad depends on the columns that `transform_batch` asks for.
         in_bulk = spec.hooks.transform_batch if spec.options.on_error != "raise" else None

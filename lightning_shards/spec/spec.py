@@ -4,7 +4,7 @@ import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 from ..base.checks import check_count
 from ..base.errors import OptionError
@@ -61,6 +61,17 @@ class Estimates(NamedTuple):
     """True in a run that began before format 3: weights count records before `keep`, and hold in evaluation too."""
 
 
+class Fits(Protocol):
+    """A DataModule that has the hook `fit_data`."""
+
+    def text(self) -> str:
+        """The result as a state holds it. The first call may run the hook, or wait for the rank that does."""
+
+    def load(self, state: Mapping[str, Any]) -> bool: ...
+
+    def load_checkpoint(self, trainer: Any) -> bool: ...
+
+
 @dataclass(frozen=True, eq=False)
 class Spec:
     """Making one touches no file. The data is opened when it is first needed."""
@@ -78,6 +89,7 @@ class Spec:
     """If the data has changed during the run."""
     side: Side | None = None
     """What was given, if the data has holdouts."""
+    fitting: Fits | None = None
 
     def __post_init__(self) -> None:
         check_count("world_size", self.world_size, 1)
@@ -232,6 +244,11 @@ class Spec:
         return Schedule(records, Topology(self.batch_ranks, 1, self.options.batch_size), self.options.drop_last)
 
     # The stages.
+
+    def fit_first(self) -> None:
+        """Before a hook runs or a worker starts."""
+        if self.fitting:
+            self.fitting.text()
 
     @cached_property
     def stages(self) -> tuple[Stage, ...]:

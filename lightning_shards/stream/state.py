@@ -13,6 +13,7 @@ from ..spec.spec import Spec
 
 FORMAT_KEY = "lightning_shards_format"
 FORMAT_VERSION = 3
+FITTED_KEY = "fitted"
 
 
 class EpochPosition(NamedTuple):
@@ -39,6 +40,8 @@ def dump_state(spec: Spec, at: EpochPosition) -> dict[str, Any]:
     }
     if spec.side is not None:
         state["holdouts"] = spec.side.dump()
+    if spec.fitting:
+        state[FITTED_KEY] = spec.fitting.text()
     if glimpses := glimpses_of(spec.opened):
         state["glimpses"] = glimpses
     if estimates := {name: value for name, value in spec.estimates._asdict().items() if value is not None}:

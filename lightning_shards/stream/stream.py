@@ -94,6 +94,7 @@ class BatchStream:
     def batches(self, count: int | None) -> Iterator[Any]:
         """So many batches from `start`, or those left in the pass. `reached` is the position after the last."""
         start, options = self.start, self.spec.options
+        self.spec.fit_first()
         self.recent.clear()
         if not options.persistent_workers:
             self._stop_workers()
@@ -118,6 +119,8 @@ class BatchStream:
         self.close()
         at = saved_position(state)
         self.spec, at = resumed(self.spec, state, self.next_epoch(at) if next_epoch else at)
+        if self.spec.fitting:
+            self.spec.fitting.load(state)
         return at
 
     def worker_pids(self) -> list[int]:

@@ -87,6 +87,7 @@ class Run:
 
     def with_estimates(self, spec: Spec) -> Spec:
         """Not for `setup`, after which a subclass may yet load what its hooks need."""
+        spec.fit_first()
         # The Tuner may try a batch size that leaves no step, which the loader deals with.
         return spec if spec.drops_everything else with_estimates(spec, self.ranks)
 
