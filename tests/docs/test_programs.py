@@ -140,6 +140,10 @@ def test_a_classifier_learns(follow, job):
     follow(job)
     by_class, from_yaml = logged("accuracy")
     assert min(by_class, from_yaml) > 0.9
+    for name in ["submission.csv", "from_yaml.csv"] * (job == "tables"):
+        header, *rows = csv.reader(Path(name).read_text().splitlines())
+        assert header == ["id", "sold"] and [int(row[0]) for row in rows] == list(range(4000, 4500))
+        assert 0.1 < sum(float(row[1]) > 0.5 for row in rows) / 500 < 0.4
 
 
 def test_audio_and_video(follow):
