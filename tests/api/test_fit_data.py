@@ -10,11 +10,12 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import torch
-from lightning.pytorch.strategies import DDPStrategy
+from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy
 
 from lightning_shards import FromDataset, FromIterable, Holdout, Mix, ShardedDataModule, ShardsError, Weighted
 from lightning_shards.ranks import once
 from tests.ranks import Evaluates, Failed, make_trainer, on_ranks, write_records
+from tests.strategies import test_fsdp
 
 
 class Fits(ShardedDataModule):
@@ -86,6 +87,30 @@ def test_it_runs_once_for_three_ranks_and_never_again(path, tmp_path, monkeypatc
         return batch["pid"][0].item(), Fits.load_from_checkpoint(saved, weights_only=True).fitted
 
     assert on_ranks(1, predict) == [(first["pid"], first)] and runs() == 1
+
+
+@pytest.mark.long
+@test_fsdp.pytestmark
+def test_a_large_result_comes_out_of_a_sharded_checkpoint_before_it_is_loaded(path, tmp_path):
+    class Large(Fits):
+        def fit_data(self, batches):
+            return {**super().fit_data(batches), "text": "x" * (9 << 20)}
+
+    class Configured(test_fsdp.Sharded):
+        def configure_model(self):
+            self.early = self.trainer.datamodule.fitted
+            assert len(self.early["text"]) == 9 << 20
+            super().configure_model()
+
+    def train(steps, ckpt_path):
+        strategy = ModelParallelStrategy(data_parallel_size=2, tensor_parallel_size=1)
+        trainer = make_trainer(strategy=strategy, max_steps=steps)
+        trainer.fit(model := Configured(), Large(path, batch_size=4), ckpt_path=ckpt_path)
+        trainer.save_checkpoint(tmp_path / f"step {steps}")
+        return model.early["pid"]
+
+    assert on_ranks(2, lambda: train(1, None)) == on_ranks(2, lambda: train(2, tmp_path / "step 1"))
+    assert (tmp_path / "step 1").is_dir() and runs() == 1
 
 
 def test_a_failure_reaches_the_ranks_that_wait(path):
@@ -168,6 +193,14 @@ def test_a_loader_passed_to_a_trainer_takes_the_checkpoints(path, tmp_path):
 
     make_trainer().predict(Predicts(), data.loader("predict"), ckpt_path=tmp_path / "saved.ckpt")
     assert data.fitted == first and runs() == 1
+
+
+def test_a_checkpoint_of_only_the_weights_has_it(path, tmp_path):
+    (trainer := make_trainer()).fit(Evaluates(), data := Fits(path))
+    trainer.save_checkpoint(saved := tmp_path / "saved.ckpt", weights_only=True)
+    for score in make_trainer().validate, make_trainer().test:
+        score(model := Sized(), Renamed(val=path, test=path), ckpt_path=saved, verbose=False)
+        assert model.early == data.fitted and runs() == 1
 
 
 def test_each_record_comes_once_whatever_its_weight(path, tmp_path):
