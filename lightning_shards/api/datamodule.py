@@ -20,7 +20,7 @@ from .habits import explaining_arguments
 from .hooks import DefaultHooks
 from .hyperparameters import SafeHyperparameters
 from .inspection import Inspection
-from .splits import EvaluationSets, ManySets, OneSet
+from .splits import EvaluationSets, OneSet
 from .wiring import Ties, Wiring
 
 
@@ -38,7 +38,8 @@ class ShardedDataModule(DefaultHooks, Inspection, SafeHyperparameters, Lightning
         val: The validation data, given like `train`. A number such as 0.1, or a `Holdout`, takes that share out of
             `train`. A dict of named sets gives one loader for each.
         test: The test data, given like `val`.
-        predict: The data for prediction, given like `train`, or as a dict of named sets.
+        predict: The data for prediction, given like `val`. A `Holdout` gives the records that it would give as `val`,
+            and takes nothing out of `train`.
         splits_from: A folder whose files or subfolders are named for their splits, such as train.csv and test.csv. It
             supplies whichever of `train`, `val` and `test` you leave as None.
         batch_size: The records in a batch, on each rank. The last two batches of a pass may be smaller.
@@ -102,7 +103,7 @@ class ShardedDataModule(DefaultHooks, Inspection, SafeHyperparameters, Lightning
         train: OneSet | None = None,
         val: EvaluationSets | None = None,
         test: EvaluationSets | None = None,
-        predict: ManySets | None = None,
+        predict: EvaluationSets | None = None,
         *,
         splits_from: PathSource | str | Path | None = None,
         batch_size: int = 32,

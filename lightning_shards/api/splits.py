@@ -24,6 +24,7 @@ from .hooks import DefaultHooks
 
 SPLITS = ("train", "val", "test", "predict")
 _SPLITS_OF_STAGE = {"fit": ("train", "val"), "validate": ("val",), "test": ("test",), "predict": ("predict",)}
+_HOLDOUT_OPTIONS = {"group", "stratify", "fold", "latest", "seed"}
 
 Sets = dict[str | None, Data | Side]
 
@@ -31,7 +32,6 @@ Sets = dict[str | None, Data | Side]
 # before float, which would take a folder named "2024".
 OneSet = Source | str | list[str] | list[Path] | Path
 OneEvaluationSet = Source | str | list[str] | list[Path] | float | AbstractHoldout | Path
-ManySets = Source | str | list[str] | list[Path] | dict[str, OneSet] | Path
 EvaluationSets = Source | str | list[str] | list[Path] | float | AbstractHoldout | dict[str, OneEvaluationSet] | Path
 
 
@@ -54,6 +54,8 @@ def check_splits(module: Any) -> None:
         options_for(module, split, overfits=False)
         _given(module, split)
     check_holdouts(_holdout(module, "val"), _holdout(module, "test"))
+    for data in _given(module, "predict").values():
+        check_holdouts(data if isinstance(data, Holdout) else None, _holdout(module, "test"), "predict")
     take_classes_from_training(_folder_of_splits(module))
     share_classes_with(module.train, [data for split in SPLITS[1:] for data in _given(module, split).values()])
 
@@ -67,7 +69,8 @@ def sets_of(module: Any, split: str) -> Sets:
     in_use = module._shards_draw  # noqa: SLF001 - the DataModule's, whose part this module is
     for name, data in sets.items():
         if isinstance(data, Holdout) or (split == "train" and (val or test)):
-            sets[name] = Side(training_data(module), split, val, test, in_use.number, in_use)
+            as_val = data if isinstance(data, Holdout) and split == "predict" else val
+            sets[name] = Side(training_data(module), split, as_val, test, in_use.number, in_use)
         elif split == "train":
             sets[name] = training_data(module)
         elif split != "predict" and _has_files(data):
@@ -181,24 +184,22 @@ def _given(module: Any, split: str) -> dict[str | None, Any]:
     given = getattr(module, split)
     if isinstance(given, Mapping) and split == "train":
         raise OptionError("train takes no dict. Give a list of paths, a Mix(parts=...) or an Aligned(parts=...).")
-    if isinstance(given, Mapping) and is_holdout(given.get("share")) and {"group", "stratify", "seed"} & set(given):
+    if isinstance(given, Mapping) and is_holdout(given.get("share")) and _HOLDOUT_OPTIONS & set(given):
         raise OptionError(
             f"{split} is a dict of sets, but has the arguments of a Holdout. Write Holdout(share, ...), or in YAML "
             "{class_path: lightning_shards.Holdout, init_args: {share: ...}}."
         )
     sets = dict(given) if isinstance(given, Mapping) else {} if given is None else {None: given}
     for name, data in sets.items():
-        if split in ("val", "test") and _is_share_as_text(data):
+        if split != "train" and _is_share_as_text(data):
             sets[name] = Holdout(float(data))
         elif not is_holdout(data):
             sets[name] = with_source(data, module._shards_ties.datasets, (split, name))  # noqa: SLF001
             check_data(sets[name], split)
-        elif split in ("val", "test"):
+        elif split != "train":
             sets[name] = data if isinstance(data, Holdout) else Holdout(data)
         else:
-            raise OptionError(
-                f"{split}={data!r} cannot be: only val and test take a share, which they hold out of train."
-            )
+            raise OptionError(f"train={data!r} cannot be: only val, test and predict take a share, which is of train.")
     return sets
 
 

@@ -7,7 +7,7 @@ state format version.
 from .buffers import BufferState, Group, Item, Piece, index_of_item, pick, rejoined
 from .cycles import Cycles
 from .files import FileGroup, FilesPlan, windows_of
-from .hashing import Ints, Keys, bit_lengths, key_of, shuffled
+from .hashing import Ints, Keys, bit_lengths, key_of, scramble, shuffled
 from .holdout import SMALL_FILE, Draw, FileShapes, Held, Spread, by_blocks, by_value
 from .holdout_by_row import by_row, with_neighbours
 from .id_set import IdSet

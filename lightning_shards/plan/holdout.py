@@ -34,6 +34,8 @@ class Draw(NamedTuple):
 
     share: float
     seed: int
+    first: float = 0.0
+    """For a fold by rows: the shares of the folds before it."""
 
 
 class Held(NamedTuple):

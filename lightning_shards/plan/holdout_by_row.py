@@ -30,7 +30,7 @@ _STRATA_AT_ONCE = 1 << 18
 def by_row(bounds: Ints, keys: Keys, val: Draw, test: Draw, together: int = 1) -> tuple[Ranges, Ranges]:
     """The ids of val and of test. `bounds` are the files' first ids and the total. So many rows go `together`."""
     keys = seeded(keys, common_seed(val, test), "rows")
-    first = gap_before(val, test) * (1 - val.share - test.share)
+    first = val.first + gap_before(val, test) * (1 - val.share - test.share)
     return _within(bounds, keys, first, val.share, together), _within(
         bounds, keys, 1 - test.share, test.share, together
     )

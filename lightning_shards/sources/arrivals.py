@@ -159,7 +159,8 @@ def _of_files(now: IndexedSource, numbers: list[int]) -> Arrived:
         if held != len(some.listed) or not all(now.listed.has(ids.at(piece)) for piece in some.listed.pieces()):
             raise ResumeError(
                 f"With the new files of {now.label}, the holdout takes other records of the old ones, as it does with "
-                f"stratify. Give the new files as a Mix part of their own. {START_AFRESH}"
+                "stratify, latest and some folds. Leave the new files out, or with stratify give them as a Mix part of "
+                f"their own. {START_AFRESH}"
             )
         ids = Ranges(now.below(ids.starts), now.below(ids.ends) - now.below(ids.starts))
     return Arrived(some, Ranges(ids.starts[ids.counts > 0], ids.counts[ids.counts > 0]).joined())

@@ -1,4 +1,4 @@
-"""Reads data once, for a hash of some fields of each record. Those of files are cached."""
+"""Reads data once, for a hash of some fields of each record, or their order. Those of files are cached."""
 
 import hashlib
 from collections.abc import Sequence
@@ -15,18 +15,18 @@ from ..base.generators import borrowed_generators
 from ..cache import HOLDOUT_FIELDS, EntryKey, Store
 from ..contract import IndexedSource, Rows, Source, decode_rows
 from ..plan import Keys
+from .dividing.ordered import UNREADABLE, Ordered
 
 _HASH_VERSION = 2
 _CHECKED_BLOCKS = 4
-_BAD = object()
 
-Field = str | int
+Field = str | int | Ordered
 # For data that has no files to tell a change by. Each side of a holdout asks.
 _IN_MEMORY: WeakKeyDictionary[Source, dict[Any, Keys]] = WeakKeyDictionary()
 
 
 def field_hashes(data: IndexedSource, fields: Sequence[Field | None]) -> list[Keys | None]:
-    """None for a field that is None."""
+    """None for a field that is None, and two rows for one that is `Ordered`."""
     wanted = [field for field in fields if field is not None]
     listed = [_listed(data, field) for field in wanted]
     if all(hashes is not None for hashes in listed):
@@ -37,12 +37,23 @@ def field_hashes(data: IndexedSource, fields: Sequence[Field | None]) -> list[Ke
     else:
         entry = EntryKey(ascii([identity, wanted, _HASH_VERSION]))
         table = _cached(data, wanted, Store(data.cache_dir, HOLDOUT_FIELDS), entry)
-    return [None if field is None else table[wanted.index(field)] for field in fields]
+    found = {field: table[rows] for field, rows in zip(wanted, _rows_of(wanted)[0], strict=True)}
+    return [None if field is None else found[field] for field in fields]
+
+
+def _rows_of(fields: list[Field]) -> tuple[list[int | slice], int]:
+    """Where each is in the table, and the table's height."""
+    rows: list[int | slice] = []
+    height = 0
+    for field in fields:
+        rows.append(slice(height, height + 2) if isinstance(field, Ordered) else height)
+        height += 1 + isinstance(field, Ordered)
+    return rows, height
 
 
 def _listed(data: IndexedSource, field: Field) -> Keys | None:
     """With no file read, if the layout can tell."""
-    if not data.keeps_records():
+    if isinstance(field, Ordered) or not data.keeps_records():
         return None
     if field == "path" and data.layout.file_is_record:
         return data.layout.name_hashes()
@@ -51,9 +62,9 @@ def _listed(data: IndexedSource, field: Field) -> Keys | None:
 
 
 def _cached(data: IndexedSource, fields: list[Field], store: Store, key: EntryKey) -> Keys:
-    content = store.get(key)
-    if content and len(content) == 8 * len(fields) * data.records:
-        table: Keys = np.frombuffer(content, "<u8").reshape(len(fields), data.records)
+    content, height = store.get(key), _rows_of(fields)[1]
+    if content and len(content) == 8 * height * data.records:
+        table: Keys = np.frombuffer(content, "<u8").reshape(height, data.records)
         if _still_holds(table, data, fields):
             return table
     table = _read(data, fields)
@@ -71,28 +82,33 @@ def _still_holds(table: Keys, data: IndexedSource, fields: list[Field]) -> bool:
 
 
 def _read(data: IndexedSource, fields: list[Field], most_blocks: int | None = None) -> Keys:
-    table, at = np.zeros((len(fields), data.records), np.uint64), 0
+    places, height = _rows_of(fields)
+    names = [field.name if isinstance(field, Ordered) else field for field in fields]
+    table, at = np.zeros((height, data.records), np.uint64), 0
     with borrowed_generators():
         for _, raws in islice(data.raw_rows(), most_blocks):
             try:
                 rows = decode_rows(data.source, raws)
-                columns: list[Any] = [rows.field(field).records() for field in fields]
+                columns: list[Any] = [rows.field(name).records() for name in names]
             except Exception:
-                columns = list(zip(*(_values(data, raws, row, at, fields) for row in range(len(raws))), strict=True))
-            for hashes, values in zip(table, columns, strict=True):
-                hashes[at : at + len(raws)] = [_hash(value) for value in values]
+                columns = list(zip(*(_values(data, raws, row, at, names) for row in range(len(raws))), strict=True))
+            for field, place, values in zip(fields, places, columns, strict=True):
+                if isinstance(field, Ordered):
+                    table[place, at : at + len(raws)] = field.words(values, data.first_id + at, data.locate)
+                else:
+                    table[place, at : at + len(raws)] = [_hash(value) for value in values]
             at += len(raws)
     return table[:, :at]
 
 
-def _values(data: IndexedSource, raws: Rows, row: int, first: int, fields: list[Field]) -> list[Any]:
+def _values(data: IndexedSource, raws: Rows, row: int, first: int, fields: list[str | int]) -> list[Any]:
     """A record that cannot be decoded gets a side like any other. There, `on_error` deals with it."""
     try:
         record = decode_rows(data.source, raws.slice(row, row + 1))[0]
     except ShardsError:
         raise
     except Exception:
-        return [_BAD] * len(fields)
+        return [UNREADABLE] * len(fields)
     try:
         return [record[field] for field in fields]
     except (LookupError, TypeError) as error:
@@ -126,8 +142,8 @@ def _plain(value: Any) -> Any:
         return [_plain(item) for item in value]
     if isinstance(value, dict):
         return sorted(ascii([key, _plain(item)]) for key, item in value.items())
-    if value is not _BAD and str(value) == object.__repr__(value):
+    if value is not UNREADABLE and str(value) == object.__repr__(value):
         raise DataError(
             f"Holdout cannot compare values of type {type(value).__name__}. Use a field of text or numbers."
         )
-    return None if value is _BAD else str(value)
+    return None if value is UNREADABLE else str(value)

@@ -229,8 +229,7 @@ def test_a_checkpoint_of_another_holdout_is_refused(tmp_path):
         ({"val": 0.5, "test": 0.5}, "nothing to train on"),
         ({"val": Holdout(0.1, group="user"), "test": 0.1}, "the same group"),
         ({"val": {"a": 0.1, "b": 0.1}}, "2 holdouts"),
-        ({"predict": 0.1}, "only val and test"),
-        ({"train": 0.9}, "only val and test"),
+        ({"train": 0.9}, "only val, test and predict"),
     ],
 )
 def test_what_cannot_work_is_refused_at_once(options, message):

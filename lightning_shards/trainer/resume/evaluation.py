@@ -31,8 +31,8 @@ def check_evaluation(state: Mapping[str, Any], spec: Spec) -> None:
         except ResumeError as error:
             raise ResumeError(
                 f"The {split} records of {spec.opened.label} are not known to have been held out when the checkpoint "
-                f"was trained, so the scores may be too good. Use the files, and the val and test, of that run. "
-                f"{_IF_MEANT}"
+                f"was trained, so the scores may be too good. Use the files, and the val and test, of that run, "
+                f"with its fold if it had one. {_IF_MEANT}"
             ) from error
 
 

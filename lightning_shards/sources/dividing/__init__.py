@@ -1,0 +1,1 @@
+"""Holdouts for which records are compared with each other: folds, and the latest."""
