@@ -8,10 +8,12 @@ import numpy as np
 
 from .hashing import Ints
 from .holdout import Spread
-from .ranges import Ranges, find
+from .ranges import Ranges, find, offsets_of
 
 _IDS_AT_ONCE = 1 << 20
 _MOST_ROUNDS = 1 << 12
+# Listing a page's ids is quicker than a search for each, if at least one in so many is asked for.
+_DENSE = 4
 
 
 class IdSet:
@@ -44,6 +46,10 @@ class IdSet:
     def others_at(self, numbers: Ints) -> Ints:
         """The same among the ids that it lacks."""
         pages = find(self._others, numbers)
+        if len(numbers) >= len(self._firsts):
+            asked = np.flatnonzero(np.bincount(pages))
+            if len(asked) << self._bits <= _DENSE * len(numbers):
+                return (pages << self._bits) + self._low_of_others(numbers, pages, asked)
         most = numbers - (pages << self._bits)
         return numbers + self._count(pages, lambda places: self._low[places] - places <= most)
 
@@ -65,6 +71,15 @@ class IdSet:
         others = np.arange(0, len(self._firsts) << self._bits, 1 << self._bits)
         others -= self._firsts
         return others
+
+    def _low_of_others(self, numbers: Ints, pages: Ints, asked: Ints) -> Ints:
+        """From a list of all the ids that it lacks in the `asked` pages."""
+        size, listed = 1 << self._bits, Ranges(self._firsts[asked], self._firsts[asked + 1] - self._firsts[asked])
+        lacks = np.ones(len(asked) * size, bool)
+        lacks[np.repeat(np.arange(len(asked)) * size, listed.counts) + self._low[listed.positions()]] = False
+        shifts = np.zeros(asked[-1] + 1, np.int64)
+        shifts[asked] = offsets_of(size - listed.counts)[:-1] - self._others[asked]
+        return np.flatnonzero(lacks)[numbers + shifts[pages]] & (size - 1)
 
     def _count(self, pages: Ints, holds_at: Callable[[Ints], Ints]) -> Ints:
         """A binary search in each of these pages, for the first place at which something does not hold."""

@@ -125,3 +125,15 @@ def test_the_draw_is_the_one_that_checkpoints_and_trained_models_refer_to():
         [[0, 7, 23, 36, 44, 55], [9, 16, 33]],
         [[12, 13, 14, 42, 43, 44], []],
     ]
+
+
+@pytest.mark.parametrize("share", [0, 0.001, 0.02, 0.2, 0.999])
+def test_the_ids_that_a_set_lacks_are_the_same_asked_for_in_bulk_or_a_few_at_a_time(share):
+    draw = np.random.default_rng(0)
+    is_listed = draw.random(300_001) < share
+    is_listed[1000:3000] = share > 0
+    others, ids = np.flatnonzero(~is_listed), IdSet([np.flatnonzero(is_listed)], len(is_listed))
+    numbers = np.arange(len(others))
+    for some in numbers, numbers[numbers // 5000 % 3 == 1], numbers[::100], draw.integers(len(others), size=5000):
+        some = draw.permutation(some)
+        assert np.array_equal(ids.others_at(some), others[some])
