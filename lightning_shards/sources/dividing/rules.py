@@ -9,7 +9,9 @@ def folds_of(groups: Keys | None, strata: Keys, count: int, seed: int) -> Ints:
     """Each record's fold. A group's stratum is its first record's."""
     if groups is None:
         return _dealt(strata, count, seed)
-    keys, firsts, group_of, sizes = np.unique(groups, return_index=True, return_inverse=True, return_counts=True)
+    keys, group_of, sizes = np.unique(groups, return_inverse=True, return_counts=True)
+    firsts = np.full(len(keys), len(groups))  # `return_index` would take a stable sort, which is much slower.
+    np.minimum.at(firsts, group_of, np.arange(len(groups)))
     # Groups of like size are dealt together, so that the folds are even in records too.
     order = np.lexsort((scramble(keys, key_of(seed, "groups")), -sizes))
     folds = np.empty_like(order)
