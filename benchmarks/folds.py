@@ -6,6 +6,7 @@ records cost the least beside the choice.
 """
 
 import argparse
+import gc
 import tempfile
 import time
 from pathlib import Path
@@ -37,6 +38,7 @@ def write_table(path, rows):
 
 
 def training_rate(path, val, epoch):
+    gc.collect()  # Or a full collection, which takes as long as an epoch, falls into one turn or another.
     began = time.perf_counter()
     loader = ShardedDataModule(path, val, cache_dir=path.parent / "cache").loader("train", epoch=epoch)
     return sum(len(batch["user"]) for batch in loader) / (time.perf_counter() - began)
@@ -44,7 +46,7 @@ def training_rate(path, val, epoch):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--rows", type=int, default=300_000, help="default: %(default)s")
+    parser.add_argument("--rows", type=int, default=200_000, help="default: %(default)s")
     parser.add_argument("--rounds", type=int, default=5, help="default: %(default)s")
     parser.add_argument("--folder", help="where the files go for the time of the run; default: the temporary folder")
     options = parser.parse_args()

@@ -34,8 +34,6 @@ class Draw(NamedTuple):
 
     share: float
     seed: int
-    first: float = 0.0
-    """For a fold by rows: the shares of the folds before it."""
 
 
 class Held(NamedTuple):

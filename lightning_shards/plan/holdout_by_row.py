@@ -27,10 +27,15 @@ _EVEN_ORDER = np.array([0, 5, 2, 7, 4, 9, 1, 6, 3, 8])
 _STRATA_AT_ONCE = 1 << 18
 
 
-def by_row(bounds: Ints, keys: Keys, val: Draw, test: Draw, together: int = 1) -> tuple[Ranges, Ranges]:
-    """The ids of val and of test. `bounds` are the files' first ids and the total. So many rows go `together`."""
+def by_row(
+    bounds: Ints, keys: Keys, val: Draw, test: Draw, together: int = 1, before: float = 0.0
+) -> tuple[Ranges, Ranges]:
+    """The ids of val and of test. `bounds` are the files' first ids and the total. So many rows go `together`.
+
+    Where val is a fold, the earlier folds have the share `before` it.
+    """
     keys = seeded(keys, common_seed(val, test), "rows")
-    first = val.first + gap_before(val, test) * (1 - val.share - test.share)
+    first = before + gap_before(val, test) * (1 - val.share - test.share)
     return _within(bounds, keys, first, val.share, together), _within(
         bounds, keys, 1 - test.share, test.share, together
     )

@@ -266,7 +266,7 @@ class Side:
         if (self.val and self.test) or one.fold is None or has_field or keyed.layout.file_is_record:
             return self._in_turn({"": whole})[""]
         # As a plain share is, so that it takes little memory and reading, and new records move no others.
-        held = _by_row(keyed, Draw(one.share, one.seed, one.fold * one.share), Draw(0.0, 0))
+        held = _by_row(keyed, Draw(one.share, one.seed), Draw(0.0, 0), one.fold * one.share)
         return held if self.val else held[::-1]
 
     def _held(self, whole: IndexedSource) -> Sequence[Spread | Ranges | Ints]:
@@ -298,11 +298,11 @@ class Side:
             )
 
 
-def _by_row(whole: IndexedSource, val: Draw, test: Draw) -> tuple[Ranges, Ranges]:
+def _by_row(whole: IndexedSource, val: Draw, test: Draw, before: float = 0.0) -> tuple[Ranges, Ranges]:
     keys, together = whole.layout.first_records(whole.core), max(REACHES_TOGETHER * whole.layout.overlapping(), 1)
     if keys is None:
-        return by_row(np.array([0, whole.records]), np.zeros(1, np.uint64), val, test)
-    sides = by_row(whole.layout.file_bounds(whole.core), keys, val, test, together)
+        return by_row(np.array([0, whole.records]), np.zeros(1, np.uint64), val, test, before=before)
+    sides = by_row(whole.layout.file_bounds(whole.core), keys, val, test, together, before)
     for side, draw in zip(sides, (val, test), strict=True):
         wanted = draw.share * whole.records
         if abs(side.total - wanted) > wanted / 2 + 6 * (wanted * together) ** 0.5 + together:
