@@ -216,10 +216,32 @@ def test_one_value_for_all_is_refused_and_a_bad_line_stays_in_training(tmp_path)
 def test_the_fields_are_read_in_one_pass_for_all_sides_and_folds(tmp_path, monkeypatch):
     path, latest = write(tmp_path / "a.jsonl"), Holdout(0.2, latest="id", group="label")
     first = side(path, "val", latest), side(path, "val", Holdout(0.2, fold=0, group="user"))
-    assert len(list(default_cache_dir().glob("fields-*/??/*"))) == 2
+    assert len(list(default_cache_dir().glob("fields-*/??/*"))) == 2 + 2  # The fields, and the choices.
     monkeypatch.setattr(JsonLines, "read_blocks", None)
     assert side(path, "test", latest, latest) == first[0] == [i for i in range(1000) if i % 50 >= 40]
     assert not set(side(path, "val", Holdout(0.2, fold=1, group="user"))) & set(first[1])
+
+
+def test_a_choice_is_kept_until_the_file_or_the_test_changes(tmp_path, monkeypatch):
+    path, latest = write(tmp_path / "a.jsonl", ROWS[:30]), Holdout(0.1, latest="id")
+    assert side(path, "val", latest) == [27, 28, 29]
+    with monkeypatch.context() as patch:
+        patch.setattr("lightning_shards.sources.dividing.choice.latest_of", None)
+        assert side(path, "train", latest) == list(range(27))
+    assert side(path, "val", latest, latest) == [24, 25, 26]
+    write(path, ROWS[:30][::-1])
+    assert side(path, "val", latest) == [0, 1, 2]
+
+
+def test_the_latest_are_chosen_again_after_decode_was_edited(tmp_path):
+    path = write(tmp_path / "a.jsonl", ROWS[:30])
+    for sign, held in (1, [27, 28, 29]), (-1, [0, 1, 2]):
+
+        class Dated(JsonLines):
+            def decode(self, raw, sign=sign):
+                return {"at": sign * super().decode(raw)["id"]}
+
+        assert side(Dated(path), "val", Holdout(0.1, latest="at")) == held
 
 
 def test_the_past_is_divided_at_random_or_in_folds_when_test_is_the_latest():

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from ...cache import HOLDOUT_FIELDS, EntryKey, Store
 from ...contract import IndexedSource
 from ...plan import Draw, IdSet, Ints, Keys, Ranges, by_value, find, offsets_of
 from ..field_hashes import field_hashes
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
 
 # Where records overlap, so many times the reach of one stay together, and few are lost between the sides.
 REACHES_TOGETHER = 4
+_CHOICE_VERSION = 1
 
 
 def choose(
@@ -24,16 +26,32 @@ def choose(
     """For each part: the ids that the holdout takes, and those that were `taken` before."""
     names = sorted(parts)
     starts = offsets_of(np.array([parts[name].records for name in names], np.int64))
-    is_taken, is_held = np.zeros((2, starts[-1]), bool)
+    is_taken = np.zeros(starts[-1], bool)
     for name, start in zip(names, starts, strict=False):
         for ids in taken[name].pieces() if taken else ():
             is_taken[start + ids] = True
-    if len(free := np.flatnonzero(~is_taken)):
-        is_held[_among(free, holdout, [parts[name] for name in names], starts)] = True
+    before = [taken[name].digest for name in sorted(taken)]
+    is_held = _cached(holdout, [parts[name] for name in names], starts, is_taken, before)
     return {
         name: [_ids(side[start:stop], parts[name]) for side in (is_held, is_taken)]
         for name, start, stop in zip(names, starts, starts[1:], strict=False)
     }
+
+
+def _cached(holdout: "Holdout", parts: Sequence[IndexedSource], starts: Ints, is_taken: Any, before: list[str]) -> Any:
+    """Whether each record is held. That takes a bit to keep, and a sort and a hundred bytes to work out."""
+    # The user may edit a `decode` of their own. And where a file is a record, its listing is quicker than its identity.
+    identities = [part.identity() if part.is_built_in() and not part.layout.file_is_record else None for part in parts]
+    store = None if None in identities else Store(parts[0].cache_dir, HOLDOUT_FIELDS)
+    key = EntryKey(ascii([identities, starts.tolist(), holdout, before, _CHOICE_VERSION]))
+    if store and (content := store.get(key)):
+        return np.unpackbits(np.frombuffer(content, np.uint8), count=len(is_taken)).view(bool)
+    is_held = np.zeros_like(is_taken)
+    if len(free := np.flatnonzero(~is_taken)):
+        is_held[_among(free, holdout, parts, starts)] = True
+    if store:
+        store.put(key, np.packbits(is_held).tobytes(), (name for part in parts for name in part.layout.file_names()))
+    return is_held
 
 
 def _among(free: Ints, holdout: "Holdout", parts: Sequence[IndexedSource], starts: Ints) -> Ints:
