@@ -49,6 +49,9 @@ def main() -> None:
     for name, count in {"answers": 600, "questions": 21}.items():
         pairs = [(f"{sentence(topic)}. Topic:", topic) for topic in draw.choices(list(TOPICS), k=count)]
         write(f"{name}.jsonl", (json.dumps({"prompt": prompt, "answer": topic}) for prompt, topic in pairs))
+    shop, day = np.divmod(np.arange(20 * 200), 200)
+    sales = numbers.normal(size=(20, 7))[shop, day % 7] + numbers.normal(0, 0.1, len(day))
+    np.savez(folder / "sales.npz", shop=shop, sales=sales.astype(np.float32))
     print(f"wrote {folder.absolute()}")
 
 

@@ -46,6 +46,7 @@ _HOMES = {
     "Split": "reading.hooks",
     "TokenBudget": "batching.token_budget",
     "Weighted": "sources.weighted",
+    "Windows": "sources.windows.source",
     "Wrapper": "sources.wrapper",
     "decoder": "contract.source",
     "read_files": "finding.whole_files",
@@ -75,6 +76,7 @@ if TYPE_CHECKING:
     from .sources.mix import Mix as Mix
     from .sources.shared import Shared as Shared
     from .sources.weighted import Weighted as Weighted
+    from .sources.windows.source import Windows as Windows
     from .sources.wrapper import Wrapper as Wrapper
     from .storage.datafile import DataFile as DataFile
     from .stream.loader import BatchInfo as BatchInfo

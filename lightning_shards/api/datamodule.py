@@ -14,6 +14,7 @@ from ..contract import PathSource
 from ..reading.images.options import Images
 from ..sources import aligned, weighted  # noqa: F401
 from ..sources.holdout import DrawInUse
+from ..sources.windows import source  # noqa: F401
 from ..trainer.internals.quirks import CallsOnSet, Hideable
 from . import splits
 from .habits import explaining_arguments

@@ -81,6 +81,8 @@ def collate(samples: Sequence[Any], field: str = "sample") -> Any:
                 raise ValueError(f"its length varies from {min(lengths)} to {max(lengths)}")
             return [collate(column, f"{field}[{place}]") for place, column in enumerate(zip(*samples, strict=True))]
         if kind is np.ndarray:
+            if first.dtype.kind in "mMO" and any(isinstance(value, _LISTED) for one in samples for value in one.flat):
+                return samples
             if all(type(other) is kind and other.dtype == first.dtype for other in samples):
                 if first.dtype.kind in "biuf":
                     return torch.from_numpy(np.stack(samples))

@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Protocol
 
-from ..plan import FileShapes, Ints, Keys
+from ..plan import FileShapes, Ints, Keys, Ranges
 from ..storage.stored import LeftOut, StoredFile
 from .rows import Rows
 
@@ -97,6 +97,10 @@ class Layout:
 
     # Holdouts.
 
+    def held_out(self, side: str, val: Any, test: Any) -> Ranges | None:
+        """If it has a rule of its own for these `Holdout`s: the ids of a side, or for "train" those that it lacks."""
+        return None
+
     def leading_part(self) -> "IndexedSource | None":
         """If record i is made of record i of each part: the one whose files a holdout goes by."""
         return None
@@ -177,3 +181,7 @@ class Layout:
     def left_over(self) -> tuple[int, int] | None:
         """Where records are cut from a run of tokens: how many are in no record, and how many there are."""
         return None
+
+    def short_series(self) -> list[tuple[int, int]]:
+        """For each source that cuts records from series of rows: how many are too short, and how many there are."""
+        return [counts for part in self.parts().values() for counts in part.layout.short_series()]

@@ -34,6 +34,10 @@ class Rows(Sequence[Any]):
         """As `take`, for neighbouring rows."""
         return self.take(np.arange(start, stop))
 
+    def take_lazily(self, rows: Ints) -> "Rows":
+        """As `take`, but the result may keep other rows in memory. No conversion or pickle of it does."""
+        return self.take(rows)
+
     def kind(self) -> object:
         """Equal for rows that can be joined with no change to any value."""
         return type(self)

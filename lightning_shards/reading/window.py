@@ -32,7 +32,7 @@ class Window:
 
     def rows(self, start: int, stop: int) -> Rows:
         """The result may be a view, which keeps the window in memory. No conversion of it does."""
-        return self._rows.take(self._order[start:stop])
+        return self._rows.take_lazily(self._order[start:stop])
 
 
 def window_of(parts: list[Rows], order: Ints, ids: Ints, in_threads: Map, memory: "WindowMemory") -> Window:

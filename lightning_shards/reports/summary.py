@@ -58,6 +58,8 @@ class Summary:
     """For `Tokens`: the tokens at the ends of files that are too few to fill a record. Otherwise None."""
     left_out: dict[str, str] = field(default_factory=dict, repr=False, hash=False)
     """Why each of the folders' other files is not read, by its path. It has the first few of each kind."""
+    short_series: int | None = None
+    """For `Windows`: the series that have fewer rows than a window, and so give none. Otherwise None."""
     _parts: Table = field(default=(), repr=False)
     _reasons: tuple[str, ...] = field(default=(), repr=False)
     """For a `Mix`, what is shown in place of `reason`."""
@@ -112,6 +114,10 @@ def summarize(spec: Spec, in_no_split: Iterable[LeftOut] = ()) -> Summary:
         notes.append(
             ("tokens left over", f"{left_over:,} of {sum(all_ for _, all_ in counts):,}, at the ends of files")
         )
+    series = spec.opened.layout.short_series() if isinstance(spec.opened, IndexedSource) else []
+    short = sum(count for count, _ in series) if series else None
+    if series:
+        notes.append(("series", f"{sum(all_ for _, all_ in series):,}, of which {short:,} are shorter than a window"))
     for classes in dict.fromkeys(leaf.layout.classes for leaf in leaves if leaf.layout.classes):
         notes.append(
             ("classes", printable(f"{len(classes):,}: {', '.join(classes[:5])}{', ...' * (len(classes) > 5)}"))
@@ -147,6 +153,7 @@ def summarize(spec: Spec, in_no_split: Iterable[LeftOut] = ()) -> Summary:
         unpacked_bytes=unpacked,
         tokens_left_over=left_over,
         left_out={name: one.reason for one in left_out for name in one.names},
+        short_series=short,
         _parts=parts,
         _reasons=reasons,
     )

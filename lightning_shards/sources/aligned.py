@@ -56,6 +56,14 @@ class _AlignedLayout(Layout):
         found = (shapes for part in self.named.values() if not part.layout.parts() and (shapes := part.units()))
         return max(found, key=lambda shapes: (shapes.sizes.sum(), shapes.contents.tolist()), default=None)
 
+    def held_out(self, side: str, val: Any, test: Any) -> None:
+        for part in self.named.values():
+            if part.layout.held_out(side, val, test) is not None:
+                raise OptionError(
+                    f"A holdout of Aligned would put rows of {part.label} on two sides. Align the rows, and cut those: "
+                    "Windows(Aligned(...), length)."
+                )
+
     def leading_part(self) -> IndexedSource | None:
         parts = (part for _, part in sorted(self.named.items(), key=lambda item: str(item[0])))
         leaders = (part.layout.leading_part() if part.layout.parts() else part for part in parts)

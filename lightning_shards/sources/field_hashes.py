@@ -47,7 +47,7 @@ def _listed(data: IndexedSource, field: Field) -> Keys | None:
     if field == "path" and data.layout.file_is_record:
         return data.layout.name_hashes()
     known = data.layout.listed_field(field)
-    return None if known is None else np.array(list(map(_hash, known[0])), np.uint64)[known[1]]
+    return None if known is None else np.array(list(map(hash_of, known[0])), np.uint64)[known[1]]
 
 
 def _cached(data: IndexedSource, fields: list[Field], store: Store, key: EntryKey) -> Keys:
@@ -80,7 +80,7 @@ def _read(data: IndexedSource, fields: list[Field], most_blocks: int | None = No
             except Exception:
                 columns = list(zip(*(_values(data, raws, row, at, fields) for row in range(len(raws))), strict=True))
             for hashes, values in zip(table, columns, strict=True):
-                hashes[at : at + len(raws)] = [_hash(value) for value in values]
+                hashes[at : at + len(raws)] = [hash_of(value) for value in values]
             at += len(raws)
     return table[:, :at]
 
@@ -103,7 +103,7 @@ def _values(data: IndexedSource, raws: Rows, row: int, first: int, fields: list[
         ) from None
 
 
-def _hash(value: Any) -> int:
+def hash_of(value: Any) -> int:
     return int.from_bytes(hashlib.blake2b(ascii(_plain(value)).encode(), digest_size=8).digest(), "little")
 
 

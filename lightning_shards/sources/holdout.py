@@ -166,6 +166,8 @@ class Side:
         return IndexedSource(mix, cache_dir, index_of_mix(mix, dict(parts), weights, length))
 
     def _of(self, whole: IndexedSource) -> Subset:
+        if (own := whole.layout.held_out(self.name, self.val, self.test)) is not None:
+            return Subset(whole, IdSet([own], whole.records), leaves_out=self.name == "train", alike=self._of)
         held: Sequence[Spread | Ranges | Ints] = (
             self._held(whole) if whole.records else list(np.zeros((2, 0), np.int64))
         )

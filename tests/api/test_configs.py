@@ -74,6 +74,7 @@ CLASSES = {
     ),
     "Weighted": ("data.train", {"source": "photos", "weights": [0.5, 2.0]}),
     "Wrapper": ("data.train", {"source": "a.txt"}),
+    "Windows": ("data.train", {"source": "a.csv", "length": 9, "stride": 2, "by": "shop"}),
     "Aligned": ("data.train", {"parts": {"source": "a.en", "target": ["a.de"]}, "by": "position"}),
     "Mix": ("data.train", {"parts": {"a": "a.txt"}, "weights": {"a": 0.5}, "length": 10, "by": "tokens"}),
     "FromDataset": ("data.train", {"dataset": FACTORY}),

@@ -18,7 +18,7 @@ from tests.tiny_models import word_tokenizer
 
 ROOT = Path(__file__).parents[2]
 EXAMPLES = ROOT / "examples"
-TRAINED = ["byte_model", "translate"]
+TRAINED = ["byte_model", "forecast", "translate"]
 
 
 def test_the_demo_learns_and_loses_no_record(tmp_path):

@@ -30,6 +30,7 @@ from lightning_shards import (
     TextLines,
     Tokens,
     Weighted,
+    Windows,
     Wrapper,
 )
 from lightning_shards.formats.arrow import source as arrow_source
@@ -109,6 +110,7 @@ SOURCES = {
     "aligned": lambda: Aligned({"a": save("a.xz", lzma.compress(LINES)), "b": save("b.txt", LINES)}),
     "mix": lambda: Mix({"a": tokens(), "b": tokens("b.bin", "uint32")}),
     "wrapper": lambda: Wrapper(tokens()),
+    "windows": lambda: Windows(Parquet(save("a.parquet", awkward.parquet(ROWS[:100], ROWS[100:])), ["id"]), 5),
     "weighted": lambda: Weighted(FromDataset([{"id": i} for i in range(96)]), np.arange(96) % 5),
     "shared": lambda: Shared(lambda: [{"id": i} for i in range(50)]),
     "dataset": lambda: FromDataset(torch.utils.data.TensorDataset(torch.arange(101))),

@@ -1,0 +1,1 @@
+"""Sliding windows over the rows of another source."""
