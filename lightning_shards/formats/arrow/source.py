@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
 _WHOLE_BATCH = 6 << 20
 _JOINED_BLOCK = 1 << 20
+_SMALL_BATCH = 64 << 10
 # A block costs time for each column, so it grows with their number, up to so many. A part of a batch costs most.
 _WIDEST = 32
 
@@ -106,6 +107,7 @@ class Arrow(TableSource):
 
         arrow = ArrowFile(file.stored, selection, file.notes, self.max_record_bytes)
         batch: BatchBuffers | None = None
+        read_to, last = 0, max((block.line + block.records for block in blocks), default=0)
         for block in blocks:
             offset, first = block.offset, file.notes.get("first_rows", {}).get(str(block.offset), block.line)
             parts, row, end = [], block.line, block.line + block.records
@@ -115,7 +117,14 @@ class Arrow(TableSource):
                         batch = arrow.open_batch(offset, end - row)
                     stop = min(end, first + batch.header.rows)
                     try:
-                        parts.append(arrow.read(batch, row - first, stop - first))
+                        if row >= read_to:
+                            # A call costs more than the bytes of a copy's small batch, so its blocks share one.
+                            is_small = (
+                                self._unpack and not batch.header.codec and batch.header.end - offset <= _SMALL_BATCH
+                            )
+                            read_to = min(last, first + batch.header.rows) if is_small else stop
+                            rows, read_from = arrow.read(batch, row - first, read_to - first), row
+                        parts.append(rows if len(rows) == stop - row else rows.slice(row - read_from, stop - row))
                     except OversizeError as error:
                         raise self._refusal(file, first + error.row, error.count) from None
                 offset, first, row = batch.header.end, stop, stop
