@@ -103,13 +103,14 @@ def costs(folder):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--series", type=int, default=2000, help="default: %(default)s")
-    parser.add_argument("--rows", type=int, default=400, help="in each series; default: %(default)s")
+    parser.add_argument("--rows", type=int, default=300, help="in each series; default: %(default)s")
+    parser.add_argument("--more-series", action="store_true", help="ten times the series, and not longer ones")
     parser.add_argument("--rounds", type=int, default=3, help="default: %(default)s")
     parser.add_argument("--folder", help="where the files go for the time of the run; default: the temporary folder")
     options = parser.parse_args()
     series, rows = options.series, options.rows
     with tempfile.TemporaryDirectory(dir=options.folder) as root:
-        shapes = [(series, rows), (10 * series, rows), (series, 10 * rows)]
+        shapes = [(series, rows), (10 * series, rows) if options.more_series else (series, 10 * rows)]
         folders = [write(Path(root, f"table-{number}"), *shape) for number, shape in enumerate(shapes)]
         print_header("A batch is", "Ours, windows/s", "DataLoader at its best", "Ratio")
         for name, kind in ("A tensor for each column", Features), ("One tensor", Stacked):

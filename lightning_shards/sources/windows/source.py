@@ -76,10 +76,14 @@ class Windows(Wrapper):
                 starts = layout.first_rows(np.arange(*ids))
                 first, end = int(starts[0]), int(starts[-1]) + layout.length
                 held = [(at, rows) for at, rows in held if at + len(rows) > first]
+                fresh = []
                 while reached < end:
                     at, raws = next(coming)
                     if (reached := at + len(raws)) > first:
-                        held.append((at, in_arrays(decoded(layout.rows, at, raws))))
+                        fresh.append(raws)
+                if fresh:
+                    at = reached - sum(map(len, fresh))
+                    held.append((at, in_arrays(decoded(layout.rows, at, concat(fresh)))))
                 pieces = [view_of(rows, max(first - at, 0), min(end - at, len(rows))) for at, rows in held]
                 yield WindowRows(in_arrays(concat(pieces)), starts - first, layout.length).trimmed()
 
