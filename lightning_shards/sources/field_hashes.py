@@ -58,7 +58,7 @@ def _listed(data: IndexedSource, field: Field) -> Keys | None:
     if field == "path" and data.layout.file_is_record:
         return data.layout.name_hashes()
     known = data.layout.listed_field(field)
-    return None if known is None else np.array(list(map(_hash, known[0])), np.uint64)[known[1]]
+    return None if known is None else np.array(list(map(hash_of, known[0])), np.uint64)[known[1]]
 
 
 def _cached(data: IndexedSource, fields: list[Field], store: Store, key: EntryKey) -> Keys:
@@ -96,7 +96,7 @@ def _read(data: IndexedSource, fields: list[Field], most_blocks: int | None = No
                 if isinstance(field, Ordered):
                     table[place, at : at + len(raws)] = field.words(values, data.first_id + at, data.locate)
                 else:
-                    table[place, at : at + len(raws)] = [_hash(value) for value in values]
+                    table[place, at : at + len(raws)] = [hash_of(value) for value in values]
             at += len(raws)
     return table[:, :at]
 
@@ -119,7 +119,7 @@ def _values(data: IndexedSource, raws: Rows, row: int, first: int, fields: list[
         ) from None
 
 
-def _hash(value: Any) -> int:
+def hash_of(value: Any) -> int:
     return int.from_bytes(hashlib.blake2b(ascii(_plain(value)).encode(), digest_size=8).digest(), "little")
 
 

@@ -140,11 +140,6 @@ def _is_drawn(one: Holdout | None) -> bool:
     return one is None or (one.fold is None and one.latest is None)
 
 
-def _spans_parts(one: Holdout | None) -> bool:
-    """If each part of a `Mix` chose for itself, a group or a time could be on two sides."""
-    return one is not None and (one.latest is not None or (one.fold is not None and one.group is not None))
-
-
 def is_holdout(given: object) -> bool:
     """Whether a split was given as a holdout, or as the number that is short for one."""
     return isinstance(given, Holdout | Real) and not isinstance(given, bool)
@@ -227,13 +222,23 @@ class Side:
         self._check_has_records(sum(part.records for part in parts.values()), whole)
         weights, length = (mix.weights, mix.length) if self.name == "train" else (None, None)
         for name, part in parts.items():
-            if weights and weights[name] and (_spans_parts(self.val) or _spans_parts(self.test)):
+            if weights and weights[name] and self._spans_parts():
                 self._check_has_records(part.records, part.whole)
         return IndexedSource(mix, cache_dir, index_of_mix(mix, dict(parts), weights, length))
 
+    def _spans_parts(self) -> bool:
+        """If each part of a `Mix` chose for itself, a group or a time could be on two sides."""
+        return any(
+            one.latest is not None
+            or (one.group is not None and (one.fold is not None or (one.stratify is not None and self.draw > 1)))
+            for one in filter(None, (self.val, self.test))
+        )
+
     def _of_parts(self, parts: Mapping[str, IndexedSource]) -> dict[str, Subset]:
-        if not (_spans_parts(self.val) or _spans_parts(self.test)):
+        if not self._spans_parts():
             return {name: self._of(part) for name, part in parts.items()}
+        for part in parts.values():
+            part.layout.held_out(self.name, self.val, self.test)  # A part that divides itself refuses all of these.
 
         def alike(name: str, other: IndexedSource) -> Subset:
             return self._of_parts({**parts, name: other})[name]
@@ -242,6 +247,8 @@ class Side:
         return {name: self._subset(part, held[name], partial(alike, name)) for name, part in parts.items()}
 
     def _of(self, whole: IndexedSource) -> Subset:
+        if (own := whole.layout.held_out(self.name, self.val, self.test)) is not None:
+            return Subset(whole, IdSet([own], whole.records), leaves_out=self.name == "train", alike=self._of)
         held: Sequence[Spread | Ranges | Ints] = (
             self._held(whole) if whole.records else list(np.zeros((2, 0), np.int64))
         )

@@ -21,7 +21,7 @@ from tests.ranks import on_ranks, run_command
 from tests.tiny_models import word_tokenizer
 
 SCRIPTS = ["README.md", "docs/getting-started.md", "docs/reference/writing-a-source.md"]
-JOBS = ["pretraining", "finetuning", "tables", "images", "audio-video", "clusters"]
+JOBS = ["pretraining", "finetuning", "tables", "forecasting", "images", "audio-video", "clusters"]
 GUIDES = [f"docs/guides/{job}.md" for job in JOBS]
 
 
@@ -144,6 +144,12 @@ def test_a_classifier_learns(follow, job):
         header, *rows = csv.reader(Path(name).read_text().splitlines())
         assert header == ["id", "sold"] and [int(row[0]) for row in rows] == list(range(4000, 4500))
         assert 0.1 < sum(float(row[1]) > 0.5 for row in rows) / 500 < 0.4
+
+
+def test_forecasting(follow):
+    follow("forecasting")
+    (error,) = logged("error")
+    assert error < 0.1
 
 
 def test_audio_and_video(follow):
