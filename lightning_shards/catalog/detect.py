@@ -18,6 +18,7 @@ from ..formats.files.source import Files
 from ..formats.numpy.source import Arrays, refuse_bare_npz
 from ..formats.tar.source import Tar
 from ..formats.text.source import TextLines
+from ..storage.folder import suffix_of
 from ..storage.names import MEDIA_KINDS, format_suffix
 from ..storage.remote.urls import is_remote
 from ..storage.stored import StoredFile
@@ -63,7 +64,7 @@ def as_source(data: Data, cache_dir: Path | None = None, *, text_by_default: boo
         return Files(paths)
     refuse_empty_shards(files)
     for file in _of_each_suffix([file for file in files if file.size] or files[:1]):
-        source = BY_SUFFIX.get(format_suffix(file.name), TextLines if text_by_default else None)
+        source = BY_SUFFIX.get(suffix_of(file), TextLines if text_by_default else None)
         if source is None:
             raise _unknown_format(file.name)
         examples.setdefault(source, file.name)

@@ -23,6 +23,7 @@ from ..storage.zips.member import Archive
 from .braces import expand_braces, has_braces
 from .disk import absolute, find_local
 from .listings import Listings, current_listings
+from .zarr_stores import with_stores_joined
 from .zips import ZipSearch, split_at_zip
 
 # So many URLs are asked about before the first answer is looked at, so a wrong range fails soon.
@@ -115,11 +116,11 @@ class _Finder:
         files: list[StoredFile] = []
         for path, found in self._listed(paths, expands):
             if found:
-                files += self._with_zips_opened(path, found)
+                files += with_stores_joined(self._with_zips_opened(path, found), self.suffixes)
             elif expands and has_braces(path):
                 files += self.find(expand_braces(path), expands=False)
             else:
-                files += self._inside_zips(path)
+                files += with_stores_joined(self._inside_zips(path), self.suffixes)
         return files
 
     def _listed(self, paths: Sequence[str], expands: bool) -> Iterator[tuple[str, list[StoredFile]]]:

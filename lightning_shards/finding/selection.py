@@ -10,6 +10,8 @@ from ..storage.names import (
     EVERY_FILE,
     MEDIA_KINDS,
     PARQUET_SUFFIXES,
+    SCIENCE_SUFFIXES,
+    ZARR,
     format_suffix,
     is_metadata,
     is_zip,
@@ -21,6 +23,7 @@ from ..storage.stored import Origin
 from .lake_tables import refuse_lake_tables
 from .left_out import CLUTTER, OTHER_FORMAT, ZIP, folder_of, looks_like_a_part, reason_for, summed_up
 from .walk import Tree, files_below, find_matches
+from .zarr_stores import stores_of
 
 _CHUNKS = {
     "Mosaic MDS": (re.compile(r".*\.mds(\.\w+)?"), "streaming.LocalDataset"),
@@ -29,7 +32,7 @@ _CHUNKS = {
 _TABLE = re.compile(r"\.(data|tab|psv|[ct]sv[0-9]+)")
 _BINARY = re.compile(
     r"\.(jpe?g|png|gif|bmp|webp|tiff?|dcm|nii|wav|flac|mp3|ogg|m4a|mp4|avi|mkv|mov|webm|pdf|xlsx?"
-    r"|pth?|ckpt|safetensors|pkl|pickle|h5|hdf5?|nc|mat|tfrecords?|mdb|db|sqlite3?|avro|orc)"
+    r"|pth?|ckpt|pkl|pickle|hdf|mat|tfrecords?|mdb|db|sqlite3?|avro|orc)"
 )
 _MOST_UNKNOWN = 1000
 
@@ -58,7 +61,8 @@ class Selection:
         for match in matches:
             if tree.is_folder(match):
                 files = list(files_below(tree, match, self._suffixes, self._clutter))
-                taken += tree.in_order([path for path in files if self._takes(path, is_match=False)])
+                stored = self._in_stores(files)
+                taken += tree.in_order([path for path in files if path in stored or self._takes(path, is_match=False)])
                 zips += [] if taken else tree.in_order(list(filter(is_zip, files)))
             elif self._takes(match, is_match=True, with_metadata=bool(asks_for_metadata)):
                 taken.append(match)
@@ -85,6 +89,13 @@ class Selection:
             if advice := advice_on(self._start + path, repr(f"{folder}/**/*{ending}")):
                 return kind(f"{text} It holds {self._start}{path}. {advice}")
         return kind(f"{text} For other extensions, use a glob: '{folder}/*', or '{folder}/**/*' for subfolders.")
+
+    def _in_stores(self, paths: list[str]) -> set[str]:
+        """All files of a Zarr store are taken, whatever their names."""
+        start = self._start
+        found = stores_of([start + path for path in paths], start + self._tree.root, self._suffixes)
+        self._taken_suffixes.update([ZARR] if found else [])
+        return {name.removeprefix(start) for name in found}
 
     def _takes(self, path: str, is_match: bool, with_metadata: bool = False) -> bool:
         """A file that the glob itself matches may have any extension."""
@@ -177,6 +188,8 @@ def advice_on(name: str, path: str = "path") -> str | None:
         return f"If it is a table, use Csv({path}{delimiter.get(suffix[:3], '')})."
     if suffix == ".zip" and ".zip/" in name.lower():
         return "A zip inside a zip cannot be read in place. Unzip the outer one, and give the folder."
+    if suffix in SCIENCE_SUFFIXES:
+        return f"To read the rows of its arrays, use Arrays({path}). To get each file as bytes, use Files({path})."
     if _BINARY.fullmatch(suffix):
         return (
             f"To get each {suffix} file as a record of bytes, use Files({path}). Or load them in a torch Dataset, "

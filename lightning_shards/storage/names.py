@@ -10,7 +10,10 @@ from .remote.urls import split_query
 
 PARQUET_SUFFIXES = (".parquet", ".parq", ".pq")
 TEXT_SUFFIXES = (".jsonl", ".ndjson", ".json", ".txt", ".text", ".csv", ".tsv")
-BINARY_SUFFIXES = (*PARQUET_SUFFIXES, ".arrow", ".feather", ".npy", ".npz", ".tar")
+ZARR = ".zarr"
+ZARR_METADATA = ("zarr.json", ".zarray", ".zgroup", ".zattrs")
+SCIENCE_SUFFIXES = (".h5", ".hdf5", ".nc", ZARR, ".safetensors")
+BINARY_SUFFIXES = (*PARQUET_SUFFIXES, ".arrow", ".feather", ".npy", ".npz", *SCIENCE_SUFFIXES, ".tar")
 DATA_SUFFIXES = TEXT_SUFFIXES + BINARY_SUFFIXES
 EVERY_FILE = ("*",)
 """In place of suffixes, where a file is a record: every file but zips, which are folders."""
@@ -122,7 +125,7 @@ def is_clutter(name: str, suffixes: Sequence[str] = (), is_folder: bool = False)
         return (_NO_CLASS if suffixes == EVERY_FILE else _CLUTTER_FOLDER).fullmatch(name) is not None
     if name[:1] == "_" and suffixes != EVERY_FILE and _MARKER.fullmatch(name):
         return True
-    return _CLUTTER_FILE.fullmatch(name) is not None
+    return _CLUTTER_FILE.fullmatch(name) is not None and not (name in ZARR_METADATA and ZARR in suffixes)
 
 
 def is_metadata(path: str) -> bool:
