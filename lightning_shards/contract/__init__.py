@@ -11,6 +11,7 @@ from .file_list import FileList
 from .files import FileSource, PathSource, file_names_of, first_columns_of, mixes_finely, paths_of, unpacks
 from .headings import Fit, note_columns
 from .indexed import IndexedSource, Subset, Wrapped
+from .indexing import sample_of
 from .layout import FACTS_OF_FORM, HEADER_FACT, KEY_BYTES, KEY_CONTENT, PAIRS_FACT, ChangeOfPart, Fetchable, Layout
 from .rows import ColumnMap, Records, Rows, concat, pick
 from .source import Data, Index, Paths, RawBlock, Source, decoder, decodes_randomly, given_leaves, is_built_in

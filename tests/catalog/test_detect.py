@@ -85,7 +85,7 @@ def test_a_table_with_another_extension_names_a_call_that_reads_it(tmp_path, nam
         assert read_all(eval(call, {"Csv": Csv, "path": path})) == [{"a": "1", "b": "2"}]
 
 
-@pytest.mark.parametrize("name", ["tensors.pt", "train.h5"])
+@pytest.mark.parametrize("name", ["tensors.pt", "train.mat"])
 def test_a_file_that_no_format_reads_names_files_and_from_dataset(tmp_path, name):
     (tmp_path / name).write_bytes(b"\xff\xd8\xff")
     for data in (tmp_path / name, tmp_path, str(tmp_path / "*")):

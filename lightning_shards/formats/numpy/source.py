@@ -1,4 +1,4 @@
-"""NumPy's .npy and .npz files, read piece by piece."""
+"""`Arrays`: NumPy's .npy and .npz files, read piece by piece, and the formats of `science` through the same source."""
 
 import zipfile
 from collections.abc import Iterable, Iterator, Sequence
@@ -13,11 +13,15 @@ from numpy.typing import NDArray
 
 from ...base.checks import check_names
 from ...base.errors import DataError, OptionError
-from ...contract import ArrayRows, Block, Columns, FileSource, Fit, Index, Paths, as_listed, note_columns
+from ...contract import ArrayRows, Block, Columns, FileSource, Fit, Index, Paths, as_listed, note_columns, sample_of
+from ...finding import by_path, folder_of
 from ...storage.datafile import DataFile
-from ...storage.names import format_suffix
+from ...storage.folder import StoredFolder, suffix_of
+from ...storage.names import SCIENCE_SUFFIXES, format_suffix
 from ...storage.stored import StoredFile
 from ...storage.unpacked import Content
+from ..science.blocks import ArrayTable, read_library_blocks
+from ..science.opening import LibraryFile, format_of
 from . import fortran, npy
 from .npz import (
     MemberReader,
@@ -39,19 +43,27 @@ _FORTRAN_ADVICE = (
     "Any row of a compressed array in Fortran order needs all of the array to be decompressed. Save "
     "numpy.ascontiguousarray(array), or leave the file uncompressed."
 )
+_CHUNK_ADVICE = (
+    "A chunk is decompressed whole, with those beside it. Pass unpack=True, or save the arrays with chunks that are "
+    "shorter along the first axis."
+)
 
 
 class Arrays(FileSource):
-    """Reads NumPy files. A record is one row of a .npy file, or a dict with one row of each array in a .npz file.
+    """Reads NumPy, HDF5, NetCDF, Zarr and safetensors. A record is a dict with one row of each array, or a bare row.
+
+    Rows lie along the first axis, and are bare if the array has no name, as in a .npy file. NetCDF's scale, offset and
+    fill values are applied. The formats other than NumPy's need the extra `hdf5`, `netcdf`, `zarr` or `safetensors`.
 
     A .npz file must be given through this class, and not as a plain path, since it can be read in two ways. Arrays of
     Python objects are refused, because nothing is ever unpickled.
 
     Args:
         paths: A path, glob, folder or URL, or a list of those.
-        records: With "rows", the arrays of a .npz file must have equal lengths. With "arrays", each whole array is one
-            record, which suits sequences of different lengths.
-        columns: The arrays to read from each .npz file, in this order, such as ["x_train", "y_train"]. None means all.
+        records: With "rows", the arrays of a file must have equal lengths. With "arrays", each whole array of a NumPy
+            file is one record, which suits sequences of different lengths.
+        columns: The arrays to read from each file, in this order, such as ["x", "labels/y"]. None means all, but for
+            coordinates and, outside NumPy files, single values.
         **options: The options that all file formats share. See `FileSource`.
 
     Example:
@@ -63,7 +75,7 @@ class Arrays(FileSource):
                 [4, 5, 6]])]
     """
 
-    suffixes = (".npy", ".npz")
+    suffixes = (".npy", ".npz", *SCIENCE_SUFFIXES)
     scan_version = 2
     _notes_columns = _has_fixed_columns = True
     _blocks_vary = True
@@ -86,13 +98,18 @@ class Arrays(FileSource):
         index = super().index(cache_dir)
         if self.records == "rows" and any(map(_is_compressed_fortran, index.details.files)):
             return replace(index, advice=_FORTRAN_ADVICE)
+        if any("format" in file.notes for file in index.details.files):
+            return replace(index, advice=_CHUNK_ADVICE)
         members = (NpzMember(*member) for file in index.details.files for member in file.notes.get("members", ()))
         return replace(index, advice=_ADVICE) if any(member.deflated for member in members) else index
 
     def scan(self, file: DataFile) -> Iterator[Block]:
+        start = _start_of(file)
+        if (table := self._table(file, start)) is not None:
+            yield from table.blocks(file, self._block_bytes(file))
+            return
         with npy.explained(file.name):
-            with file.open(0, 4096) as stream:
-                is_zip = stream.read(2) == b"PK"
+            is_zip = start.startswith(b"PK")
             if not is_zip and self.columns:
                 raise ValueError("columns= names the arrays of a .npz file, and this is not one. Leave the option out")
             if not is_zip:
@@ -105,7 +122,7 @@ class Arrays(FileSource):
                 yield from self._scan_npz_arrays(file)
 
     def read_blocks(self, file: DataFile, blocks: Sequence[Block]) -> Iterator[Sequence[Any]]:
-        read = self._read_blocks(file, blocks)
+        read = read_library_blocks(file, blocks) if "format" in file.notes else self._read_blocks(file, blocks)
         return read if file.fit is None else (_fitted(rows, file.fit) for rows in read)
 
     def _read_blocks(self, file: DataFile, blocks: Sequence[Block]) -> Iterator[Sequence[Any]]:
@@ -127,17 +144,52 @@ class Arrays(FileSource):
                             yield WholeArrays([header.array(stream.read(header.size))])
 
     def _first_record(self, file: DataFile, block: Block) -> object:
-        """A .npz file is known by the checksums of its arrays, whichever of them are read."""
+        """A .npz file is known by the checksums of its arrays, whichever of them are read. Others by their bytes."""
+        listed = as_listed(file.stored)
+        if "format" in file.notes or (listed is not file.stored and format_of(listed, sample_of(listed))):
+            return sample_of(listed).hex()
         if "header" in file.notes:
             return super()._first_record(file, block)
-        return [member.CRC for member in list_members(as_listed(file.stored), None)]
+        return [member.CRC for member in list_members(listed, None)]
 
     def _chosen_part(self) -> object:
         return self.columns
 
+    def _after_listing(self, files: list[StoredFile]) -> list[StoredFile]:
+        for origin, some in by_path(files):
+            if not origin.suffixes.isdisjoint(SCIENCE_SUFFIXES):
+                _refuse_several_kinds(origin.written, some)
+        return files
+
+    def _codec_of(self, file: StoredFile, sample: bytes) -> str | None:
+        """A store may start with a compressed chunk."""
+        return None if isinstance(file, StoredFolder) else super()._codec_of(file, sample)
+
+    def _table(self, file: DataFile, start: bytes) -> ArrayTable | None:
+        """None for NumPy's own files."""
+        if (kind := format_of(file.stored, start)) is None:
+            return None
+        if file.codec:
+            raise DataError(
+                f"{file.name} is compressed with {file.codec}, and {kind} cannot be read from front to back. Pass "
+                "unpack=True to the source, or decompress the file."
+            )
+        if self.records != "rows":
+            raise DataError(f'{file.name} is {kind}, and records="arrays" is for NumPy files. Leave the option out.')
+        table = ArrayTable(LibraryFile(file.stored, kind), self.columns)
+        if table.row_size > self.max_record_bytes:
+            raise self._too_large(file, "row 0")
+        return table
+
+    def _may_unpack(self, files: Sequence[DataFile]) -> bool:
+        return super()._may_unpack(files) and all(file.findings.get("copyable", True) for file in files)
+
     def _unpacked_content(self, file: DataFile) -> Content | None:
-        with npy.explained(file.name), file.open(0, 4096) as stream:
-            is_zip = not file.codec and stream.read(2) == b"PK"
+        start = b"" if file.codec else _start_of(file)
+        if start and (table := self._table(file, start)) is not None:
+            return table.as_numpy() if table.is_copyable else None
+        with npy.explained(file.name):
+            is_zip = start.startswith(b"PK")
             members = list_members(file.stored, self.columns) if is_zip else []
         if any(member.compress_type for member in members):
             return without_deflate(file.stored, members)
@@ -247,6 +299,22 @@ def refuse_bare_npz(files: Iterable[StoredFile]) -> None:
                 f'{file.name} can be read in two ways. Choose Arrays(path, records="rows") for a dict with '
                 'the i-th row of each array, or Arrays(path, records="arrays") for each array as a record.'
             )
+
+
+def _refuse_several_kinds(written: str, files: list[StoredFile]) -> None:
+    """Beside the data, such a file is often a model's weights, or the same data in another format."""
+    names = {suffix_of(file): file.name for file in reversed(files)}
+    if len(names) > 1 and names.keys() != {".h5", ".hdf5"}:
+        globs = " or ".join(repr(f"{folder_of(written)}/**/*{suffix}") for suffix in sorted(names))
+        raise DataError(
+            f"{written} holds arrays in several formats: {', '.join(sorted(names.values()))}. Choose with a glob: "
+            f"{globs}. To read them all, give a list of those."
+        )
+
+
+def _start_of(file: DataFile) -> bytes:
+    with file.open(0, 4096) as stream:
+        return stream.read(9)
 
 
 def _type_name(header: npy.NpyHeader) -> str:
