@@ -58,7 +58,7 @@ def losses(version=0, name="loss"):
 
 def test_every_config_is_tested():
     others = "anneal", "classify", "finetune", "generate", "language_model", "pretrain", "pretrain_tokens", "regress"
-    assert {path.stem for path in EXAMPLES.glob("*.yaml")} == {*TRAINED, *others, "images", "speech", "video"}
+    assert {path.stem for path in EXAMPLES.glob("*.yaml")} == {*TRAINED, *others, "images", "speech", "video", "fields"}
 
 
 @pytest.mark.parametrize("name", TRAINED)
@@ -99,6 +99,13 @@ def test_a_second_phase_goes_on_with_another_mixture(run, tmp_path):
 
 def test_the_regression_fits(run):
     run("regress", "fit")
+    assert losses()[-1] < losses()[0] / 10
+
+
+@pytest.mark.long
+def test_the_stencil_is_learned_from_hdf5(run):
+    runpy.run_path(str(EXAMPLES / "make_fields.py"), run_name="__main__")
+    run("fields", "fit")
     assert losses()[-1] < losses()[0] / 10
 
 

@@ -21,7 +21,7 @@ from tests.ranks import on_ranks, run_command
 from tests.tiny_models import word_tokenizer
 
 SCRIPTS = ["README.md", "docs/getting-started.md", "docs/reference/writing-a-source.md"]
-JOBS = ["pretraining", "finetuning", "tables", "images", "audio-video", "clusters"]
+JOBS = ["pretraining", "finetuning", "tables", "images", "audio-video", "clusters", "science"]
 GUIDES = [f"docs/guides/{job}.md" for job in JOBS]
 
 
@@ -140,6 +140,12 @@ def test_a_classifier_learns(follow, job):
     follow(job)
     by_class, from_yaml = logged("accuracy")
     assert min(by_class, from_yaml) > 0.9
+
+
+def test_science_arrays(follow):
+    follow("science")
+    (loss,) = logged("val_loss")
+    assert loss < 0.01
 
 
 def test_audio_and_video(follow):

@@ -27,7 +27,7 @@ def some_file(path):
 
 @on("local", "memory")
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("kept", [slice(-9), slice(20), slice(0)])
+@pytest.mark.parametrize("kept", [slice(-9), *(pytest.param(slice(size), marks=pytest.mark.long) for size in (20, 0))])
 def test_a_cut_file(tmp_path, store, kind, kept):
     path = write(tmp_path / "data", kind, table(40), (10, 6, 2))
     some_file(path).write_bytes(some_file(path).read_bytes()[kept])

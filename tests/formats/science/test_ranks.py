@@ -9,11 +9,16 @@ from tests.ranks import Trains, ids_of, make_trainer, on_ranks
 from tests.reading import read_all
 
 
-@pytest.mark.parametrize("kind", [pytest.param(kind, marks=[pytest.mark.long] * (kind[-1] in "24")) for kind in KINDS])
+@pytest.mark.long
+@pytest.mark.parametrize("kind", KINDS)
 def test_check(tmp_path, kind):
     for first in (0, 60):
         write(tmp_path / "data", kind, table(60, first), (20, 6, 8), f"part-{first}")
     testing.check(Arrays(tmp_path / "data"))
+
+
+def test_check_all_formats_together(tmp_path):
+    testing.check(Arrays([write(tmp_path, kind, table(10), stem=kind) for kind in KINDS]), topologies=[(2, 0), (3, 0)])
 
 
 def test_workers_that_start_in_the_middle_give_the_same_batches(tmp_path, eager_workers):

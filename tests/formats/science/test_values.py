@@ -171,7 +171,7 @@ def test_splits_from_a_folder_of_stores(tmp_path):
 
 
 @on("s3", pytest.param("http", marks=pytest.mark.long))
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", [pytest.param(kind, marks=[pytest.mark.long] * (kind[-1] in "24")) for kind in KINDS])
 def test_from_a_store_also_in_forked_workers(tmp_path, store, kind):
     path = write(tmp_path / "local", kind, table(60), (30, 6, 4))
     for file in (tmp_path / "local").rglob("*"):
