@@ -12,6 +12,7 @@ from ..storage.names import (
     PARQUET_SUFFIXES,
     SCIENCE_SUFFIXES,
     ZARR,
+    ZARR_METADATA,
     format_suffix,
     is_metadata,
     is_zip,
@@ -59,6 +60,9 @@ class Selection:
         # As "*/metadata.json" does.
         asks_for_metadata = all(map(is_metadata, matches)) and re.match(r"[^.]*\w", "".join(tree.pattern[-1:]))
         for match in matches:
+            # A store is taken whole, since chunks that a glob missed would read as fill values.
+            if match.endswith(ZARR_METADATA) and ZARR in self._suffixes and os.path.basename(match) in ZARR_METADATA:
+                match = match.removesuffix(os.path.basename(match))
             if tree.is_folder(match):
                 files = list(files_below(tree, match, self._suffixes, self._clutter))
                 stored = self._in_stores(files)

@@ -85,6 +85,12 @@ def test_a_table_with_another_extension_names_a_call_that_reads_it(tmp_path, nam
         assert read_all(eval(call, {"Csv": Csv, "path": path})) == [{"a": "1", "b": "2"}]
 
 
+def test_another_source_says_what_reads_hdf5(tmp_path):
+    (tmp_path / "train.h5").write_bytes(b"\x89HDF")
+    with pytest.raises(DataError, match=r"train\.h5.*use Arrays\("):
+        read_all(Csv(tmp_path))
+
+
 @pytest.mark.parametrize("name", ["tensors.pt", "train.mat"])
 def test_a_file_that_no_format_reads_names_files_and_from_dataset(tmp_path, name):
     (tmp_path / name).write_bytes(b"\xff\xd8\xff")

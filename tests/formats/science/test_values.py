@@ -38,7 +38,7 @@ def test_a_bare_path_or_a_folder_gives_the_rows(tmp_path, kind):
 
 
 @pytest.mark.parametrize("kind", CHUNKED)
-@pytest.mark.parametrize("chunks", [(60, 1, 8), (7, 4, 3)])
+@pytest.mark.parametrize("chunks", [(60, 1, 8), pytest.param((7, 4, 3), marks=pytest.mark.long)])
 def test_chunks_along_any_axis_also_from_a_copy(tmp_path, kind, chunks):
     path = write(tmp_path, kind, table(60), chunks)
     assert_gives(path, table(60))
@@ -144,7 +144,7 @@ def test_zarr_groups_shards_text_and_chunks_left_out(tmp_path):
     arrays["text"] = arrays["text"].astype(object)
     assert_gives(path, arrays)
     assert_gives(shutil.make_archive(tmp_path / "a.zarr", "zip", path), arrays)
-    for data in (path / "in" / "x", Arrays(path / "in" / "x", unpack=True)):
+    for data in (path / "in" / "x", f"{path}/in/x/*", Arrays(path / "in" / "x", unpack=True)):
         np.testing.assert_array_equal(read_all(data), x)
 
 
