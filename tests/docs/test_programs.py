@@ -21,7 +21,7 @@ from tests.ranks import on_ranks, run_command
 from tests.tiny_models import word_tokenizer
 
 SCRIPTS = ["README.md", "docs/getting-started.md", "docs/reference/writing-a-source.md"]
-JOBS = ["pretraining", "finetuning", "tables", "forecasting", "images", "audio-video", "clusters"]
+JOBS = ["pretraining", "finetuning", "tables", "forecasting", "images", "audio-video", "clusters", "science"]
 GUIDES = [f"docs/guides/{job}.md" for job in JOBS]
 
 
@@ -150,6 +150,12 @@ def test_forecasting(follow):
     follow("forecasting")
     (error,) = logged("error")
     assert error < 0.1
+
+
+def test_science_arrays(follow):
+    follow("science")
+    (loss,) = logged("val_loss")
+    assert loss < 0.01
 
 
 def test_audio_and_video(follow):

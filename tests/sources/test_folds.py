@@ -260,6 +260,14 @@ def test_a_group_or_a_time_is_on_one_side_in_all_parts_of_a_mix(tmp_path):
     assert sum(map(len, users)) == 90
 
 
+@pytest.mark.parametrize("test", [None, Holdout(0.2, group="user", stratify="label")])
+def test_a_stratified_group_is_on_one_side_in_all_parts_of_a_mix(tmp_path, test):
+    mix = Mix({"old": write(tmp_path / "a.jsonl", ROWS[:300]), "new": write(tmp_path / "b.jsonl", ROWS[300:])})
+    data = ShardedDataModule(mix, Holdout(0.2, group="user", stratify="label"), test)
+    users = [{ROWS[i]["user"] for i in ids(data, split)} for split in ("train", "val", "test")[: 2 + bool(test)]]
+    assert sum(map(len, users)) == 90 and 15 <= len(users[1]) <= 21
+
+
 def test_a_part_of_a_mix_that_is_all_held_out(tmp_path):
     parts = {"old": write(tmp_path / "a.jsonl", ROWS[:950]), "new": write(tmp_path / "b.jsonl", ROWS[950:])}
     assert ids(ShardedDataModule(Mix(parts), Holdout(0.1, latest="id")), "train") == list(range(900))

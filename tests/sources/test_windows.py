@@ -4,12 +4,14 @@ import pickle
 from itertools import combinations, pairwise
 from pathlib import Path
 
+import h5py
 import lightning as L
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import torch
+import zarr
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from numpy.lib.stride_tricks import sliding_window_view
@@ -37,6 +39,7 @@ from tests.ranks import Evaluates, ids_of, make_trainer, on_ranks
 from tests.reading import indexed_of, read_all
 
 LENGTHS = [90, 3, 140, 8, 7, 61]
+OTHERS = "csv", "npz", "h5", "zarr"
 
 
 @pytest.fixture(autouse=True)
@@ -67,6 +70,15 @@ def write(kind, lengths=LENGTHS, first=0, group=25):
             feather.write_feather(some, path, chunksize=group)
         elif kind == "npz":
             np.savez(path, **{name: some[name].to_numpy() for name in some.column_names})
+        elif kind == "h5":
+            with h5py.File(path, "w") as file:
+                for name in some.column_names:
+                    file.create_dataset(
+                        name, data=some[name].to_numpy(), chunks=(min(group, len(some)),), compression=1
+                    )
+        elif kind == "zarr":
+            for name in some.column_names:
+                zarr.open_group(path).create_array(name, data=some[name].to_numpy(), chunks=(group,))
         elif kind == "jsonl":
             path.write_text("".join(json.dumps(row) + "\n" for row in some.to_pylist()))
         else:
@@ -143,7 +155,7 @@ def test_no_row_is_on_two_sides_and_later_sides_have_the_end_of_each_series(case
             assert all_[len(all_) - all_[::-1].index(earlier[-1])][-1] >= later[0][0]
 
 
-@pytest.mark.parametrize("kind", ["parquet", "arrow", "npz", "jsonl", "csv", "csv.gz"])
+@pytest.mark.parametrize("kind", ["parquet", "arrow", "npz", "h5", "zarr", "jsonl", "csv", "csv.gz"])
 def test_windows_run_across_the_files_of_any_format(kind):
     source = write(kind)
     for by, lengths in ("series", LENGTHS), (None, [sum(LENGTHS)]):
@@ -152,7 +164,7 @@ def test_windows_run_across_the_files_of_any_format(kind):
         assert all(torch.equal(batch["x"].float() * 4, batch["row"].float()) for batch in batches)
 
 
-@pytest.mark.parametrize("kind", ["parquet", *(pytest.param(kind, marks=pytest.mark.long) for kind in ("csv", "npz"))])
+@pytest.mark.parametrize("kind", ["parquet", *(pytest.param(kind, marks=pytest.mark.long) for kind in OTHERS)])
 def test_the_guarantees_hold_in_a_mix_with_a_holdout(kind):
     parts = {"a": Windows(write(kind), 8, by="series"), "b": Windows(write(kind, [70], 1000), 8, stride=2)}
     data = ShardedDataModule(Mix(parts), val=0.1, batch_size=8)
@@ -169,11 +181,11 @@ class Numbered(ShardedDataModule):
 
 @pytest.mark.parametrize(
     ("kind", "before", "after"),
-    [("mix", 2, 3), *(pytest.param(kind, 3, 2, marks=pytest.mark.long) for kind in ("csv", "parquet", "npz"))],
+    [("mix", 2, 3), *(pytest.param(kind, 3, 2, marks=pytest.mark.long) for kind in (*OTHERS, "parquet"))],
 )
 def test_a_trainer_resumes_on_other_ranks(tmp_path, kind, before, after):
     if kind == "mix":
-        source = Mix({name: Windows(write(name), 8, by="series") for name in ("csv", "parquet")})
+        source = Mix({name: Windows(write(name), 8, by="series") for name in ("csv", "parquet", "h5", "zarr")})
     else:
         source = Windows(write(kind), 8, by="series")
     data = Numbered(source, val=0.1, batch_size=8, shuffle_buffer="8KB")
@@ -205,6 +217,11 @@ class Idle(L.LightningModule):
 
     def configure_optimizers(self):
         return None
+
+
+def test_predict_gives_the_windows_of_val():
+    data = ShardedDataModule(Windows(write("parquet"), 8, by="series"), val=0.1, predict=0.1)
+    assert rows_in(data, "predict") == rows_in(data, "val")
 
 
 def test_a_checkpoint_makes_it_again_and_refuses_other_windows():
@@ -353,6 +370,8 @@ def test_mistakes_are_named():
     refused("no window of 5 rows, since it has 4", Windows("a.csv", 5))
     refused("not Weighted", Windows(Weighted(FromDataset([1, 2]), [1, 2]), 1))
     refused("takes no stratify", windows, val=Holdout(0.1, stratify="series"))
+    refused("takes no latest", Mix({"a": windows, "b": windows}), val=Holdout(0.1, latest="x"))
+    refused("takes no fold", windows, val=Holdout(0.5, fold=1))
     refused(r"row 1: 'x' changes within a series", windows, val=Holdout(0.5, group="x"))
     refused(r"Windows\(Aligned", Aligned({"a": windows, "b": windows}), val=0.1)
     for options in {"length": 0}, {"length": 2, "stride": 0}, {"length": 2, "by": ["a", "b"]}:
