@@ -19,7 +19,7 @@ from ..formats.numpy.source import Arrays, refuse_bare_npz
 from ..formats.tar.source import Tar
 from ..formats.text.source import TextLines
 from ..storage.folder import suffix_of
-from ..storage.names import MEDIA_KINDS, format_suffix
+from ..storage.names import MEDIA_KINDS, SCIENCE_SUFFIXES, format_suffix
 from ..storage.remote.urls import is_remote
 from ..storage.stored import StoredFile
 from .registry import BY_SUFFIX, FILE_FORMATS
@@ -60,7 +60,7 @@ def as_source(data: Data, cache_dir: Path | None = None, *, text_by_default: boo
         files = _deciding_files(paths)
     except OnlyMediaError:
         return Files(paths)
-    if all(format_suffix(file.name) in MEDIA_KINDS for file in _of_each_suffix(files)):
+    if all(format_suffix(file.name) in MEDIA_KINDS for file in _of_each_suffix(files)) or _lie_beside_media(files):
         return Files(paths)
     refuse_empty_shards(files)
     for file in _of_each_suffix([file for file in files if file.size] or files[:1]):
@@ -84,6 +84,12 @@ def _has_only_media(path: str, cache_dir: Path) -> bool:
         return False
     chosen = list_folder(path, Wanted(None, False), cache_dir)
     return chosen is not None and chosen.other_suffixes.keys().isdisjoint(BY_SUFFIX)
+
+
+def _lie_beside_media(files: list[StoredFile]) -> bool:
+    """As a model's weights do, or a map for each picture."""
+    are_arrays = all(file.origin and suffix_of(file) in SCIENCE_SUFFIXES for file in _of_each_suffix(files))
+    return are_arrays and len(files) <= sum(origin.media for origin in {file.origin for file in files} if origin)
 
 
 def _of_each_suffix(files: list[StoredFile]) -> Iterator[StoredFile]:

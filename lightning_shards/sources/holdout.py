@@ -222,20 +222,23 @@ class Side:
         self._check_has_records(sum(part.records for part in parts.values()), whole)
         weights, length = (mix.weights, mix.length) if self.name == "train" else (None, None)
         for name, part in parts.items():
-            if weights and weights[name] and self._spans_parts():
+            if weights and weights[name] and self._spans_parts(len(parts)):
                 self._check_has_records(part.records, part.whole)
         return IndexedSource(mix, cache_dir, index_of_mix(mix, dict(parts), weights, length))
 
-    def _spans_parts(self) -> bool:
+    def _spans_parts(self, count: int) -> bool:
         """If each part of a `Mix` chose for itself, a group or a time could be on two sides."""
         return any(
             one.latest is not None
-            or (one.group is not None and (one.fold is not None or (one.stratify is not None and self.draw > 1)))
+            or (
+                one.group is not None
+                and (one.fold is not None or (one.stratify is not None and self.draw > 1 and count > 1))
+            )
             for one in filter(None, (self.val, self.test))
         )
 
     def _of_parts(self, parts: Mapping[str, IndexedSource]) -> dict[str, Subset]:
-        if not self._spans_parts():
+        if not self._spans_parts(len(parts)):
             return {name: self._of(part) for name, part in parts.items()}
         for part in parts.values():
             part.layout.held_out(self.name, self.val, self.test)  # A part that divides itself refuses all of these.

@@ -133,3 +133,10 @@ def test_weights_beside_the_data_are_not_read_as_data(tmp_path):
     for data in (folder, Arrays(folder)):
         refused(data, r"several formats.*model\.safetensors.*part-0\.npy.*\*\*/\*\.npy")
     assert read_all(f"{folder}/**/*.npy") == [0, 1, 2]
+
+
+def test_pictures_beside_a_few_files_of_arrays_are_the_data(tmp_path):
+    for name in "a.jpg", "b.jpg", "model.safetensors", "maps.h5":
+        (tmp_path / name).write_bytes(name.encode())
+    (batch,) = ShardedDataModule(tmp_path, shuffle=False).loader("train")
+    assert list(batch["bytes"]) == [b"a.jpg", b"b.jpg"]
