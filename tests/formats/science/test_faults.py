@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import zarr
 
-from lightning_shards import Arrays, ShardsError
+from lightning_shards import Arrays, ShardedDataModule, ShardsError
 from tests.formats.science.writers import KINDS, assert_gives, table, write
 from tests.reading import indexed_of, read_all
 from tests.storage.stores import on
