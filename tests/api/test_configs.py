@@ -49,7 +49,7 @@ FILES = {
     "paths": ["a", "memory://b/c"],
     "max_record_bytes": 1000,
     "storage_options": {"anon": True},
-    "remote_cache": 5000,
+    "remote_cache": "5KB",
     "retry_for": 90.5,
     "unpack": True,
 }
@@ -91,7 +91,7 @@ CLASSES = {
     ),
     "Images": ("data.images", {"size": 8, "field": "jpg", "scale": None, "flip": False, "device": "cpu"}),
     "DataMonitor": ("trainer.callbacks", {"every_n_steps": 3, "stuck_after": 1.5}),
-    "PredictionWriter": ("trainer.callbacks", {"path": "out.parquet"}),
+    "PredictionWriter": ("trainer.callbacks", {"path": "out.parquet", "record_id": False}),
 }
 
 
