@@ -107,7 +107,7 @@ class Selection:
         if not (is_match or suffix in wanted or not wanted or (wanted == EVERY_FILE and not is_zip(path))):
             self._left_out.append(path)
             return False
-        if suffix == ".json" and not with_metadata and is_metadata(path):
+        if suffix in (".json", ".txt") and not with_metadata and is_metadata(path):
             self._left_out.append(path)
             return False
         self._taken_suffixes.add(suffix)

@@ -39,10 +39,11 @@ MEDIA_KINDS = {
     for suffix in suffixes.split()
 }
 
-# As Hugging Face, Mosaic, LitData, Kaggle, Frictionless, Croissant and img2dataset write them beside the data.
+# As Hugging Face, Mosaic, LitData, Kaggle, Frictionless, Croissant and img2dataset write them beside the data, and
+# the text files of a tokenizer and of pip.
 _METADATA = re.compile(
     r"(_*(config|croissant|datapackage|dataset[-_](metadata|dict|infos?)|index|state|meta|metadata|info|schema|stats"
-    r"|statistics)|_manifest|[0-9]+_stats)\.json"
+    r"|statistics)|_manifest|[0-9]+_stats)\.json|(requirements|vocab|merges)\.txt"
 )
 _NOTES = (
     r"(readme([-_. ][a-z_. -]+(?=\.(md|txt|rst)$))?|(licen[cs]e|notice|changelog|copying|citation)"
@@ -140,4 +141,4 @@ def is_clutter(name: str, suffixes: Sequence[str] = (), is_folder: bool = False)
 
 def is_metadata(path: str) -> bool:
     """Whether a file has a name under which well-known tools describe a data set."""
-    return path.endswith(".json") and _METADATA.fullmatch(os.path.basename(path)) is not None
+    return path.endswith((".json", ".txt")) and _METADATA.fullmatch(os.path.basename(path)) is not None

@@ -161,3 +161,9 @@ def test_a_glob_with_an_extension_matches_what_pythons_does(files, pattern):
         except Missing:
             names = []
         assert names == sorted(set(glob.glob(path, recursive=True)), key=natural_key)
+
+
+def test_a_tokenizer_beside_text_is_no_data(tmp_path):
+    for name in "book.txt", "vocab.txt", "merges.txt", "requirements.txt":
+        (tmp_path / name).write_text(f"{name}\n")
+    assert read_all(tmp_path) == ["book.txt"] and read_all(tmp_path / "vocab.txt") == ["vocab.txt"]

@@ -13,6 +13,7 @@ from ...storage.stored import StoredFile
 
 # What xarray needs to undo NetCDF's packing.
 _PACKING = ("scale_factor", "add_offset", "_FillValue", "missing_value", "_Unsigned", "_Encoding", "dtype")
+_TIME = ("units", "calendar")
 _FILLS = ("_FillValue", "missing_value")
 
 
@@ -56,19 +57,23 @@ def conventions_of(attributes: Mapping[str, Any]) -> dict[str, Any]:
         value = value.flat[0] if isinstance(value, np.ndarray) and value.size == 1 else value
         return value.decode() if isinstance(value, bytes) and key not in _FILLS else value
 
-    return {key: plain(key, attributes[key]) for key in (*_PACKING, "coordinates", "bounds") if key in attributes}
+    is_time = " since " in str(attributes.get("units"))
+    keys = (*_PACKING, *_TIME * is_time, "coordinates", "bounds")
+    return {key: plain(key, attributes[key]) for key in keys if key in attributes}
 
 
 def _unpacked(values: NDArray[Any], conventions: Mapping[str, Any]) -> NDArray[Any]:
-    """Times stay numbers, since a tensor cannot hold dates."""
-    packing = {key: value for key, value in conventions.items() if key in _PACKING}
+    """Times too, since each file may count them from a start of its own."""
+    packing = {key: value for key, value in conventions.items() if key in (*_PACKING, *_TIME)}
     if isinstance(fill := packing.get("_FillValue"), float | np.floating) and math.isnan(fill):
         del packing["_FillValue"]
     is_text = values.dtype == "S1" and values.ndim > 1
     if not packing and not is_text:
         return values
+    if not len(values):  # xarray cannot decode no times of some calendars.
+        return _unpacked(np.zeros((1, *values.shape[1:]), values.dtype), conventions)[:0]
     import xarray
 
     packed = xarray.Dataset({"values": ([f"axis{axis}" for axis in range(values.ndim)], values, packing)})
-    decoded = xarray.decode_cf(packed, is_text, decode_times=False, decode_coords=False, decode_timedelta=False)
+    decoded = xarray.decode_cf(packed, is_text, decode_coords=False, decode_timedelta=False)
     return decoded.variables["values"].values

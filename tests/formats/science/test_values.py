@@ -95,11 +95,28 @@ def test_scale_offset_fill_text_and_coordinates_are_as_in_xarray(tmp_path, kind)
     packed = {"dtype": "int16", "scale_factor": 0.01, "add_offset": 280.0, "_FillValue": -32768}
     save(data, path := tmp_path / f"a{KINDS[kind]}", kind, {"heat": packed, "wind": {"_FillValue": -9.0}})
     options = {"engine": "zarr", "consolidated": False} if "zarr" in kind else {}
-    with xarray.open_dataset(path, decode_times=False, **options) as read:
+    with xarray.open_dataset(path, **options) as read:
         assert np.isnan(read["heat"][3, 2]).all() and np.isnan(read["wind"][3, 2])
         assert set(read_all(path)[0]) == set(fields)
-        for names, unpack in [([*fields, "time"], False), (["heat", "wind", "dry"], True)]:
+        for names, unpack in [([*fields, "time"], False), (["heat", "wind", "dry", "time"], True)]:
             assert_gives(Arrays(path, columns=names, unpack=unpack), {name: read[name].values for name in names})
+
+
+@pytest.mark.parametrize("kind", ["netcdf3", "netcdf4", "zarr3"])
+def test_the_latest_of_files_that_count_time_from_their_own_starts(tmp_path, kind):
+    for month in 1, 2:
+        days = ("time", np.arange(10, dtype=np.int32), {"units": f"days since 2020-0{month}-01"})
+        data = xarray.Dataset({"n": ("time", np.arange(10.0) + 10 * month)}, {"time": days})
+        save(data, tmp_path / f"{month}{KINDS[kind]}", kind, {})
+    data = ShardedDataModule(Arrays(tmp_path, columns=["n", "time"]), val=Holdout(0.2, latest="time"))
+    (batch,) = data.loader("val")
+    assert batch["n"].tolist() == [26, 27, 28, 29] and str(batch["time"][0]).startswith("2020-02-07")
+
+
+def test_times_of_another_calendar(tmp_path):
+    days = ("time", np.arange(3, dtype=np.int32), {"units": "days since 2020-02-29", "calendar": "360_day"})
+    save(xarray.Dataset({}, {"time": days}), path := tmp_path / "a.nc", "netcdf4", {})
+    assert [row["time"].day for row in read_all(Arrays(path, columns=["time"]))] == [29, 30, 1]
 
 
 def test_netcdf3_with_fixed_and_widely_spaced_rows(tmp_path):
