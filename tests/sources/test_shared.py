@@ -166,7 +166,7 @@ def test_the_factory_runs_once_for_all_ranks_and_workers(tmp_path):
     assert not files_in(cache)
 
 
-@pytest.mark.parametrize("strategy", ["ddp", "ddp_spawn"])
+@pytest.mark.parametrize("strategy", ["ddp", pytest.param("ddp_spawn", marks=pytest.mark.long)])
 def test_the_factory_runs_once_when_lightning_launches_the_ranks(tmp_path, strategy):
     (tmp_path / "train.py").write_text(SCRIPT)
     variables = {"PYTHONPATH": str(Path(__file__).parents[2]), "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}

@@ -36,7 +36,7 @@ def path(tmp_path):
     return write_records(tmp_path / "a.jsonl", 500)
 
 
-@pytest.mark.parametrize("context", ["spawn", "forkserver"])
+@pytest.mark.parametrize("context", ["spawn", pytest.param("forkserver", marks=pytest.mark.long)])
 def test_epochs_differ_and_do_not_depend_on_the_start_method(path, context):
     forked, other = (
         Augments(path, num_workers=2, multiprocessing_context=name).loader("train") for name in ("fork", context)

@@ -91,7 +91,7 @@ class Columns(ShardedDataModule):
         return columns | {"gaps": columns.get("gaps")}
 
 
-@pytest.mark.parametrize("batch_size", [300, 9000])
+@pytest.mark.parametrize("batch_size", [300, pytest.param(9000, marks=pytest.mark.long)])
 def test_columns_of_every_kind_reach_the_hook_in_a_worker(batch_size):
     ids = np.arange(12 * batch_size)
     columns = {"x": ids / 2, "nan": pa.array(ids / 4, mask=ids % 3 == 0), "text": ids.astype(str), "id": ids}

@@ -8,6 +8,7 @@ import subprocess
 import sys
 import threading
 import zipfile
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
 import numpy as np
@@ -141,7 +142,8 @@ def test_torch_whose_threads_the_rank_has_used():
         torch.set_num_threads(2)
         return through(lambda i: int(torch.full((1 << 17,), i).max()))
 
-    assert on_ranks(1, rank) == [WITH_WORKERS]
+    # The rank is a fork too, and OpenMP would wait for any threads that earlier tests have started for this one.
+    assert on_ranks(1, lambda: ThreadPoolExecutor(1).submit(rank).result()) == [WITH_WORKERS]
 
 
 EAGER = """
@@ -205,6 +207,7 @@ def test_large_batches_need_no_dev_shm(monkeypatch):
     assert not [name for name in set(os.listdir("/dev/shm")) - set(before) if str(os.getpid()) in name]
 
 
+@pytest.mark.long
 def test_ddp_spawn(tmp_path):
     (tmp_path / "train.py").write_text(f"""{EAGER}
 import lightning as L, torch
