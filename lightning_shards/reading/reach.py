@@ -6,7 +6,6 @@ random generators in it from giving every worker the same draws.
 
 import io
 import logging
-import math
 import site
 import sys
 import sysconfig
@@ -96,14 +95,14 @@ def _inside(value: Any, names: set[str]) -> list[Any]:
         return _used_by(value, None, names, set())
     if isinstance(value, type | ModuleType | logging.Logger) or _knows_the_epoch(value):
         return []
-    if hasattr(type(value), "set_epoch"):
+    if hasattr(kind := type(value), "set_epoch"):
         names.add("set_epoch")
     attributes, used = list(getattr(value, "__dict__", {}).items()), []
-    if _is_the_users(kind := type(value)):
+    if _is_the_users(kind):
         slots = [name for name, member in vars(kind).items() if isinstance(member, MemberDescriptorType)]
         attributes += [(name, getattr(value, name, None)) for name in slots]
         used = [one for name in _UNNAMED for one in _used_by(getattr(kind, name, None), value, names, set())]
-    if type(value).__module__.startswith("lightning_shards."):
+    if kind.__module__.startswith("lightning_shards."):
         # What our own objects keep for themselves is none of the user's state, and may be large.
         attributes = [(name, item) for name, item in attributes if name[0] != "_" or name == _BUILT_BY_THE_USER]
     # What only that hook uses stays in the rank, and may change at each step, as an augmentation's parameters do.
@@ -164,19 +163,17 @@ def _summary(value: Any, names: set[str], at_a_glance: bool) -> Any:
         # What a worker wrote would stay in its copy of the buffer.
         with suppress(OSError, ValueError):
             return value.tell() if value.writable() and not value.readable() else id(value)
-    is_array = isinstance(value, torch.Tensor | np.ndarray)
-    if at_a_glance and not (is_array and value.itemsize * math.prod(value.shape) <= _BYTES_AT_A_GLANCE):
-        is_container = isinstance(value, dict | list | tuple | set | deque)
-        return len(value) if is_container else None if isinstance(value, _MADE_ANEW) else id(value)
-    if is_array:
+    if isinstance(value, torch.Tensor | np.ndarray):
         with suppress(TypeError, ValueError, RuntimeError):
-            if value.nbytes <= _MOST_BYTES and not isinstance(value, np.memmap):
+            if value.nbytes <= (_BYTES_AT_A_GLANCE if at_a_glance else _MOST_BYTES) and not isinstance(
+                value, np.memmap
+            ):
                 return isal_zlib.crc32(
                     np.asarray(value.detach() if isinstance(value, torch.Tensor) else value).tobytes()
                 )
     elif isinstance(value, dict | list | tuple | set | deque):
         with suppress(TypeError):
-            if len(value) <= _MOST_HASHED:
+            if not at_a_glance and len(value) <= _MOST_HASHED:
                 return hash(tuple(value.items() if isinstance(value, dict) else value))
         return len(value)
     return None if isinstance(value, _MADE_ANEW) else id(value)

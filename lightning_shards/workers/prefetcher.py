@@ -61,8 +61,10 @@ class Tasks:
             while step < steps:
                 aligned = self.inline and not self._is_alone and position.topology.world_size > 1
                 later = 0 if self.pass_of_epoch is None else position.pass_number - self.pass_of_epoch
-                each = int(max(min(self.steps, self.left_in_epoch), 1)) if self.inline else self.steps
-                each = 1 if self.are_single and not self.inline else each
+                if self.inline:
+                    each = int(max(min(self.steps, self.left_in_epoch), 1))
+                else:
+                    each = 1 if self.are_single else self.steps
                 period = 1 << (each.bit_length() - 1)
                 end = min(step + (period - step % period if aligned else each * readers), steps)
                 for first in range(step, min(step + readers, end)):

@@ -120,7 +120,7 @@ class JsonLines(LineSource):
         for file in files:
             if "outline" in file.findings:
                 outline, is_alone = Outline(*file.findings["outline"]), len(files) == 1
-                keys = _keys_of(file)
+                keys = _keys_of([file])
                 if _is_named_lines(file) or (_is_lines(file) and 2 * len(keys & known) > len(keys)):
                     # A shard may well have one line. Spark names its shards .json.
                     is_wrapper = outline.shape in ("array", "columns") or (
@@ -311,15 +311,15 @@ def _holds_records(file: DataFile, outline: Outline) -> DataError:
     return DataError(f'{file.name} holds {outline.advice()} If the file is one record, use field=".".')
 
 
-def _keys_of(file: DataFile) -> set[str]:
-    return {key for heading, _ in by_heading([file]) for key in heading.types}
+def _keys_of(files: list[DataFile]) -> set[str]:
+    return {key for heading, _ in by_heading(files) for key in heading.types}
 
 
 def _keys_of_lines(index: Index) -> set[str]:
     """Those of the first records of the files that have several lines."""
     spans = zip(index.details.files, pairwise(index.details.first_blocks), strict=True)
     files = [file for file, (start, stop) in spans if _is_lines(file) and sum(index.counts[start:stop][:2]) > 1]
-    return {key for heading, _ in by_heading(files) for key in heading.types}
+    return _keys_of(files)
 
 
 def _is_named_lines(file: DataFile) -> bool:

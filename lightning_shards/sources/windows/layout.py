@@ -119,7 +119,7 @@ class WindowsLayout(Layout):
     def held_out(self, side: str, val: Any, test: Any) -> Ranges:
         for holdout in filter(None, (val, test)):
             for option in "stratify", "fold", "latest":
-                if getattr(holdout, option, None) is not None:
+                if getattr(holdout, option) is not None:
                     raise OptionError(
                         f"{holdout!r} cannot divide Windows, which takes no {option}. Give a share, such as val=0.1, "
                         "for the end of each series, or Holdout(0.1, group=...) for whole series."
