@@ -123,10 +123,11 @@ class FileSource(PathSource):
         remote_cache: For URLs: how much of what is downloaded to keep in the cache folder, such as "20GB". None keeps
             nothing. All sources and processes that use the folder share that space, so give them the same limit.
         retry_for: For URLs: for how many seconds to retry a request while the server is down or throttling. None means
-            600, or 30 if it has never answered. Keep it below the process group's timeout.
+            600, or 30 if it has never answered, and 0 means no retry. Keep it below the process group's timeout.
         unpack: Whether to read compressed files and Parquet from uncompressed copies in the cache folder. Copies
             shuffle better, but take as much disk as the uncompressed data. None makes them for training data of a few
             files that would shuffle poorly, such as one large row group, and on a resume does as the checkpoint did.
+            Those have larger blocks than the copies of True, so they mix a little less, and are faster to read.
 
     Example:
         >>> class Bytes(FileSource):

@@ -55,8 +55,10 @@ class Holdout(AbstractHoldout):
     Args:
         share: The share of the records to hold out, above 0 and below 1. With `group`, it is a share of the groups.
         group: A field of the records, such as "user". Records with the same value all go to the same split. It is a
-            dict key or a position in a tuple, in the record as it is before any hook.
-        stratify: A field, such as "label". The share is then taken from the records of each of its values.
+            dict key or a position in a tuple, in the record as it is before any hook. 7, 7.0 and "7" are one value, and
+            so are a date, its ISO text, and its midnight in UTC or no zone. Other times need one type in all files.
+        stratify: A field, such as "label". The share is then taken from the records of each of its values. With
+            `group`, a group goes by the value of its first record.
         fold: For cross-validation: which of the 1 / `share` folds to hold out, from 0. The folds are disjoint and
             even, and together they are all that `test` leaves.
         latest: A field of numbers or times, such as "date". The records with its highest values are held out, and

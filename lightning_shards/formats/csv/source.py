@@ -26,14 +26,15 @@ _HEAD = 1 << 16
 class Csv(LineSource):
     r"""Reads CSV and TSV files. A record is one row, as a dict by column name.
 
-    Every cell is a `str`, even one that looks like a number, unless you give `types`. Blank rows are ignored.
+    Every cell is a `str`, even one that looks like a number, unless you give `types`. Blank lines are ignored.
 
     Args:
         paths: A path, glob, folder or URL, or a list of those.
         delimiter: The characters between cells, or "whitespace" for any run of spaces and tabs. None chooses among
-            comma, semicolon, tab and `|`, from each file's first rows or its `sep=` line.
-        skip_lines: How many lines to skip at the top of each file, before any header. With None, lines that are clearly
-            a title are skipped, and doubtful ones are an error that says what to pass.
+            comma, semicolon, tab and `|`, from each file's first rows or its `sep=` line. Without a header, one
+            that you give is taken as it is, so write ", " to drop a space after it.
+        skip_lines: How many lines to skip at the top of each file, blank ones too, before any header. With None, lines
+            above a header that are clearly a title are skipped, and doubtful ones are an error that says what to pass.
         quoting: Whether quotes enclose cells. Pass False for a file written without quoting, as many TSV files are.
             None is like True, but a tab-separated file with a quote that encloses no cell is read as written, and
             quotes that may mean something else are an error.
@@ -42,11 +43,13 @@ class Csv(LineSource):
         header: Whether each file's first row is a header. None means that it is, unless you give `names`, and then a
             first row that looks like data is an error. With False and no `names`, the keys are "0", "1" and so on.
         names: A name for each column. With `header=True`, they replace the names in the header.
-        columns: The columns to read, in this order. Every file must have them. None means all.
+        columns: The columns to read, in this order. Every file must have them. None means all. The names of the others
+            may be missing or repeated.
         fill: The text to use for the missing cells of a short row. With None, a short row is a bad record.
         types: A NumPy number type for all columns, such as "float32", or a dict of those by column name. An empty or
             `NA` cell is NaN as a float. Any other that does not parse makes its row a bad record. `transform_batch`
-            gets arrays of these types. Without that hook, integers become int64. It needs pyarrow.
+            gets arrays of these types. Without that hook, integers become int64. It needs pyarrow. The dict may name
+            a column that evaluation data lacks.
         **options: `encoding`, as in `TextLines`, and the options that all file formats share. See `FileSource`.
 
     Example:

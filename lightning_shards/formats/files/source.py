@@ -53,8 +53,8 @@ class Files(PathSource):
 
     Args:
         paths: A folder, glob, zip or URL, or a list of those. Hidden and system files are left out.
-        match: Extensions or name patterns to take, in any letter case, such as "jpg" or ["*.wav", "*.flac"]. None means
-            the images, audio and video, or all files if there are none of those.
+        match: Extensions or name patterns to take, in any letter case, such as "jpg", "cat/*" or ["*.wav", "*.flac"].
+            None means the images, audio and video, or all files if there are none of those.
         label: "folder" adds "label" to each record. The class is the file's first folder below the path, and the label
             is that folder's position in `classes`.
         classes: The folder names, in the order of their labels. None means sorted, as in torchvision's `ImageFolder`.

@@ -52,7 +52,8 @@ class JsonLines(LineSource):
         encoding: The text encoding of files that have no byte order mark. It is never guessed.
         field: Where the records are, in a file that is one JSON document. "data" gives the elements of the array under
             that key, and "a.b" follows nested keys. "*" and "a.*" give each value of an object, with its key under
-            "__key__". "." makes the whole document one record.
+            "__key__", which replaces any that it has. "." makes the whole document one record. Put a backslash before a
+            dot or star that is part of a key. Of a repeated key, only the last value counts.
         **options: The options that all file formats share. See `FileSource`.
 
     Example:

@@ -31,7 +31,8 @@ class Parquet(TableSource):
 
     Args:
         paths: A path, glob, folder or URL, or a list of those.
-        columns: The top-level columns to read, in this order. Every file must have them. None means all.
+        columns: The top-level columns to read, in this order. Every file must have them. None means all, but for the
+            index that pandas stores as `__index_level_0__`.
         partitioning: Folders such as `lang=en/` that a folder or glob finds give a column for each key. With "hive", so
             do those that a glob or a file's path spells out.
         **options: The options that all file formats share. See `FileSource`.

@@ -32,7 +32,8 @@ class Tokens(FileSource):
 
     It reads raw files as `array.tofile` writes them, one-dimensional .npy files, the .bin of llm.c and lit-gpt, and
     that of Megatron and fairseq with its .idx beside it. A record never spans two files, so each file's last few tokens
-    are unused. `plan` counts them. If joining the files would give over 5% more records, a folder or glob is refused.
+    are unused. `plan` counts them. If joining the files would give over 5% more records, a folder or glob is refused,
+    except with `sharding="files"`.
 
     Args:
         paths: A path, glob, folder or URL, or a list of those.
