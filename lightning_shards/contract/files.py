@@ -127,7 +127,7 @@ class FileSource(PathSource):
         unpack: Whether to read compressed files and Parquet from uncompressed copies in the cache folder. Copies
             shuffle better, but take as much disk as the uncompressed data. None makes them for training data of a few
             files that would shuffle poorly, such as one large row group, and on a resume does as the checkpoint did.
-            Those have larger blocks than the copies of True, so they mix a little less, and are faster to read.
+            Automatic copies have larger blocks, so they mix a little less than with True, and are faster to read.
 
     Example:
         >>> class Bytes(FileSource):
