@@ -71,7 +71,7 @@ def test_every_module_is_in_a_layer_and_every_public_name_exists():
 
 def test_lightning_stays_at_the_top_and_the_plan_is_pure():
     assert max(map(DEPTH.get, importers_of("lightning"))) == DEPTH["trainer"]
-    used = {name[0] for path in ROOT.glob("plan/*.py") for name in imports_of(path)}
+    used = {name[0] for path in ROOT.glob("plan/**/*.py") for name in imports_of(path)}
     assert used - sys.stdlib_module_names == {"numpy", "lightning_shards"}
 
 

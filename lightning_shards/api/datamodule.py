@@ -31,9 +31,9 @@ class ShardedDataModule(DefaultHooks, Inspection, SafeHyperparameters, Lightning
     r"""Streams files into any number of ranks and workers: each record once, equal steps, exact resume.
 
     To turn records into batches, subclass it and override any of `keep`, `fit_data`, `transform_batch`,
-    `transform`, `sample_length`, `collate` and `transform_on_device`. If you override one of Lightning's hooks, such as
-    `setup`, call `super()` in it. Give the Trainer the DataModule itself: a loader that you take from it beforehand
-    does not know its rank.
+    `transform`, `sample_length`, `collate`, `count_targets` and `transform_on_device`. If you override one of
+    Lightning's hooks, such as `setup`, call `super()` in it. Give the Trainer the DataModule itself: a loader that you
+    take from it beforehand does not know its rank.
 
     Args:
         train: The training data: a path, glob, folder or URL, a list of those, a source such as `Csv(...)`, or a

@@ -3,9 +3,12 @@
 from collections.abc import Iterator
 from typing import Any
 
+from lightning.pytorch.utilities.data import extract_batch_size
+
 from ..batching.batcher import policy_in_use
 from ..batching.policy import policy_of
 from ..batching.sequences import default_sample_length
+from ..batching.targets import default_count
 from ..reading.hooks import Split
 from . import splits
 
@@ -151,6 +154,27 @@ class DefaultHooks:
             ['a+b', 'c+d']
         """
         return (policy_in_use(self) or policy_of(splits.batching_for(self, split), self.batch_size)).collate(samples)
+
+    def count_targets(self, batch: Any) -> float:
+        """Override it to say how many things a training batch's loss is a mean over. `loss_scale` weighs by that.
+
+        The default counts the token labels that are not -100, without the first of each row under a causal Hugging Face
+        model. They are the batch's "labels", or its only field of targets, or the last item of a tuple, if that is an
+        int64 tensor with two axes. Without such labels, it counts the records.
+
+        Args:
+            batch: What `collate` returned, on the CPU.
+
+        Example:
+            >>> np.save("x.npy", np.array([[1, 0], [1, 1], [0, 1]]))
+            >>> class Masked(ShardedDataModule):
+            ...     def count_targets(self, batch):
+            ...         return batch.sum()
+            >>> loader = Masked("x.npy", batch_size=2, shuffle=False).loader("train", accumulate=2)
+            >>> [loader.batch_info(batch_idx).loss_scale for batch_idx, _ in enumerate(loader)]
+            [1.5, 0.5]
+        """
+        return default_count(batch, extract_batch_size)
 
     def transform_on_device(self, batch: Any, split: Split) -> Any:
         """Override it to work on each collated batch on its device: to normalise it, or to augment it there.

@@ -34,6 +34,7 @@ class Inspection:
         world_size: int | None = None,
         epoch: int = 0,
         device: torch.device | str | None = None,
+        accumulate: int | None = None,
     ) -> Loader:
         """Returns the loader of one rank, to look at batches or to train with Fabric or plain torch.
 
@@ -49,6 +50,9 @@ class Inspection:
                 of several processes, where each would get every record.
             epoch: The epoch to start with. Each epoch has its own shuffled order.
             device: Where to give the batches, such as "cuda". They are copied there ahead of time. None means the CPU.
+            accumulate: The batches in an optimizer step, whose losses your loop divides by this number. `loss_scale`,
+                `num_items_in_batch` and a `Mix`'s schedule go by it. None means 1, but then ranks whose batches are
+                planned do not talk, and `loss_scale` is known only where it counts records.
 
         Example:
             >>> np.save("x.npy", np.arange(8))
@@ -60,6 +64,7 @@ class Inspection:
         """
         is_ranked, world_size = world_size is not None, 1 if world_size is None else world_size
         spec = Wiring(self).spec_by_hand(split, name, rank, world_size)
+        spec = replace(spec, options=replace(spec.options, accumulate=accumulate))
         if spec.dispatches and (ranks := Agreement(rank, world_size)).group():
             data: Any = spec.given
             spec = replace(spec, given=open_on_rank_zero(data, spec.options, spec.hooks.split, ranks))
@@ -143,7 +148,7 @@ class Inspection:
         return locations_in(opened, ids)
 
     def batch_info(self, batch_idx: int, dataloader_idx: int | None = None) -> BatchInfo:
-        """Tells a `*_step` method which records its batch holds, and what weight the batch has in a mean.
+        """Tells a step which records its batch holds, and what weight it has in a mean and in the gradient.
 
         Metrics are exact without it. If too few records are left for all ranks, a rank gets a batch that only repeats a
         record, which is kept out of gradients, logs, torchmetrics and predictions. Check `info.is_padding` where you

@@ -151,6 +151,7 @@ def options_for(module: Any, split: str, overfits: bool) -> Options:
     own: dict[str, Any] = {"batching": batching_for(module, split), "continues": split == "train" and continues(module)}
     images = vars(module).get("images")
     own |= {"columns_from": (), "images": images if isinstance(images, Images) else None, "ranks_on_node": None}
+    own["accumulate"] = None
     if overfits or split != "train":
         own |= {"shuffle": False, "steps_per_epoch": None}
     if split != "train":

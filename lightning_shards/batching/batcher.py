@@ -26,18 +26,30 @@ class StepChunks(NamedTuple):
     """True once data of unknown length has no more for this reader."""
 
 
+class PlannedWindow(NamedTuple):
+    """The batches of one optimizer step, where the plan knows their records."""
+
+    start: PassPosition
+    batches: int
+    """On each rank, unless the pass ends sooner."""
+    divisor: int
+    """What the loop divides each loss by."""
+
+
 class Batch(NamedTuple):
     value: Any
     ids: Ints
     is_padding: bool = False
     lengths: Ints | None = None
-    """Where samples are split: how many tokens of each record the batch has."""
+    """Where samples are measured: how many tokens of each record the batch has."""
     bad: tuple[tuple[str, str], ...] = ()
     """With `on_error="shrink"`: the place of each record that it lacks, and the message."""
     place: tuple[Any, ...] = ()
     """What random draws on the finished batch are seeded from."""
     has_no_label: bool = False
     """Set before it leaves the CPU."""
+    loss_scale: float | PlannedWindow | None = 1.0
+    """Or what it follows from. None if it is unknown."""
 
 
 class CollateJob(NamedTuple):

@@ -53,7 +53,7 @@ class SampleBuffer:
 
     @staticmethod
     def batch_of(value: Any, chunk: Chunk, is_padding: bool) -> Batch:
-        return Batch(value, chunk.ids, is_padding)
+        return Batch(value, chunk.ids, is_padding, chunk.lengths)
 
     def fill(
         self, batches: int, position: PassPosition, steps: int, read: Callable[[PassPosition], StepChunks]

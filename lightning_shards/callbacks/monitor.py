@@ -8,6 +8,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from heapq import nlargest
+from itertools import repeat
 from time import perf_counter, process_time
 from typing import Any
 
@@ -19,6 +20,7 @@ from ..base.checks import check_count
 from ..base.errors import OptionError
 from ..base.machine import usable_cores
 from ..reading.stats import Stats
+from ..sources.mix import mixture_of
 from ..stream.device import IdleClock
 from ..stream.loader import Loader
 from ..trainer.internals.loops import loaders_in_use, logged_step
@@ -35,6 +37,8 @@ class DataMonitor(Callback):
 
     It logs `data/share_of_ceiling`, `data/wait_share`, `data/records_per_second`, `data/slowest_rank` and each rank's
     memory to the Trainer's loggers. The ceiling is the speed that training would have if it never waited for a batch.
+    For a `Mix`, `data/share/<part>` is each part's share since the last log: of the tokens with `by="tokens"` and
+    `batching`, and else of the records.
     The printed text is also in its attribute `verdict`. The training data must come from a `ShardedDataModule`.
 
     Args:
@@ -71,6 +75,7 @@ class DataMonitor(Callback):
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._report, self._logged, self._earlier = RankReport(), RankReport(), Stats(is_timed=True)
         self._follow(_train_loader(trainer))
+        self._by_part: Counter[str] = Counter()
         # Each worker's first batch pays for its start.
         self._cold = max(self._loader.stream.spec.options.workers, 1)
         self._idle = IdleClock(trainer.strategy.root_device)
@@ -95,12 +100,16 @@ class DataMonitor(Callback):
         waited = stats.waited - stats.waited_for_ranks
         waiting, self._waited = waited - self._waited, waited
         self._idle.step_ends()
+        known, mix = self._loader.stream.recent[batch_idx], mixture_of(self._loader.stream.spec.opened)
+        if mix and not known.is_padding:
+            sizes = known.lengths.tolist() if mix.by_tokens and known.lengths is not None else repeat(1)
+            for name, size in zip(mix.names_of(known.ids), sizes, strict=False):
+                self._by_part[name] += size
         if self._cold:
             self._cold -= 1
             self._take_times()
             self._earlier, self._since = Stats(is_timed=True), (perf_counter(), process_time())
             return
-        known = self._loader.stream.recent[batch_idx]
         report.steps += 1
         report.records += 0 if known.is_padding else len(known.ids)
         report.waiting += waiting
@@ -189,6 +198,11 @@ class DataMonitor(Callback):
             metrics[f"data/memory_mb/rank_{number}"] = rank.memory / 2**20
             if rank.gpu_memory:
                 metrics[f"data/gpu_memory_mb/rank_{number}"] = rank.gpu_memory / 2**20
+        spec, by_part, self._by_part = self._loader.stream.spec, self._by_part, Counter()
+        if not spec.dispatches and (mix := mixture_of(spec.opened)):
+            mine = torch.tensor([float(by_part[name]) for name in mix.named], device=trainer.strategy.root_device)
+            shares = (sizes := trainer.strategy.reduce(mine, reduce_op="sum")) / sizes.sum()
+            metrics |= {f"data/share/{name}": share for name, share in zip(mix.named, shares.tolist(), strict=True)}
         for logger in trainer.loggers:
             logger.log_metrics(metrics, logged_step(trainer))
 

@@ -1,6 +1,6 @@
 """How many records each batch holds, so that all ranks take equal steps."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from typing import TypeVar
@@ -8,6 +8,7 @@ from typing import TypeVar
 import numpy as np
 
 from .hashing import Ints
+from .ranges import offsets_of
 
 T = TypeVar("T")
 
@@ -65,6 +66,12 @@ class Schedule:
     def sizes(self, batches: Ints) -> Ints:
         return self.before(batches + 1) - self.before(batches)
 
+    def records_in(self, first: int, stop: int) -> int:
+        """Of the batches with these numbers."""
+        if stop <= self._full_steps * self.topology.world_size:
+            return (stop - first) * self.topology.batch_size
+        return int(np.diff(self.before(np.array([first, stop])))[0])
+
     def size(self, step: int, rank: int) -> int:
         if step < self._full_steps:
             return self.topology.batch_size
@@ -84,3 +91,20 @@ class Schedule:
         """The batch of this rank and step, and the later ones of the same reader."""
         ranks = self.topology.world_size
         return shard_of(range(step * ranks, self.steps * ranks), rank, self.topology.readers)
+
+
+class ScheduleByPart(Schedule):
+    """No step has records of two parts. All parts' whole steps come first, and then the last steps of each."""
+
+    def __init__(self, counts: Sequence[int], topology: Topology, drop_last: bool) -> None:
+        parts, ranks = [Schedule(count, topology, drop_last) for count in counts], topology.world_size
+        self.topology, self.step_size = topology, ranks * topology.batch_size
+        self.whole_steps = [part._full_steps for part in parts]  # noqa: SLF001 - this class's own
+        self._full_steps, self.steps = sum(self.whole_steps), sum(part.steps for part in parts)
+        self.dropped, self.padded = sum(part.dropped for part in parts), sum(part.padded for part in parts)
+        last = zip(parts, self.whole_steps, strict=True)
+        self._last = offsets_of(np.concatenate([one.sizes(np.arange(n * ranks, one.steps * ranks)) for one, n in last]))
+
+    def before(self, batches: Ints) -> Ints:
+        full = np.minimum(batches, self._full_steps * self.topology.world_size)
+        return full * self.topology.batch_size + self._last[np.minimum(batches - full, len(self._last) - 1)]

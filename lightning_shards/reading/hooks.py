@@ -75,6 +75,7 @@ class Hooks:
     sample_length: Callable[[Any], int] | None = None
     transform_batch: Callable[[Any, Split], Any] | None = None
     transform_on_device: Callable[[Any, Split], Any] | None = None
+    count_targets: Callable[[Any], Any] | None = None
 
     @classmethod
     def of(cls, holder: object, base: type, split: Split) -> Self:
@@ -88,26 +89,28 @@ class Hooks:
             ("collate", "samples"),
             ("transform_on_device", "batch"),
         ):
-            if own.get(name) is not None and not _binds_two(own[name]):
+            if own.get(name) is not None and not _binds(own[name], 2):
                 raise OptionError(
                     f"{type(holder).__name__}.{name} is called as {name}({takes}, split), and does not take those two "
                     f"arguments. Define it as `def {name}(self, {takes}, split)`. If it is not meant as the hook, "
                     "rename it."
                 )
+        if not _binds(own.get("count_targets"), 1):
+            own.pop("count_targets", None)  # The subclass has had that name for something else.
         return cls(split, **own)
 
     def functions(self) -> list[Any]:
         """Those that may run in a worker."""
-        return [hook for field in fields(self)[1:-1] if (hook := getattr(self, field.name))]
+        return [hook for field in fields(self)[1:-2] if (hook := getattr(self, field.name))]
 
     @property
     def any_overridden(self) -> bool:
         return bool(self.transform or self.collate or self.keep or self.transform_batch)
 
 
-def _binds_two(function: Any) -> bool:
+def _binds(function: Any, arguments: int) -> bool:
     try:
-        inspect.signature(function, follow_wrapped=False).bind(None, None)
+        inspect.signature(function, follow_wrapped=False).bind(*[None] * arguments)
     except TypeError:
         return False
     except ValueError:

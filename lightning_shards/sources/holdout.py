@@ -30,7 +30,7 @@ from ..plan import (
 from .dividing.choice import REACHES_TOGETHER, choose
 from .field_hashes import field_hashes
 from .forms import as_released
-from .mix import Mix, index_of_mix
+from .mix import Mix, index_of_mix, shares_of
 
 LATEST_DRAW = 2
 _IN_A_STATE = "share", "group", "stratify", "seed", "fold", "latest"
@@ -224,7 +224,7 @@ class Side:
         self._check_has_records(sum(part.records for part in parts.values()), whole)
         weights, length = (mix.weights, mix.length) if self.name == "train" else (None, None)
         for name, part in parts.items():
-            if weights and weights[name] and self._spans_parts(len(parts)):
+            if weights and shares_of(weights)[name] and self._spans_parts(len(parts)):
                 self._check_has_records(part.records, part.whole)
         return IndexedSource(mix, cache_dir, index_of_mix(mix, dict(parts), weights, length))
 

@@ -6,16 +6,22 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
+
+import numpy as np
 
 from ..base.checks import check_choice
 from ..base.errors import DataError, OptionError
 from ..catalog.detect import as_source
 from ..contract import ChangeOfPart, Data, Index, IndexedSource, Layout, Source
-from ..plan import apportion
+from ..plan import Ints, apportion, find
 
 # Of a fingerprint.
-COUNTS_FACT, WEIGHTS_BY_FACT = "records per pass by weight", "weights by"
+COUNTS_FACT, WEIGHTS_BY_FACT, BATCHES_FACT = "records per pass by weight", "weights by", "batches"
+_SCHEDULE_FACT = "weights by step"
+OWN_FACTS = COUNTS_FACT, WEIGHTS_BY_FACT, BATCHES_FACT, _SCHEDULE_FACT
+
+Weights = Mapping[str, float] | Mapping[int, Mapping[str, float]]
 
 
 @dataclass(frozen=True)
@@ -24,9 +30,17 @@ class MixLayout(Layout):
     counts: Sequence[int]
     """The records that each part gives to a pass, if weights are shares of records."""
     shares: Sequence[float]
-    """The weights, or the sizes if there are none. An empty part's is 0."""
+    """The weights, a schedule's on average, or the sizes if there are none. An empty part's is 0."""
     by_tokens: bool
     has_weights: bool
+    one_part: bool
+    schedule: Mapping[int, Sequence[float]]
+    """The weights by step, in ascending order. Empty if they are constant."""
+
+    def names_of(self, ids: Ints) -> list[str]:
+        """Of the part that has each record."""
+        firsts = np.array([part.first_id for part in self.named.values()])
+        return list(map(list(self.named).__getitem__, find(firsts, ids).tolist()))
 
     def parts(self) -> Mapping[str, IndexedSource]:
         return self.named
@@ -80,11 +94,14 @@ class Mix(Source):
     Args:
         parts: A dict of paths or sources, by name. Each needs a known length, and none can be a `Mix`.
         weights: Each part's share, by name. They need not add up to 1. An empty part's share goes to the others. None
-            means in proportion to size, so that each record comes once.
+            means in proportion to size, so that each record comes once. A dict of those by optimizer step, such as
+            `{0: {...}, 9000: {...}}`, is a schedule: linear between those steps, and constant outside them.
         length: The number of records in a pass. None means the total of the parts whose weight is above 0.
         by: Whether the weights are shares of "records" or of "tokens". Both count what reaches the batches, after the
             hooks and `too_long`, and tokens go by `sample_length`. What a part's records add is estimated from some of
             them, so such shares are approximate.
+        batches: "one_part" takes all ranks' batches of a step from one part, as in-batch negatives need. A pass ends
+            with a shorter step for each part. It needs planned batches, so no `keep`, `TokenBudget` or `Packing`.
 
     Example:
         >>> _ = Path("web.txt").write_text("web\n" * 100), Path("code.txt").write_text("code\n" * 100)
@@ -97,23 +114,31 @@ class Mix(Source):
     def __init__(
         self,
         parts: Mapping[str, Data],
-        weights: Mapping[str, float] | None = None,
+        weights: Mapping[str, float] | Mapping[int, Mapping[str, float]] | None = None,
         *,
         length: int | None = None,
         by: Literal["records", "tokens"] = "records",
+        batches: Literal["mixed", "one_part"] = "mixed",
     ) -> None:
         if not isinstance(parts, Mapping) or not parts:
             raise OptionError('Mix takes a dict of parts, such as {"web": "web/*.jsonl", "code": "code/"}.')
-        if weights is not None:
-            if not isinstance(weights, Mapping) or weights.keys() != parts.keys():
-                raise OptionError(f"Mix needs one weight for each of {list(parts)}, and got {weights!r}.")
-            if not all(0 <= weight < math.inf for weight in weights.values()) or not any(weights.values()):
-                raise OptionError(f"Mix's weights must be 0 or more, and not all 0. They are {dict(weights)}.")
+        for its in _by_step(weights).values() or ([] if weights is None else [weights]):
+            if not isinstance(its, Mapping) or its.keys() != parts.keys():
+                raise OptionError(f"Mix needs one weight for each of {list(parts)}, and got {its!r}.")
+            if not all(map(_is_weight, its.values())) or not any(its.values()):
+                raise OptionError(f"Mix's weights must be 0 or more, and not all 0. They are {dict(its)}.")
         if length is not None and length < 1:
             raise OptionError(f"Mix got {length=}. It counts the records in a pass, so it must be at least 1.")
         check_choice("Mix's by", by, "records", "tokens")
-        self.by = by
-        self.parts, self.weights, self.length = dict(parts), weights and dict(weights), length
+        check_choice("Mix's batches", batches, "mixed", "one_part")
+        if batches == "one_part" and _by_step(weights):
+            raise OptionError(
+                'Mix(batches="one_part") takes no schedule, which would give each pass another number of steps. To '
+                'change its weights, resume with other ones and on_change="continue".'
+            )
+        self.by, self.batches = by, batches
+        self.weights: Any = weights and dict(weights)
+        self.parts, self.length = dict(parts), length
 
     def index(self, cache_dir: Path) -> Index:
         parts: dict[str, IndexedSource] = {}
@@ -135,21 +160,48 @@ def mixture_of(data: object) -> MixLayout | None:
     return data.layout if isinstance(data, IndexedSource) and isinstance(data.layout, MixLayout) else None
 
 
-def index_of_mix(
-    mix: Mix, parts: dict[str, IndexedSource], weights: Mapping[str, float] | None, length: int | None
-) -> Index:
-    shares = [(weights[name] if weights else part.records) * (part.records > 0) for name, part in parts.items()]
-    if not any(shares):
-        raise DataError(f"{mix!r} holds no records: every part with a weight is empty.")
+def _is_weight(value: Any) -> bool:
+    return hasattr(value, "__float__") and 0 <= value < math.inf
+
+
+def _by_step(weights: Any) -> dict[int, Mapping[str, float]]:
+    """Empty unless they are a schedule. JSON gives its steps as text."""
+    if not (isinstance(weights, Mapping) and any(isinstance(one, Mapping) for one in weights.values())):
+        return {}
+    if not all(str(step).isdecimal() for step in weights):
+        raise OptionError(f"The keys of Mix's schedule are optimizer steps, from 0, and not {list(weights)}.")
+    return {int(step): weights[step] for step in sorted(weights, key=int)}
+
+
+def shares_of(weights: Weights) -> Mapping[str, float]:
+    """Of a schedule, the mean over the steps that it names."""
+    if not (steps := list(_by_step(weights).values())):
+        return weights  # type: ignore[return-value]
+    return {name: sum(its[name] / sum(its.values()) for its in steps) / len(steps) for name in steps[0]}
+
+
+def index_of_mix(mix: Mix, parts: dict[str, IndexedSource], weights: Weights | None, length: int | None) -> Index:
+    def of_parts(given: Mapping[str, float] | None) -> list[float]:
+        shares = [(given[name] if given else part.records) * (part.records > 0) for name, part in parts.items()]
+        if not any(shares):
+            raise DataError(f"{mix!r} holds no records: every part with a weight is empty.")
+        return shares
+
+    shares = of_parts(shares_of(weights) if weights else None)
+    schedule = {step: list(map(float, of_parts(its))) for step, its in _by_step(weights).items()}
     sizes = [part.records for part, share in zip(parts.values(), shares, strict=True) if share]
     counts = apportion(shares, int(length or sum(sizes)))
     facts = facts_of_parts(parts)
     if by_tokens := bool(weights) and mix.by == "tokens":
         facts[WEIGHTS_BY_FACT] = "tokens"
+    if one_part := mix.batches == "one_part":
+        facts[BATCHES_FACT] = mix.batches
+    if schedule:
+        facts[_SCHEDULE_FACT] = str(schedule)
     return Index(
         counts=[sum(counts)],
         fingerprint={COUNTS_FACT: str(dict(zip(parts, counts, strict=True))), **facts},
-        details=MixLayout(parts, counts, shares, by_tokens, bool(weights)),
+        details=MixLayout(parts, counts, shares, by_tokens, bool(weights), one_part, schedule),
     )
 
 

@@ -1,8 +1,9 @@
-"""Gives a spec the estimates that a `Mix`'s weights and `steps_per_epoch="auto"` need."""
+"""Gives a spec the estimates that a `Mix`'s weights, its schedule and `steps_per_epoch="auto"` need."""
 
 import json
 import math
 from collections.abc import Callable, Mapping
+from fractions import Fraction
 from functools import cache
 from typing import Any
 
@@ -12,13 +13,13 @@ from numpy.typing import NDArray
 from ..base.errors import DataError
 from ..batching.buffer import items_in
 from ..batching.policy import Policy
-from ..plan import Group, Ints, Item, key_of, shuffled
+from ..plan import Course, Group, Ints, Item, key_of, shuffled
 from ..ranks.agreement import Agreement
 from ..sources.mix import WEIGHTS_BY_FACT
 from .sampling import DEFAULT_RECORDS, Measured, measure_parts
 from .spec import Spec
 
-_MOST_TRIED = 20_000
+_MOST_TRIED, _TRIED_OF_A_PART = 20_000, 5000
 # So many kept records tell a part's kept share to about 3% of it.
 _LEAST_KEPT = 1000
 # By this factor, a part's share moves by 3 points at most.
@@ -46,14 +47,34 @@ def with_estimates(spec: Spec, ranks: Agreement | None = None) -> Spec:
     if spec.estimates_steps and spec.estimates.rows_under != under:
         rows = agree(under, lambda: _some_rows(spec, measured()))
         spec = spec.with_estimates(rows=rows, rows_under=under)
+    if spec.data.weights_by_step:
+        if not spec.has_length and spec.estimates.part_rows is None:
+            spec = spec.with_estimates(part_rows=agree(["part rows", under], lambda: _part_rows(spec, measured())))
+        if spec.estimates.course is None:
+            spec = spec.with_estimates(course=course_of(spec, spec.options.accumulate or 1).dump())
     return spec
+
+
+def course_of(spec: Spec, accumulate: int) -> Course:
+    """That of a `Mix`'s schedule from step 0, with these ranks and batches."""
+    names, schedule = list(spec.data.drawn_per_pass()), spec.data.weights_by_step
+    lengths: Mapping[Any, float] = spec.estimates.lengths or {}
+    rows: Mapping[Any, float] = spec.estimates.part_rows or {}
+    # The last batches of a pass may be short, and so may an epoch's last accumulation.
+    in_turn = Fraction(spec.data.plan.records, spec.steps) if spec.steps else spec.world_size * spec.options.batch_size
+    epoch = spec.steps if spec.options.steps_per_epoch in (None, "auto") else spec.steps_per_epoch
+    in_step = float(in_turn * (Fraction(epoch, -(-epoch // accumulate)) if epoch else accumulate))
+    weights = (
+        tuple(one / lengths.get(name, 1) for name, one in zip(names, its, strict=True)) for its in schedule.values()
+    )
+    return Course(tuple(schedule), tuple(weights), tuple(rows.get(name, 1) / in_step for name in names))
 
 
 def with_saved_estimates(spec: Spec, saved: Mapping[str, Any]) -> Spec:
     """Those of a state of the same data. They hold though the hooks have changed since."""
     if spec.estimates_steps and saved.get("rows_under") == _what_decides_rows(spec):
         spec = spec.with_estimates(rows=saved["rows"], rows_under=saved["rows_under"])
-    spec = weighing_as_saved(spec, saved)
+    spec = weighing_as_saved(spec, saved).with_estimates(course=saved.get("course") or spec.estimates.course)
     if saved.get("lengths") or not spec.estimates.lengths:
         return spec.with_estimates(lengths=saved.get("lengths"))
     # The state's run left no record out, so it weighed all parts alike.
@@ -94,6 +115,20 @@ def rows_of(spec: Spec, measured: dict[str | None, Measured]) -> int:
     lengths = np.concatenate([part.lengths for part in parts.values()])
     weights = np.concatenate([part.shares * drawn[name] for name, part in parts.items()])
     return rows_in_pass(policy, lengths, weights, spec.topology.batch_size)
+
+
+def _part_rows(spec: Spec, measured: dict[str | None, Measured]) -> dict[str | None, float]:
+    """Short samples fill the gaps that another part's leave in a pack, so packs go by tokens."""
+    policy, drawn, sizes = spec.collator.policy, spec.data.drawn_per_pass(), {}
+    for name, part in measured.items():
+        part = part.fitted(policy)
+        if policy.by_cost:
+            rows = rows_in_pass(policy, part.lengths, part.shares * _TRIED_OF_A_PART, spec.topology.batch_size)
+            sizes[name] = max(rows, 1) / _TRIED_OF_A_PART
+        else:
+            sizes[name] = (part.length_per_record if policy.longest else float(part.shares.sum())) or 1 / part.sampled
+    scale = max(rows_of(spec, measured), 1) / sum(size * drawn[name] for name, size in sizes.items())
+    return {name: float(f"{size * scale:.9g}") for name, size in sizes.items()}
 
 
 def _some_rows(spec: Spec, measured: dict[str | None, Measured]) -> int:

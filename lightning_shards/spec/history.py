@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 from ..base.errors import START_AFRESH, ResumeError
 from ..contract import IndexedSource
-from ..plan import Cycles, MixPlan, PassPosition, PastPhase
+from ..plan import Course, Cycles, MixPlan, OnePartPattern, PassPosition, PastPhase, Pattern
 from ..sources.arrivals import Arrival
-from ..sources.mix import COUNTS_FACT, WEIGHTS_BY_FACT, mixture_of
+from ..sources.mix import BATCHES_FACT, COUNTS_FACT, OWN_FACTS, mixture_of
 from .position_values import dump_phase, load_phase
 
 # Data that is no `Mix` counts as one part of this name.
@@ -37,17 +37,27 @@ class Version(NamedTuple):
     once_each: bool
     """True if it has no weights, so that a pass has each record once."""
     stride: bool
+    one_part: bool = False
+    course: Course | None = None
+    """If weights go by step. Of the `shares`, only the sums then say what is drawn."""
 
     def plan(self, pass_number: int, cycles: Mapping[str, Cycles], drop_last: bool) -> MixPlan:
         """The cycles are those at its start. Without any, the plan only counts."""
+        later, parts = pass_number - self.start[0], tuple(map(cycles.get, self.shares))
+        counts = [share.per_pass if later else share.at_first for share in self.shares.values()]
+        drawn, pattern = self._drawn_before(pass_number), OnePartPattern(counts) if self.one_part else Pattern([counts])
+        if self.course:
+            drawn, pattern = self.course.between(sum(drawn), sum(drawn) + sum(counts))
+        first_draws = tuple((part.first_draw if part else 0) + its for part, its in zip(parts, drawn, strict=True))
+        return MixPlan(pass_number, parts, pattern, first_draws, drop_last, 0 if later else self.start[1])
+
+    def records_until(self, position: PassPosition, drop_last: bool) -> int:
+        """Those that are trained on or passed over, from its start."""
+        return sum(self.plan(position.pass_number, {}, drop_last).drawn(position))
+
+    def _drawn_before(self, pass_number: int) -> list[int]:
         later = pass_number - self.start[0]
-        parts, shares = tuple(map(cycles.get, self.shares)), self.shares.values()
-        first_draws = tuple(
-            (part.first_draw if part else 0) + (share.at_first + (later - 1) * share.per_pass if later else 0)
-            for part, share in zip(parts, shares, strict=True)
-        )
-        counts = tuple(share.per_pass if later else share.at_first for share in shares)
-        return MixPlan(pass_number, parts, counts, first_draws, drop_last, 0 if later else self.start[1])
+        return [share.at_first + (later - 1) * share.per_pass if later else 0 for share in self.shares.values()]
 
 
 class History(NamedTuple):
@@ -70,6 +80,7 @@ class History(NamedTuple):
                 "start": list(version.start),
                 "before": list(map(dump_phase, version.before)),
                 "shares": [[name, *share] for name, share in version.shares.items()],
+                "course": version.course and version.course.dump(),
             }
             for version in self.versions
         ]
@@ -83,6 +94,7 @@ class History(NamedTuple):
                 start=tuple(version["start"]),
                 before=tuple(map(load_phase, version["before"])),
                 shares={name: Share(*share) for name, *share in version["shares"]},
+                course=Course.load(version.get("course")),
             )
             for version in values["versions"]
         )
@@ -101,6 +113,8 @@ class History(NamedTuple):
         once_each = all(count == records_in(parts[name]) for name, count in counts.items())
         shares = {name: Share(count, count, 1) for name, count in counts.items()}
         version = Version((0, 0), (), shares, is_mix, once_each, state["options"]["sharding"] == "stride")
+        course = Course.load(state.get("estimates", {}).get("course"))
+        version = version._replace(one_part=is_mix and BATCHES_FACT in facts, course=course)
         return cls((version,), {name: (Arrival(parts[name], keys.get(name)),) for name in counts})
 
 
@@ -136,7 +150,7 @@ def _facts_by_part(facts: Mapping[str, Any], names: list[str]) -> dict[str, dict
     parts: dict[str, dict[str, Any]] = {name: {} for name in names}
     for key, value in facts.items():
         name = key
-        while " " in name and key not in (COUNTS_FACT, WEIGHTS_BY_FACT):
+        while " " in name and key not in OWN_FACTS:
             if (name := name.rpartition(" ")[0]) in parts:
                 parts[name][key[len(name) + 1 :]] = value
                 break

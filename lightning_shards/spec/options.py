@@ -55,6 +55,8 @@ class Options:
     images: Images | None = None
     ranks_on_node: int | None = None
     """None if no Trainer has said."""
+    accumulate: int | None = None
+    """What `loader` was given. A Trainer tells its own to the stream."""
     continues: bool = False
     """Whether `on_change` is "continue"."""
     columns_from: tuple[Any, ...] = field(default=(), repr=False)
@@ -66,7 +68,8 @@ class Options:
             check_choice("num_workers, if it is no number,", self.num_workers, "auto")
         if is_auto := isinstance(self.steps_per_epoch, str):
             check_choice("steps_per_epoch, if it is no number,", self.steps_per_epoch, "auto")
-        counts = {"prefetch_factor": 1, "seed": 0, "canonical_ranks": 1} | ({} if is_auto else {"steps_per_epoch": 1})
+        counts = {"prefetch_factor": 1, "seed": 0, "canonical_ranks": 1, "accumulate": 1}
+        counts |= {} if is_auto else {"steps_per_epoch": 1}
         counts |= {} if self.chooses_workers else {"num_workers": 0}
         for name, least in counts.items():
             if getattr(self, name) is not None or name == "num_workers":

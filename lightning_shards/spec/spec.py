@@ -16,7 +16,7 @@ from ..batching.policy import policy_of
 from ..batching.sequences import default_sample_length
 from ..batching.synced import SyncedBatcher, SyncSettings
 from ..contract import Data, IndexedSource
-from ..plan import PassPosition, Schedule, Topology
+from ..plan import Course, PassPosition, Schedule, Topology
 from ..ranks.group import RankGroup, SingleRank
 from ..reading.hooks import Hooks
 from ..reading.images.options import Images
@@ -28,6 +28,7 @@ from ..reading.stages.runner import Skips, SkipsBad, Stage
 from ..reading.stages.transform import PerRecord, TransformBatch
 from ..sources.arrivals import keys_of
 from ..sources.holdout import Side
+from ..sources.mix import mixture_of
 from .field_kinds import fields_with_own_length
 from .history import History, parts_of
 from .options import Options
@@ -57,6 +58,10 @@ class Estimates(NamedTuple):
     """For `steps_per_epoch="auto"`: those of all batches in a pass."""
     rows_under: list[Any] | None = None
     """The batching for which that holds."""
+    part_rows: dict[str, float] | None = None
+    """For a `Mix`'s schedule: the rows of a batch that a record of each part fills, on average."""
+    course: list[Any] | None = None
+    """The `Course` with which the run began to follow that."""
     plain_weights: bool | None = None
     """True in a run that began before format 3: weights count records before `keep`, and hold in evaluation too."""
 
@@ -142,7 +147,13 @@ class Spec:
         # Ranks that agree on each step drop what is left at the end, which the plan cannot foresee.
         planned = replace(self.options, drop_last=False) if self.synced else self.options
         lengths, plain_weights = self.estimates.lengths, bool(self.estimates.plain_weights)
-        data = plan_data(self.opened, planned, self.hooks.split, self.seed, lengths, plain_weights)
+        if self.synced and (mix := mixture_of(self.opened)) and mix.one_part:
+            raise OptionError(
+                'Mix(batches="one_part") needs batches that are planned, and `keep`, TokenBudget, Packing, '
+                'on_error="skip" and sharding="dispatch" regroup the samples. Use Pad, and on_error="shrink".'
+            )
+        course = Course.load(self.estimates.course)
+        data = plan_data(self.opened, planned, self.hooks.split, self.seed, lengths, plain_weights, course)
         if self.history is None:
             return data
         assert isinstance(self.opened, IndexedSource)
@@ -241,7 +252,8 @@ class Spec:
 
     def schedule(self, records: int) -> Schedule:
         """Of the batches that so many records make."""
-        return Schedule(records, Topology(self.batch_ranks, 1, self.options.batch_size), self.options.drop_last)
+        topology = Topology(self.batch_ranks, 1, self.options.batch_size)
+        return self._data.schedule_of(records, topology, self.options.drop_last)
 
     # The stages.
 

@@ -5,105 +5,29 @@ or workers starts on a batch some steps before training needs it.
 """
 
 import math
-from abc import ABC, abstractmethod
-from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 from functools import partial
-from itertools import count
-from typing import Any, Literal
+from typing import Any
 
 import torch
 
 from ..base.errors import BadValuesError, DataError, cause_of
 from ..base.generators import enter_context, generators_alone, set_place
 from ..base.torch_internals import pin_memory
-from ..batching.batcher import Batch, Batcher
+from ..batching.batcher import Batch
 from ..batching.fields import has_no_label
 from ..contract import IndexedSource
 from ..plan import PassPosition
 from ..reading.stages.transform import HookError
 from ..spec.spec import Spec
 from ..workers.prefetcher import Prefetcher, Tasks
+from .counting import CountTargets
 from .device import Mover
+from .link import Batches, Link, Pull
 from .target import CPU, Target, gpu_share, pins
 
 _DECODING_THREADS = 3
-
-Batches = Iterator[tuple[Batch, PassPosition]]
-
-
-@dataclass
-class Pull:
-    """What all links of a chain know."""
-
-    batcher: Batcher
-    left: float = math.inf
-    """The batches that the epoch has yet to take."""
-
-
-class Link(ABC):
-    """To add one, subclass this and name it in `LINKS`. Positions, resumes and the order of errors are seen to here."""
-
-    ahead = 0
-    """How many batches it starts on beyond the one that is needed."""
-
-    def __init__(self, spec: Spec, workers: Prefetcher, target: Target) -> None:
-        self.spec, self.workers, self.target = spec, workers, target
-        self._expected: PassPosition | None = None
-        self._started: deque[tuple[Callable[[], Batch], PassPosition]] = deque()
-        self._end: Exception | Literal[True] | None = None
-
-    @staticmethod
-    @abstractmethod
-    def is_wanted(spec: Spec, target: Target) -> bool: ...
-
-    @abstractmethod
-    def start(self, batch: Batch) -> Callable[[], Batch]:
-        """Call the answer for the changed batch."""
-
-    def stop(self) -> None:  # noqa: B027 - only some links have threads
-        """Ends its threads. They start again when they are needed."""
-
-    def forget(self) -> None:
-        """Drops what it has started."""
-        self._expected = None
-
-    def batches(self, before: Callable[[PassPosition], Batches], chain: Pull, position: PassPosition) -> Batches:
-        """Asked for the position at which it left off, it goes on with what it has started."""
-        if position is not self._expected:
-            self._started.clear()
-            self._coming, self._end = before(position), None
-        # It gets ahead bit by bit, so that the first batch does not wait, and never into the next epoch.
-        for given in count():
-            self._expected = None
-            while self._end is None and len(self._started) <= min(self.ahead, 2 * given, max(chain.left - 1, 0)):
-                self._start_next(chain.batcher)
-            if not self._started:
-                break
-            finish, position = self._started.popleft()
-            batch, self._expected = finish(), position
-            yield batch, position
-        if isinstance(self._end, Exception):
-            try:
-                raise self._end
-            finally:
-                self._end = None
-
-    def _start_next(self, batcher: Batcher) -> None:
-        try:
-            step = next(self._coming, None)
-        except Exception as error:
-            # The batches before it come first, unless the other ranks would be waiting for this one.
-            if not batcher.errors_can_wait:
-                raise
-            self._end = error
-            return
-        if step is None:
-            self._end = True
-        else:
-            self._started.append((self.start(step[0]), step[1]))
 
 
 class Collate(Link):
@@ -202,31 +126,34 @@ def _hooked(
     return value
 
 
-LINKS: list[type[Link]] = [Collate, OnDevice, Pin]
+LINKS: list[type[Link]] = [Collate, CountTargets, OnDevice, Pin]
 
 
 class Chain:
-    def __init__(self, spec: Spec, batcher: Batcher, workers: Prefetcher, target: Target) -> None:
-        self.batcher, self.workers, self.target, self._pull = batcher, workers, target, Pull(batcher)
+    def __init__(self, spec: Spec, pull: Pull, workers: Prefetcher, target: Target) -> None:
+        self.batcher, self.workers, self.target, self._pull, self._spec = pull.batcher, workers, target, pull, spec
         workers.leave_pictures(gpu_share(spec, target))
-        self._links = [link(spec, workers, target) for link in LINKS if link.is_wanted(spec, target)]
-        self._share, self._synced = 1 / spec.turns, spec.synced
-        self._batches: Callable[[PassPosition], Batches] = partial(_counted, batcher, workers.tasks, self._share)
-        for link in self._links:
-            self._batches = partial(link.batches, self._batches, self._pull)
+        links = self._links = [link(spec, workers, target) for link in LINKS if link.is_wanted(spec, target)]
+        self._batches: Callable[[PassPosition], Batches] = partial(_through_passes, spec, pull, workers.tasks)
+        for place, link in enumerate(links, 1):
+            link.later = links[place:]
+            self._batches = partial(link.batches, self._batches, pull)
 
-    def begin_epoch(self, batches: int | None) -> None:
-        if self._pull.left and not self._synced:
+    def begin_epoch(self, done: int, count: int | None, ends_with_pass: bool) -> None:
+        pull = self._pull
+        if pull.done < pull.end and not self._spec.synced:
             # The last epoch was cut short, and what was started for it has had that epoch's hooks.
             for link in self._links:
                 link.forget()
-        self._pull.left = math.inf if batches is None else batches
-        self.workers.tasks.left_in_epoch = self._pull.left * self._share
+        pull.done, pull.end = done, math.inf if count is None else done + count
+        pull.last_pass_from = (self._spec.steps_per_epoch or 0) / 2 if ends_with_pass else math.inf
+        pull.read = done
+        self.workers.tasks.left_in_epoch = (pull.end - done) / self._spec.turns
 
     def batches(self, position: PassPosition) -> Batches:
-        """From a position to the end of the pass, each with the position after it."""
+        """From a position on, each with the position after it."""
         for step in self._batches(position):
-            self._pull.left -= 1
+            self._pull.done += 1
             yield step
 
     def stop(self) -> None:
@@ -236,7 +163,14 @@ class Chain:
             link.stop()
 
 
-def _counted(batcher: Batcher, tasks: Tasks, share: float, position: PassPosition) -> Batches:
-    for step in batcher.batches(position):
-        tasks.left_in_epoch -= share
-        yield step
+def _through_passes(spec: Spec, pull: Pull, tasks: Tasks, position: PassPosition) -> Batches:
+    """To the end of the pass, or with `steps_per_epoch` through pass after pass."""
+    share = 1 / spec.turns
+    while True:
+        for step in pull.batcher.batches(position):
+            tasks.left_in_epoch -= share
+            pull.read, position = pull.read + 1, step[1]
+            yield step
+        if not (spec.steps_per_epoch and position.is_begun) or pull.read >= pull.last_pass_from:
+            return
+        position = position.next_pass()

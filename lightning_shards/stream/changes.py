@@ -12,7 +12,7 @@ from ..contract import IndexedSource
 from ..plan import MixPhase, PassPosition, apportion
 from ..sources.arrivals import Arrived, arrival_of, change_between_passes, find_arrivals, what_is_new
 from ..sources.mix import Mix
-from ..spec.estimates import has_other_length
+from ..spec.estimates import course_of, has_other_length
 from ..spec.history import SOLE_PART, History, Share, Version, parts_of
 from ..spec.spec import Spec
 
@@ -48,7 +48,7 @@ def continued(spec: Spec, state: Mapping[str, Any], position: PassPosition) -> t
                 f"unchanged. Keep it as a part, if need be with a weight of 0. {START_AFRESH}"
             )
     arrived = {name: find_arrivals(history.arrivals.get(name, ()), part) for name, part in parts.items()}
-    version = _next_version(spec, history, position, arrived)
+    version = next_version(spec, history, position, arrived)
     arrivals = {name: tuple(arrival_of(one.source) for one in some) for name, some in arrived.items()}
     position, lost = _without_pieces_of_others(position, history, version, spec.options.drop_last)
     for name in parts:
@@ -80,13 +80,11 @@ def _with_sole_part_named(history: History, parts: Mapping[str, IndexedSource]) 
     return history
 
 
-def _next_version(
-    spec: Spec, history: History, position: PassPosition, arrived: Mapping[str, list[Arrived]]
-) -> Version:
+def next_version(spec: Spec, history: History, position: PassPosition, arrived: Mapping[str, list[Arrived]]) -> Version:
     """The rest of the pass has the share of a pass that was left. Without weights, it has what was left and is new."""
     last, mix = history.versions[-1], spec.opened.source if isinstance(spec.opened, IndexedSource) else None
     plan = last.plan(position.pass_number, {}, spec.options.drop_last)
-    waiting = dict(zip(last.shares, (some.total for some in plan.phase(position).slots.waiting()), strict=True))
+    waiting = dict(zip(last.shares, (some.total for some in plan.slots(position).waiting()), strict=True))
     counts = list(spec.data.drawn_per_pass().values())
     once_each = not isinstance(mix, Mix) or (mix.weights is None and mix.length is None)
     if once_each and last.once_each:
@@ -101,7 +99,12 @@ def _next_version(
     }
     before = tuple(replace(phase, begun=()) for phase in position.past[plan.first_phase :])
     start = position.pass_number, len(position.past)
-    return Version(start, before, shares, isinstance(mix, Mix), once_each, spec.options.sharding == "stride")
+    version = Version(start, before, shares, isinstance(mix, Mix), once_each, spec.options.sharding == "stride")
+    if spec.data.weights_by_step:
+        course = course_of(spec, spec.options.accumulate or 1)
+        step = (last.course or course).step_at(last.records_until(position, plan.drop_last))
+        return version._replace(course=course._replace(first_step=step))
+    return version._replace(one_part=isinstance(mix, Mix) and mix.batches == "one_part")
 
 
 def _without_pieces_of_others(
@@ -132,13 +135,17 @@ def _without_pieces_of_others(
 
 def _changes(history: History, version: Version, arrived: Mapping[str, list[Arrived]]) -> Iterator[str]:
     last = history.versions[-1].shares
+    is_scheduled = version.course or history.versions[-1].course
+    if is_scheduled:
+        yield "the weights follow the schedule that is given now" if version.course else "the weights are constant now"
     old_total, total = (sum(share.per_pass for share in shares.values()) for shares in (last, version.shares))
     yield from (f"{repr(name) if name else 'what it was'} is gone" for name in last if name not in version.shares)
     for name, share in version.shares.items():
         subject, now = repr(name) if version.is_mix else "it", f"{share.per_pass / total:.1%}"
         if name not in last:
-            yield f"{subject} is {'back' if name in history.arrivals else 'new'}, with {now} of the records"
-        elif (was := f"{last[name].per_pass / old_total:.1%}") != now:
+            how_much = "" if version.course else f", with {now} of the records"
+            yield f"{subject} is {'back' if name in history.arrivals else 'new'}{how_much}"
+        elif not is_scheduled and (was := f"{last[name].per_pass / old_total:.1%}") != now:
             yield f"{subject} goes from {was} to {now} of the records"
         if _has_grown(name, history, version):
             yield f"{subject} has {what_is_new(arrived[name][-1])}"

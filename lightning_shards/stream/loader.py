@@ -6,7 +6,9 @@ from types import SimpleNamespace
 from typing import Any
 
 from ..base.errors import OptionError
+from ..sources.mix import mixture_of
 from ..spec.spec import Spec
+from .counting import loss_scale_of
 from .state import EpochPosition, dump_state
 from .stream import BatchStream
 
@@ -33,7 +35,27 @@ class BatchInfo:
 
     `self.log` needs it only where the first axis of the batch does not count records, as with `Packing`.
     """
-    _world_size = 1  # Not a field, so that `astuple` and `==` see the three above.
+
+    def __post_init__(self) -> None:
+        # These are no fields, so that `astuple` and `==` see the three above.
+        self.parts: list[str] | None = None
+        """In a `Mix`, the name of each record's part."""
+        self._world_size = 1
+        self._loss_scale: float | None = float(not self.is_padding)
+
+    @property
+    def loss_scale(self) -> float:
+        """Multiply the batch's mean loss by it, and the gradient is that of one big batch.
+
+        That batch has all ranks' targets, as `count_targets` counts them, of the whole accumulation. It is 0 for
+        padding. It is 1 in evaluation, and where the batch has `num_items_in_batch`, which does the same.
+        """
+        if self._loss_scale is None:
+            raise OptionError(
+                "loss_scale needs the other ranks' targets, and this loader does not talk to them. That takes a "
+                "torch.distributed group, and without a Trainer, loader(..., accumulate=...)."
+            )
+        return self._loss_scale
 
     def weight_for(self, count: Any) -> int:
         """Returns the weight for a value that is a mean over tokens, or over anything else but records.
@@ -112,7 +134,7 @@ class Loader:
         stream.expects_more, self._is_spent = True, False
 
     def batch_info(self, batch_idx: int) -> BatchInfo:
-        """Returns the `ids`, `is_padding` and `weight` of a recent batch of the current epoch.
+        """Returns the `BatchInfo` of a recent batch of the current epoch.
 
         Args:
             batch_idx: The batch's number in the epoch. After a resume, the numbers do not start at 0, so count with
@@ -125,7 +147,8 @@ class Loader:
         ids, is_padding = recent[batch_idx].ids, recent[batch_idx].is_padding
         weight = 0 if is_padding else len(ids) * spec.world_size
         info = BatchInfo(ids.tolist() if spec.data.has_ids else None, is_padding, weight)
-        info._world_size = spec.world_size  # noqa: SLF001 - this module's own
+        info._world_size, info._loss_scale = spec.world_size, loss_scale_of(spec, recent[batch_idx])  # noqa: SLF001
+        info.parts = mix.names_of(ids) if (mix := mixture_of(spec.opened)) else None
         return info
 
     def state_dict(self) -> dict[str, Any]:
@@ -142,7 +165,8 @@ class Loader:
         The world size, the number of workers and the batch size may differ from before. Other data, or other shuffle
         options, are an error.
         """
-        self.stream.move_to(self.stream.load(state))
+        stream = self.stream
+        stream.move_to(stream.keep_in_step(stream.load(state), stream.spec.options.accumulate or 1))
         self._is_spent = False
 
     def close(self) -> None:

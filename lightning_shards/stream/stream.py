@@ -1,6 +1,7 @@
 """One rank's batches, epoch after epoch, and its position among them. `Loader` is the public face of this."""
 
 import math
+import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
@@ -18,6 +19,8 @@ from ..spec.estimates import with_estimates
 from ..spec.spec import Spec
 from ..workers.prefetcher import Prefetcher
 from .chain import Chain
+from .in_step import in_step
+from .link import Batches, Pull, Stepping
 from .resume import resumed
 from .state import EpochPosition, saved_position
 from .target import Target
@@ -31,6 +34,7 @@ class BatchStream:
         # This opens the data, so that an error in it shows at once.
         self.spec = with_estimates(spec)
         self.find_group: Callable[[BatchStream], RankGroup | None] = _default_group
+        self.find_stepping: Callable[[], Stepping] = _own_stepping(self.spec)
         self.target = target
         self.find_target: Callable[[BatchStream], Target] = _own_target
         self.stats = Stats()
@@ -101,7 +105,7 @@ class BatchStream:
         elif options.workers:
             self._catch_up_with_hooks(start.epoch)
         remembered = _REMEMBERED_IDS // (options.batch_size + 32) + 8
-        steps = self.stats.timed(islice(self._through_passes(start, count), count))
+        steps = self.stats.timed(islice(self._from_chain(start, count), count))
         for done, (batch, position) in enumerate(steps, start.done):
             self.recent[done] = Batch(None, *batch[1:])
             if len(self.recent) > remembered:
@@ -123,6 +127,15 @@ class BatchStream:
             self.spec.fitting.load(state)
         return at
 
+    def keep_in_step(self, at: EpochPosition, accumulate: int, step: int | None = None) -> EpochPosition:
+        """For a `Mix`'s schedule. `step` is the optimizer's at that position, if it is known."""
+        if self.spec.data.weights_by_step:
+            spec, at = in_step(self.spec, at, accumulate, step)
+            if spec is not self.spec:
+                self.close()
+                self.spec = spec
+        return at
+
     def worker_pids(self) -> list[int]:
         return self._chain.workers.executor.pids() if self._chain else []
 
@@ -133,11 +146,10 @@ class BatchStream:
             chain.batcher.report()
 
     def __getstate__(self) -> dict[str, Any]:
-        finders = {"find_group": _default_group, "find_target": _own_target}
+        finders = {"find_group": _default_group, "find_target": _own_target, "find_stepping": _own_stepping(self.spec)}
         return {**vars(self), "_chain": None, "_condition": None, "stats": Stats(), **finders}
 
-    def _through_passes(self, start: EpochPosition, count: int | None) -> Iterator[tuple[Batch, PassPosition]]:
-        """Batches to the end of the pass, or with `steps_per_epoch` through pass after pass."""
+    def _from_chain(self, start: EpochPosition, count: int | None) -> Batches:
         spec, options, position = self.spec, self.spec.options, start.position
         if position.carried() and not spec.collator.policy.splits:
             raise ResumeError(
@@ -147,7 +159,7 @@ class BatchStream:
         if (target := self.find_target(self)) != getattr(self._chain, "target", target):
             self.close()
         chain = self._chain = self._chain or self._new_chain(target)
-        chain.begin_epoch(count)
+        chain.begin_epoch(start.done, count, self.ends_with_pass)
         chain.workers.begin_epoch(start.epoch if spec.steps_per_epoch else None)
         tasks = chain.workers.tasks
         tasks.epoch, tasks.pass_of_epoch = start.epoch, None if spec.steps_per_epoch else position.pass_number
@@ -155,17 +167,9 @@ class BatchStream:
         may_read_on = options.persistent_workers and not (options.uses_threads and spec.data.decodes_randomly)
         # "auto" forks its workers anew for each epoch, if they run code of the user's.
         may_read_on = may_read_on and not (options.chooses_workers and spec.user_code)
-        while True:
-            ahead = self.expects_more and may_read_on and self._trains
-            tasks.last_pass = math.inf if spec.steps_per_epoch else position.pass_number + ahead
-            for step in chain.batches(position):
-                position = step[1]
-                yield step
-            if not spec.steps_per_epoch or not position.is_begun:
-                return
-            if self.ends_with_pass and 2 * self.reached.done >= spec.steps_per_epoch:
-                return
-            position = position.next_pass()
+        ahead = self.expects_more and may_read_on and self._trains
+        tasks.last_pass = math.inf if spec.steps_per_epoch else position.pass_number + ahead
+        yield from chain.batches(position)
 
     def _catch_up_with_hooks(self, epoch: int) -> None:
         """Workers have run ahead, or on copies. If what the hooks go by has changed since, they start again."""
@@ -176,8 +180,10 @@ class BatchStream:
             self._stop_workers() if self.spec.synced else self.close()
 
     def _new_chain(self, target: Target) -> Chain:
-        batcher, workers = self.spec.batcher(partial(Prefetcher, self.spec, self.stats), lambda: self.find_group(self))
-        return Chain(self.spec, batcher, workers, target)
+        stream: Any = weakref.ref(self)  # With a cycle, workers would outlive a loader that is dropped.
+        find_group, find_stepping = lambda: stream().find_group(stream()), lambda: stream().find_stepping()
+        batcher, workers = self.spec.batcher(partial(Prefetcher, self.spec, self.stats), find_group)
+        return Chain(self.spec, Pull(batcher, find_group, find_stepping), workers, target)
 
     def _stop_workers(self) -> None:
         if self._chain is not None:
@@ -190,3 +196,9 @@ def _default_group(stream: BatchStream) -> RankGroup | None:
 
 def _own_target(stream: BatchStream) -> Target:
     return stream.target
+
+
+def _own_stepping(spec: Spec) -> Callable[[], Stepping]:
+    """A program that has not said how it steps may well iterate on one rank only."""
+    accumulate = spec.options.accumulate
+    return partial(Stepping, accumulate or 1, may_talk=accumulate is not None)

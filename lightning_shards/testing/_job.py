@@ -79,7 +79,8 @@ class _RankThreads:
                         info = loader.batch_info(batch_idx)
                         unknown: Any = [None] * (info.weight // self.size)
                         ids: Any = info.ids or unknown
-                        if (lengths := loader.stream.recent[batch_idx].lengths) is not None:
+                        lengths = loader.stream.recent[batch_idx].lengths
+                        if lengths is not None and loader.stream.spec.collator.policy.splits:
                             ids = np.repeat(ids, lengths).tolist()
                         ranks[rank].append(Step([] if info.is_padding else ids, value))
                 except BaseException as error:

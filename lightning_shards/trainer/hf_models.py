@@ -34,11 +34,18 @@ def fitted_to_use(batching: Any, split: str, trainer: Trainer | None) -> Any:
     predicts = split == "predict"
     if trainer is None:
         return batching.used_as(Use(keeps_order=predicts))
-    models = _text_models(trainer.lightning_module)
-    outermost = [model for model in models if not any(_holds(other, model) for other in models)]
-    is_causal = any(model.can_generate() and not model.config.is_encoder_decoder for model in outermost)
+    outermost, is_causal = _outermost(trainer), has_causal_model(trainer)
     pad_ids = tuple(dict.fromkeys(token for token in map(_pad_id, outermost) if token is not None))
     return batching.used_as(Use(pad_ids, is_causal, is_causal and predicts, predicts and _order_shows(trainer)))
+
+
+def has_causal_model(trainer: Trainer) -> bool:
+    return any(model.can_generate() and not model.config.is_encoder_decoder for model in _outermost(trainer))
+
+
+def _outermost(trainer: Trainer) -> list[Any]:
+    models = _text_models(trainer.lightning_module)
+    return [model for model in models if not any(_holds(other, model) for other in models)]
 
 
 def try_models_in_first_step(spec: Spec, trainer: Trainer, wrappers: Wrappers) -> None:

@@ -5,6 +5,7 @@ import warnings
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, suppress
+from functools import cached_property
 from itertools import compress
 from pathlib import Path
 from typing import Any, TypeVar
@@ -25,13 +26,14 @@ from ..spec.options import Options
 from ..spec.planned.opening import Opened, open_data, open_on_rank_zero
 from ..spec.spec import Spec
 from ..storage.remote.urls import is_remote
+from ..stream.link import Stepping
 from ..stream.loader import BatchInfo, Loader
 from ..stream.stream import BatchStream
 from ..stream.target import CPU, Target
 from .agreement import TrainerAgreement
-from .hf_models import try_models_in_first_step
-from .internals.loops import loaders_in_use
-from .internals.quirks import has_process_group, sees_batches_before_transfer
+from .hf_models import has_causal_model, try_models_in_first_step
+from .internals.loops import batches_begun, loaders_in_use
+from .internals.quirks import accumulated_by_strategy, has_process_group, sees_batches_before_transfer
 from .internals.wrappers import Wrappers
 
 L = TypeVar("L", bound=Loader)
@@ -124,6 +126,7 @@ class Run:
         """Takes charge of stopping a loader's workers, if it is still around at the end."""
         self._loaders.add(loader)
         loader.stream.find_group, loader.stream.find_target = self._group_of, self._target_of
+        loader.stream.find_stepping = self._stepping
         if (spec := loader.stream.spec).options.batching and spec.hooks.split not in self._tried_for:
             self._tried_for.add(spec.hooks.split)
             try_models_in_first_step(spec, self.trainer, self._wrappers)
@@ -156,6 +159,16 @@ class Run:
         in_use = loaders_in_use(self.trainer)[stream.spec.hooks.split]
         may_be_in_use = any(not isinstance(loader, Loader) or loader.stream is stream for loader in in_use)
         return self.ranks.group() if may_be_in_use or self._dispatches else None
+
+    @cached_property
+    def _of_model_and_strategy(self) -> tuple[bool, bool]:
+        return has_causal_model(self.trainer), has_process_group(self.trainer)
+
+    def _stepping(self) -> Stepping:
+        trainer, accumulate = self.trainer, self.trainer.accumulate_grad_batches
+        carried = accumulated_by_strategy(trainer) if accumulate > 1 else None
+        carried = None if carried is None else (carried - batches_begun(trainer)) % accumulate
+        return Stepping(accumulate, trainer.num_training_batches, carried, *self._of_model_and_strategy)
 
     def _target_of(self, stream: BatchStream) -> Target:
         """Code of the user's that gets a batch before Lightning moves it still gets it on the CPU."""

@@ -10,6 +10,8 @@ from operator import attrgetter
 from time import perf_counter, process_time, thread_time
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from ..base.errors import DataError
 from ..base.generators import borrowed_generators, enter_context, generators_alone, seed_generators, set_place
 from ..batching.batcher import CollateJob, StepChunks
@@ -312,7 +314,8 @@ class Worker:
 
     def _padding(self, own: StepReader, steps: range) -> list[Chunk]:
         """The record of the last rank that has one at this step."""
-        rank = own.start.topology.world_size - own.schedule.padded - 1
+        ranks = own.start.topology.world_size
+        rank = int(np.count_nonzero(own.schedule.sizes(steps.start * ranks + np.arange(ranks)))) - 1
         with closing(StepReader(self._spec.data, own.start, rank)) as reader:
             return reader.read(steps, 1)
 

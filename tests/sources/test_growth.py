@@ -11,7 +11,8 @@ import numpy as np
 import pytest
 
 from lightning_shards import FromDataset, Mix, ShardedDataModule, Tokens
-from lightning_shards.plan import Ranges, Schedule, Topology, mixture, shards, slots
+from lightning_shards.plan import Ranges, Topology, shards
+from lightning_shards.plan.mix import mixture, slots
 from lightning_shards.testing._job import play
 from tests.ranks import on_ranks, write_records
 
@@ -55,17 +56,17 @@ def test_excerpts_of_the_parts_orders_give_the_batches_of_the_whole_orders(tmp_p
 
 
 def test_the_first_draws_of_all_parts_take_work_in_proportion_to_their_number(monkeypatch):
-    def counted(counts, ends, draws_below=slots.draws_below):
-        for below in draws_below(counts, ends):
+    def counted(pattern, cursor, first, walk=slots.Pattern.walk):
+        for step in walk(pattern, cursor, first):
             work[-1] += 1
-            yield below
+            yield step
 
-    monkeypatch.setattr(slots, "draws_below", counted)
+    monkeypatch.setattr(slots.Pattern, "walk", counted)
     work = []
     for parts in 100, 1000:
         work.append(0)
         counts, total = [1_000_000 // parts] * parts, 1_000_000
-        some = slots.Slots(counts, Ranges.whole(total), Schedule(total, Topology(1, 1, 64), False))
+        some = slots.Slots(slots.Pattern([counts]), Ranges.whole(total), Topology(1, 1, 64), False)
         firsts = [next(some.draws(part, 0, 0)) for part in range(parts)]
         assert sum(map(len, firsts)) == 1 << 16
         assert all(np.array_equal(draws, np.arange(len(draws))) for draws in firsts)

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lightning_shards import FromDataset, FromIterable, Mix, ShardedDataModule, ShardsError
-from lightning_shards.plan.slots import draws_below
+from lightning_shards.plan import Pattern
 from lightning_shards.testing import check
 from lightning_shards.testing._job import play
 from tests.ranks import write_records
@@ -110,4 +110,4 @@ def test_slots_are_counted_exactly_in_a_huge_pass():
     counts = (700_000_000_001, 299_999_999_999)
     slots = np.array([0, 1, 123_456_789_012, 10**12])
     expected = [(int(slot) * counts[0] + 10**12 // 2) // 10**12 for slot in slots]
-    assert next(draws_below(counts, slots)).tolist() == expected
+    assert next(Pattern([counts]).below(slots)).tolist() == expected

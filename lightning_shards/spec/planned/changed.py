@@ -29,7 +29,7 @@ class PlannedAfterChanges(PlannedData):
         self._now, self._options, self._seed, self._history = now, options, seed, history
         self.records, self.plan, self.sharding = now.records, now.plan, now.sharding
         self.decodes_randomly, self.weighs_tokens = now.decodes_randomly, now.weighs_tokens
-        self.weighs_records = now.weighs_records
+        self.weighs_records, self.weights_by_step = now.weighs_records, now.weights_by_step
         parts, mix = parts_of(data), mixture_of(data)
         arrived = {name: find_arrivals(history.arrivals[name], part) for name, part in parts.items()}
         names = mix.named if mix else [None]
@@ -48,6 +48,9 @@ class PlannedAfterChanges(PlannedData):
             return self._now.schedule(position)
         version = self._history.versions[self._history.number_at(position)]
         return version.plan(position.pass_number, {}, self._options.drop_last).schedule(position)
+
+    def schedule_of(self, records: int, topology: Topology, drop_last: bool) -> Schedule:
+        return self._now.schedule_of(records, topology, drop_last)
 
     def reader(self, position: PassPosition, rank: int) -> Reader:
         if not self._history.holds_in(position.pass_number):

@@ -1,6 +1,7 @@
 """What the rest of the package needs of a split's data, whatever its kind."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ...contract import IndexedSource
@@ -23,11 +24,17 @@ class PlannedData(ABC):
     """True if the plan is right only once it is made with the estimated lengths of its parts."""
     weighs_records = False
     """True if that is so where records are left out, with the share of each part's that is kept."""
+    weights_by_step: Mapping[int, Sequence[float]] = {}
+    """A `Mix`'s schedule, where it is followed. The plan is right only once it is made with a `Course`."""
     reads_by_step = False
     """True if reading several steps in one call would give their records in another order."""
 
     def schedule(self, position: PassPosition) -> Schedule:
         return self.plan.schedule(position)
+
+    def schedule_of(self, records: int, topology: Topology, drop_last: bool) -> Schedule:
+        """Of the batches that so many of its records make."""
+        return Schedule(records, topology, drop_last)
 
     def plans(self) -> list[tuple[IndexedSource, Plan]]:
         """Of each source whose numbered records are shuffled on their own."""

@@ -5,8 +5,23 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ...base.errors import OptionError
 from ...contract import Chunk, IndexedSource, decodes_randomly
-from ...plan import Cycles, MixPhase, MixPlan, PassPosition, Plan, Ranges, Topology, key_of
+from ...plan import (
+    Course,
+    Cycles,
+    MixPhase,
+    MixPlan,
+    OnePartPattern,
+    PassPosition,
+    Pattern,
+    Plan,
+    Ranges,
+    Schedule,
+    ScheduleByPart,
+    Topology,
+    key_of,
+)
 from ...reading.fetching import reader_of
 from ...reading.reader import Reader
 from ...sources.mix import MixLayout
@@ -27,6 +42,7 @@ class PlannedMix(PlannedData):
         advances: bool,
         repeats: bool,
         lengths: Mapping[str, float] | None,
+        course: Course | None,
     ) -> None:
         parts = {name: part if repeats else part.without_weights() for name, part in layout.named.items()}
         counts = layout.counts_for(lengths, repeats)
@@ -36,7 +52,11 @@ class PlannedMix(PlannedData):
         self.weighs_records = follows_weights and not layout.by_tokens and sum(map(bool, layout.shares)) > 1
         buffer = options.buffer_bytes
         self.plan = Plan(self.records, None, buffer, True, options.shuffle, options.drop_last, seed)
-        self._counts, self._advances = tuple(counts), advances
+        self._counts, self._advances, self._course, self._one_part = tuple(counts), advances, course, layout.one_part
+        self._pattern = OnePartPattern(counts) if layout.one_part else Pattern([counts])
+        self.weights_by_step = layout.schedule if advances else {}
+        if options.sharding == "dispatch" and (layout.one_part or self.weights_by_step):
+            raise OptionError('A Mix with a schedule or batches="one_part" needs sharding="auto", not "dispatch".')
         self._cycles = tuple(
             cycles_of(part, options, share_of_buffer(buffer, count, counts), key_of(seed, name))
             for (name, part), count in zip(parts.items(), counts, strict=True)
@@ -44,6 +64,21 @@ class PlannedMix(PlannedData):
         self._recent: tuple[PassPosition, MixPhase] | None = None
         self.sharding = "stride" if all(cycles.plan.stride for cycles in self._cycles) else "blocks"
         self.decodes_randomly = any(decodes_randomly(part.source) for part in parts.values())
+
+    def schedule(self, position: PassPosition) -> Schedule:
+        return self._plan_of(position).schedule(position) if self._one_part else super().schedule(position)
+
+    def schedule_of(self, records: int, topology: Topology, drop_last: bool) -> Schedule:
+        if not self._one_part:
+            return super().schedule_of(records, topology, drop_last)
+        schedule = ScheduleByPart(self._counts, topology, drop_last)
+        for name, count, steps in zip(self._parts, self._counts, schedule.whole_steps, strict=True):
+            if drop_last and count and not steps and schedule.steps:
+                raise OptionError(
+                    f'With batches="one_part", drop_last=True would leave the part {name!r} out: its {count:,} records '
+                    f"in a pass cannot fill a step of {schedule.step_size:,}. Turn drop_last off, or lower batch_size."
+                )
+        return schedule
 
     def fingerprint(self) -> dict[str, Any]:
         return self._mix.fingerprint()
@@ -69,7 +104,7 @@ class PlannedMix(PlannedData):
         if 0 < len(position.buffers) < position.topology.world_size:
             return details
         return {
-            "drawn": dict(zip(self._parts, self._slots(position).drawn(position.as_past()), strict=True)),
+            "drawn": dict(zip(self._parts, self._plan_of(position).drawn(position), strict=True)),
             **details,
         }
 
@@ -92,17 +127,16 @@ class PlannedMix(PlannedData):
     def _phase(self, position: PassPosition) -> MixPhase:
         recent = self._recent
         if recent is None or recent[0] != position.at(0):
-            recent = self._recent = position.at(0), self._plan_of(position, self._cycles).phase(position)
+            recent = self._recent = position.at(0), self._plan_of(position).phase(position)
         return recent[1]
 
-    def _slots(self, position: PassPosition) -> MixPhase:
-        """A phase that only counts, which is quick."""
-        return self._plan_of(position, (None,) * len(self._counts)).phase(position)
-
-    def _plan_of(self, position: PassPosition, parts: tuple[Cycles | None, ...]) -> MixPlan:
+    def _plan_of(self, position: PassPosition) -> MixPlan:
         """In evaluation, every pass is the same."""
-        first_draws = tuple(position.pass_number * count * self._advances for count in self._counts)
-        return MixPlan(position.pass_number, parts, self._counts, first_draws, self.plan.drop_last)
+        earlier, records = position.pass_number * self._advances, self.plan.records
+        first_draws, pattern = [earlier * count for count in self._counts], self._pattern
+        if self._course:
+            first_draws, pattern = self._course.between(earlier * records, (earlier + 1) * records)
+        return MixPlan(position.pass_number, self._cycles, pattern, tuple(first_draws), self.plan.drop_last)
 
 
 def share_of_buffer(buffer: int, count: int, counts: Collection[int]) -> int:

@@ -8,7 +8,7 @@ from ...base.errors import DataError, OptionError
 from ...catalog.detect import as_source
 from ...contract import Data, FileList, IndexedSource
 from ...finding import listing_once
-from ...plan import PassPosition, Plan, Topology
+from ...plan import Course, PassPosition, Plan, Topology
 from ...ranks.agreement import Agreement
 from ...reading.hooks import Split
 from ...reading.reader import Reader
@@ -115,6 +115,7 @@ def plan_data(
     seed: int,
     lengths: Mapping[str, float] | None = None,
     plain_weights: bool = False,
+    course: Course | None = None,
 ) -> PlannedData:
     if isinstance(opened, OnRankZero):
         return replace(opened, plan=replace(opened.plan, seed=seed))
@@ -127,5 +128,5 @@ def plan_data(
         return PlannedStream(opened, options, seed)
     repeats = split == "train" or plain_weights
     if mix := mixture_of(opened):
-        return PlannedMix(opened, mix, options, seed, split == "train", repeats, lengths)
+        return PlannedMix(opened, mix, options, seed, split == "train", repeats, lengths, course)
     return PlannedSource(opened if repeats else opened.without_weights(), options, seed)

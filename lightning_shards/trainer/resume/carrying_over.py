@@ -91,11 +91,17 @@ def carried_over(ranks: TrainerAgreement, last: Loader, loader: Loader, at: Epoc
         return at._replace(position=fresh.new_phase(new.topology))
     loads = new.options.continues or old.history or old.estimates.lengths != new.estimates.lengths
     moved = old.topology != new.topology or old.options != new.options
-    if (loads or moved) and position.buffers and ranks.only_first_saves:
-        at = at._replace(position=position._replace(buffers=ranks.of_first(position.buffers)))
+    at = with_all_buffers(ranks, at) if loads or moved else at
     if loads:
         at = loader.stream.load(dump_state(old, at))
     return at._replace(position=at.position.new_phase(new.topology)) if moved else at
+
+
+def with_all_buffers(ranks: TrainerAgreement, at: EpochPosition) -> EpochPosition:
+    """A collective. In a large job, only rank 0 knows what each rank holds."""
+    if not (at.position.buffers and ranks.only_first_saves):
+        return at
+    return at._replace(position=at.position._replace(buffers=ranks.of_first(at.position.buffers)))
 
 
 def _order_of(spec: Spec) -> object:

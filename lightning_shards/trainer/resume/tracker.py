@@ -29,6 +29,7 @@ from .carrying_over import (
     like_the_last,
     steps_after_resume,
     warn_of_another_global_batch,
+    with_all_buffers,
 )
 from .epoch import Epoch
 from .pace import Pace
@@ -130,6 +131,10 @@ class Tracker:
         if not resumes:
             self._end_with_pass_if_last(loader, epoch)
         start, resumed = self._resume(loader, epoch) if resumes else (self._follow(loader, epoch), None)
+        if loader.stream.spec.data.weights_by_step:
+            schedulers = accumulation_schedulers(trainer)
+            steps = schedulers[-1].get_accumulate_grad_batches(epoch) if schedulers else trainer.accumulate_grad_batches
+            start = loader.stream.keep_in_step(with_all_buffers(self._ranks, start), steps, loops.logged_step(trainer))
         self._attach(loader, start, resumed)
 
     def rejoin(self, loader: TrainLoader) -> bool:

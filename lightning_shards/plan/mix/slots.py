@@ -1,22 +1,19 @@
-"""Which part of a mixture fills each slot of a pass. Part p has `counts[p]` slots, spread evenly.
-
-A part's *draws* are its slots, counted in order. Work goes by the ends of batches and not by their slots, and one part
-at a time, so that hundreds of parts cost little time and no memory.
-"""
+"""A pattern's slots as the batches of a phase. Work goes by the ends of batches, and not by their slots."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import islice
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from .hashing import Ints
-from .orders import WindowOrder
-from .phases import StridePhase
-from .position import PastPhase, rows_by_step
-from .ranges import Ranges, offsets_of
-from .schedule import Schedule
+from ..hashing import Ints
+from ..orders import WindowOrder
+from ..phases import StridePhase
+from ..position import PastPhase, rows_by_step
+from ..ranges import Ranges, offsets_of
+from ..schedule import Topology
+from .patterns import Pattern
 
 # Draws are handed over in slabs of so many slots of the pass. Random draws in `decode` can tell where one ends.
 _SLAB = 1 << 16
@@ -24,25 +21,6 @@ _MOST_BATCHES = 2048
 _MARK_EVERY = 16
 # Parts read ahead by different lengths, so a mark is kept for many stretches of the pass, up to this size.
 _BYTES_PER_MARK, _ARRAY_BYTES = 1 << 20, 256
-
-
-def draws_below(counts: Sequence[int], slots: Ints) -> Iterator[Ints]:
-    """For each part, the number of its slots below each of these."""
-    rest, total = slots, sum(counts)
-    for count in counts:
-        if not count:
-            yield np.zeros_like(slots)
-            continue
-        if total * count < 1 << 62:
-            below = rest * count
-            below += total // 2
-            below //= total
-        else:
-            # rest * count may overflow. The remainder, which is small, survives the wrap-around.
-            near = (rest * (count / total)).astype(np.int64)
-            below = near + (rest * count + total // 2 - near * total) // total
-        yield below
-        rest, total = rest - below, total - count
 
 
 def _array_of(numbers: range) -> Ints:
@@ -66,20 +44,22 @@ class BatchRows(NamedTuple):
 class Slots:
     """Those that are `left` for a phase. Ranks stride over them."""
 
-    def __init__(self, counts: Sequence[int], left: Ranges, schedule: Schedule) -> None:
-        self._counts, self._left, self.schedule = counts, left.joined(), schedule
-        self._marks: dict[range, tuple[Ranges, list[Ints]]] = {}
+    def __init__(self, pattern: Pattern, left: Ranges, topology: Topology, drop_last: bool) -> None:
+        self._pattern, left, self.schedule = pattern.dealt(left, topology, drop_last)
+        self._left, self._drop_last = left.joined(), drop_last
+        self._marks: dict[range, tuple[Ranges, list[Any]]] = {}
 
     def waiting(self) -> Iterator[Ranges]:
         """The draws of each part that are left."""
-        for below in draws_below(self._counts, np.stack([self._left.starts, self._left.ends])):
+        for below in self._pattern.below(np.stack([self._left.starts, self._left.ends])):
             yield Ranges.of(below[0], below[1] - below[0])
 
-    def left_by(self, past: PastPhase) -> Ranges:
+    def after(self, past: PastPhase, topology: Topology) -> "Slots":
         stride = StridePhase(WindowOrder(0, 1, None, False), self._left, self.schedule, by_rank=False)
         unused = [rows.slots[rows.asked_for] for rows in self.rows(past.unused)]
         remaining = stride.remaining(np.broadcast_to(past.steps, past.topology.world_size))
-        return remaining.plus(np.concatenate(unused)) if unused else remaining
+        left = remaining.plus(np.concatenate(unused)) if unused else remaining
+        return Slots(self._pattern, left, topology, self._drop_last)
 
     def stretches(self, batches: Ints) -> tuple[Ints, Iterator[Ints]]:
         """Cuts the pass where these ascending batches start and end.
@@ -89,7 +69,7 @@ class Slots:
         pieces, batch = self._pieces(batches)
         cuts, owners = np.stack([pieces.starts, pieces.ends], 1).ravel(), np.stack([batch, batch * 0 - 1], 1).ravel()
         needed = np.diff(cuts, append=-1) != 0
-        return owners[needed][:-1], draws_below(self._counts, cuts[needed])
+        return owners[needed][:-1], self._pattern.below(cuts[needed])
 
     def rows(self, plan_indexes: Sequence[int]) -> Iterator[BatchRows]:
         """For each reader, the batches that hold any of these records."""
@@ -102,7 +82,7 @@ class Slots:
             pieces, batch = self._pieces(batches)
             slots, batch = pieces.positions(), np.repeat(batch, pieces.counts)
             parts, draws = np.zeros((2, len(slots)), np.int64)
-            for part, (below, through) in enumerate(draws_below(self._counts, np.stack([slots, slots + 1]))):
+            for part, (below, through) in enumerate(self._pattern.below(np.stack([slots, slots + 1]))):
                 its = np.flatnonzero(through > below)
                 parts[its], draws[its] = part, below[its]
             order, firsts = np.lexsort((parts, batch)), offsets_of(self.schedule.sizes(batches))
@@ -110,19 +90,20 @@ class Slots:
             yield BatchRows(reader, batches, batch, slots[order], parts[order], draws[order], asked_for)
 
     def by_part(self, rank: int, step: int) -> Iterator[Ints]:
-        """How many records each part has in this batch, and in each of its reader's later ones."""
+        """How many records each part has in this batch, and in each of its reader's later ones that has any."""
         for batches in self._batches(rank, step):
             owners, belows = self.stretches(_array_of(batches))
             counts = [np.bincount(owners + 1, np.diff(below), len(batches) + 1)[1:] for below in belows]
-            yield from np.stack(counts, 1).astype(np.int64)
+            table = np.stack(counts, 1).astype(np.int64)
+            yield from table[table.any(1)]
 
     def draws(self, part: int, rank: int, step: int) -> Iterator[Ints]:
         """A part's in this batch and in its reader's later ones, a slab at a time."""
         held, slabs = np.zeros((2, 0), np.int64)
         for batches in self._batches(rank, step):
-            pieces, rests = self._marked(batches)
+            pieces, cursors = self._marked(batches)
             mark, further = divmod(part, _MARK_EVERY)
-            below = next(islice(draws_below(self._counts[part - further :], rests[mark]), further, None))
+            below, _ = next(islice(self._pattern.walk(cursors[mark], part - further), further, None))
             its = Ranges(below[0], below[1] - below[0])
             held = np.concatenate([held, its.positions()])
             slabs = np.concatenate([slabs, np.repeat(pieces.starts // _SLAB, its.counts)])
@@ -132,8 +113,8 @@ class Slots:
         if len(held):
             yield held
 
-    def _marked(self, batches: range) -> tuple[Ranges, list[Ints]]:
-        """Their slots, cut where slabs end. And at every so many parts, their ends among the later parts' slots.
+    def _marked(self, batches: range) -> tuple[Ranges, list[Any]]:
+        """Their slots, cut where slabs end. And at every so many parts, the pattern's cursor at their ends.
 
         A part's draws follow from those of all parts before it, which from a mark on are few.
         """
@@ -141,14 +122,11 @@ class Slots:
         if marked is None:
             pieces = self._pieces(_array_of(batches))[0].joined()
             pieces = pieces.cut(np.flatnonzero(pieces.positions() % _SLAB == 0))
-            rests = [rest := np.stack([pieces.starts, pieces.ends])]
-            for parts, below in enumerate(islice(draws_below(self._counts, rest), len(self._counts) - 1), 1):
-                rest = rest - below
-                if not parts % _MARK_EVERY:
-                    rests.append(rest)
-            if len(self._marks) * (rest.nbytes + _ARRAY_BYTES) > _BYTES_PER_MARK:
+            first = self._pattern.cursor(ends := np.stack([pieces.starts, pieces.ends]))
+            later = islice(self._pattern.walk(first, 0), _MARK_EVERY - 1, len(self._pattern.counts) - 1, _MARK_EVERY)
+            if len(self._marks) * (ends.nbytes + _ARRAY_BYTES) > _BYTES_PER_MARK:
                 self._marks = {}
-            marked = self._marks[batches] = pieces, rests
+            marked = self._marks[batches] = pieces, [first, *(cursor for _, cursor in later)]
         return marked
 
     def _batches(self, rank: int, step: int) -> Iterator[range]:

@@ -1,24 +1,25 @@
-"""The plan of a mixture: `slots.py` says which part fills each slot of a pass, and `cycles.py` with which record.
+"""The plan of a mixture: `patterns.py` says which part fills each slot of a pass, and `cycles.py` with which record.
 
 A part's draws are counted through all passes, so a record comes again only in the next cycle.
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..hashing import Ints, key_of
+from ..position import PassPosition, PastPhase
+from ..ranges import Ranges
+from ..runs import ShuffledOrder
+from ..schedule import Schedule, Topology
+from ..shards import Shards
+from ..source import left_after
 from .cycles import Cycles
-from .hashing import Ints, key_of
-from .position import PassPosition, PastPhase
-from .ranges import Ranges
-from .runs import ShuffledOrder
-from .schedule import Schedule, Topology
-from .shards import Shards
+from .patterns import OnePartPattern, Pattern
 from .slots import Slots
-from .source import left_after
 
 # So many values stay in the CPU's cache.
 _BATCHES_AT_ONCE = 1 << 14
@@ -46,22 +47,42 @@ class MixPlan:
     pass_number: int
     parts: tuple[Cycles | None, ...]
     """Each with a seed of its own. None for a part that is not at hand, and whose slots are only counted."""
-    counts: tuple[int, ...]
+    pattern: Pattern
     first_draws: tuple[int, ...]
     drop_last: bool
     first_phase: int = 0
     """The phases before it ran on other data."""
 
+    @property
+    def counts(self) -> tuple[int, ...]:
+        return self.pattern.counts
+
     def schedule(self, position: PassPosition) -> Schedule:
-        records = left_after(sum(self.counts), position.past[self.first_phase :], self.drop_last)
-        return Schedule(records, position.topology, self.drop_last)
+        if isinstance(self.pattern, OnePartPattern):
+            return self.slots(position).schedule
+        return Schedule(self.left_after(position.past), position.topology, self.drop_last)
+
+    def left_after(self, phases: tuple[PastPhase, ...]) -> int:
+        return left_after(sum(self.counts), phases[self.first_phase :], self.drop_last)
+
+    def slots(self, position: PassPosition) -> Slots:
+        """Those of its phase. Without the parts' orders, that is quick."""
+        return replace(self, parts=(None,) * len(self.parts)).phase(position).slots
+
+    def drawn(self, position: PassPosition) -> list[int]:
+        """How many records each part has given since the first pass."""
+        waiting = self.slots(position).after(position.as_past(), position.topology).waiting()
+        return [
+            first + count - left.total
+            for first, count, left in zip(self.first_draws, self.counts, waiting, strict=True)
+        ]
 
     def phase(self, position: PassPosition) -> "MixPhase":
         return self.phase_after(position.past[self.first_phase :], position.topology)
 
     def phase_after(self, phases: Sequence[PastPhase], topology: Topology) -> "MixPhase":
         first, *later = [*(past.topology for past in phases), topology]
-        phase = MixPhase(self, first, Ranges.whole(sum(self.counts)), ())
+        phase = MixPhase(self, Slots(self.pattern, Ranges.whole(sum(self.counts)), first, self.drop_last), ())
         for past, following in zip(phases, later, strict=True):
             phase = phase.after(past, following)
         return phase
@@ -112,9 +133,9 @@ class MixPhase:
     A segment's order is worked out when a reader needs it, so that only one need be in memory.
     """
 
-    def __init__(self, plan: MixPlan, topology: Topology, slots: Ranges, earlier: tuple[_Ended, ...]) -> None:
-        self._plan, self._topology, self._earlier, self._spans = plan, topology, earlier, plan.spans
-        self.slots = Slots(plan.counts, slots, Schedule(slots.total, topology, plan.drop_last))
+    def __init__(self, plan: MixPlan, slots: Slots, earlier: tuple[_Ended, ...]) -> None:
+        self._plan, self._earlier, self._spans = plan, earlier, plan.spans
+        self.slots, self._topology = slots, slots.schedule.topology
         self._segments = [(part, cycle) for part, cycles in enumerate(plan.spans) for cycle in cycles]
         self._shard_sizes: dict[Segment, Ints] | None = None
         self._recent: dict[int, tuple[int, Shards]] = {}
@@ -136,12 +157,6 @@ class MixPhase:
 
         return of_part
 
-    def drawn(self, past: PastPhase) -> list[int]:
-        """How many records each part has given since the first pass, when this phase stops there."""
-        plan, left = self._plan, Slots(self._plan.counts, self.slots.left_by(past), self.slots.schedule)
-        parts = zip(plan.first_draws, plan.counts, left.waiting(), strict=True)
-        return [first + count - waiting.total for first, count, waiting in parts]
-
     def cycles_left(self) -> Iterator[Cycles | None]:
         """What each part has yet to give, at the start of this phase."""
         plan = self._plan
@@ -161,7 +176,7 @@ class MixPhase:
         counted = self._count(range(self.slots.schedule.steps * ranks), owner_of, 2 * readers)
         self._shard_sizes = {segment: counts[:readers] + counts[readers:] for segment, counts in counted.items()}
         ended = _Ended(self, {segment: counts[:readers] for segment, counts in counted.items()}, self._unused(past))
-        return MixPhase(self._plan, topology, self.slots.left_by(past), (*self._earlier, ended))
+        return MixPhase(self._plan, self.slots.after(past, topology), (*self._earlier, ended))
 
     def _unused(self, past: PastPhase) -> dict[Segment, dict[int, Ints]]:
         """Where each reader's unused records stand in its shard of each segment."""

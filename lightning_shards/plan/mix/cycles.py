@@ -7,11 +7,11 @@ from itertools import groupby
 
 import numpy as np
 
-from .hashing import Ints, permute, scramble
-from .ranges import Ranges, find, offsets_of
+from ..hashing import Ints, permute, scramble
+from ..ranges import Ranges, find, offsets_of
+from ..runs import ShuffledOrder
+from ..source import Plan
 from .rests import Renumbered, Rest, mixed
-from .runs import ShuffledOrder
-from .source import Plan
 
 _MOST_SLABS = 64
 _IDS_AT_ONCE = 1 << 16

@@ -5,12 +5,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .hashing import Ints
-from .orders import Order
-from .ranges import Ranges
-from .runs import ShuffledOrder
-from .slots import draws_below
-from .source import Plan
+from ..hashing import Ints
+from ..orders import Order
+from ..ranges import Ranges
+from ..runs import ShuffledOrder
+from ..source import Plan
+from .patterns import Pattern
 
 # So many records may each be a run of their own.
 _MOST_SINGLE = 1 << 20
@@ -58,7 +58,7 @@ class _InTurns:
 
     def window_end(self, position: int) -> int:
         counts, ends = [rest.left.total for rest in self.rests], []
-        for (order, left), below in zip(self.rests, draws_below(counts, np.array([position])), strict=True):
+        for (order, left), below in zip(self.rests, Pattern([counts]).below(np.array([position])), strict=True):
             assert not isinstance(order, ShuffledOrder)
             end = order.window_end(int(left.at(np.minimum(below, left.total - 1))[0]))
             ends.append(-(-left.below(end) * sum(counts) // left.total))
@@ -67,7 +67,7 @@ class _InTurns:
     def ids(self, positions: Ints) -> Ints:
         ids, counts = np.empty_like(positions), [rest.left.total for rest in self.rests]
         for rest, (below, through) in zip(
-            self.rests, draws_below(counts, np.stack([positions, positions + 1])), strict=True
+            self.rests, Pattern([counts]).below(np.stack([positions, positions + 1])), strict=True
         ):
             if len(its := np.flatnonzero(through > below)):
                 ids[its] = rest.order.ids(rest.left.at(below[its]))
