@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from data import MB, in_new_process, memory, print_header, print_row
 from jobs import images as jpegs
-from jobs.loaders import PROCESSES, THREADS
+from jobs.loaders import DEFAULT, PROCESSES
 from quick_server import quickly_served
 from torch.utils.data import DataLoader
 
@@ -30,10 +30,8 @@ def images(folder, options):
     with quickly_served(folder / "images", 0.03) as url:
         loaders = {
             "DataLoader": (jpegs.dataloader, folder / "images", PROCESSES),
-            "Ours, threads": (jpegs.ours, folder / "images", THREADS),
-            "Ours, processes": (jpegs.ours, folder / "images", PROCESSES),
-            "Ours, threads, over HTTP": (jpegs.ours, url, THREADS),
-            "Ours, processes, over HTTP": (jpegs.ours, url, PROCESSES),
+            "Ours": (jpegs.ours, folder / "images", DEFAULT),
+            "Ours, over HTTP": (jpegs.ours, url, DEFAULT),
         }
         rounds = [
             {name: in_new_process(rate_of, *its, folder / "cache", options.images) for name, its in loaders.items()}

@@ -1,7 +1,7 @@
 """Times four jobs beside a tuned loop and the peers, and checks what each loader delivered.
 
-A run with the default jobs, loaders and seconds, and 3 rounds or more, writes docs/speed.md and docs/speed.png.
-Any other run writes only under build/.
+A run with the default jobs, loaders and seconds, and 3 rounds or more, writes docs/speed.md, docs/speed.png
+and benchmarks/jobs/README.md. Any other run writes only under build/.
 """
 
 import argparse
@@ -35,7 +35,7 @@ VARIANTS = {
 # Imported once, before any clock starts, for all the forked measurements.
 IMPORTS = (
     "lightning_shards.api.datamodule datasets litdata polars spdl.pipeline webdataset zephon.pipeline zephon.work "
-    "pyarrow.dataset PIL.JpegImagePlugin"
+    "pyarrow.dataset simplejpeg"
 )
 
 
@@ -173,6 +173,8 @@ def main():
     page = (ROOT / "docs" if results["full"] else BUILD) / f"{stem}.md"
     print(content := report.markdown(results, f"{stem}.png"))
     page.write_text(content)
+    details = Path(__file__).with_name("README.md") if results["full"] else BUILD / f"{stem}-details.md"
+    details.write_text(report.details(results))
     draw_chart(results, page.with_suffix(".png"))
     say(f"Wrote {page} in {time.monotonic() - began:.0f} s. The loaders' output is in {BUILD / 'bench.log'}.")
     return any(report.failures(job) for job in results["jobs"].values())

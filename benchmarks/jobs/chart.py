@@ -45,5 +45,7 @@ def draw_chart(results, path):
         _draw_panel(page.add_subplot(height, 2, number + 1), job)
     keys = [Patch(color=color, label=label) for color, label in _LEGEND.items()]
     page.legend(handles=keys, loc="outside lower center", ncols=len(keys), frameon=False)
-    page.suptitle("Each loader at its best number of workers. Longer is faster, and each panel has its own scale.")
+    page.suptitle(
+        "Ours with default settings, and the others at their best. Longer is faster, and each panel has its own scale."
+    )
     page.savefig(path, dpi=110)

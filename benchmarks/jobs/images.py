@@ -1,6 +1,5 @@
 """5,120 JPEGs of 500 x 375, of 259 MB in all, become uint8 batches of 32 at 224 x 224, with their folders' labels."""
 
-import io
 import itertools
 import random
 from collections import deque
@@ -8,14 +7,15 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
+import simplejpeg
 import torch
 from PIL import Image
 
-from lightning_shards import Files, ShardedDataModule
+from lightning_shards import Files, Images, ShardedDataModule
 
 from . import loaders
 from .check import require_form
-from .loaders import EVERY, NONE, OURS, THREADS
+from .loaders import DEFAULT, PROCESSES, THREADS
 
 SIDE, BATCH, RECORDS, CLASSES, SHARDS = 224, 32, 5120, 10, 16
 TITLE, UNIT, SCALE = "Images", "images a second", 1
@@ -66,9 +66,10 @@ def is_real(raw, row):
 
 
 def decode(data):
-    image = Image.open(io.BytesIO(data))
-    image.draft("RGB", (SIDE, SIDE))
-    return np.array(image.convert("RGB").resize((SIDE, SIDE), Image.Resampling.BILINEAR))
+    """As `Images` does it, which is faster than Pillow. So no peer is behind for its decoder."""
+    picture = torch.from_numpy(simplejpeg.decode_jpeg(data)[None]).permute(0, 3, 1, 2)
+    small = torch.nn.functional.interpolate(picture, (SIDE, SIDE), mode="bilinear", antialias=True)
+    return small.numpy()[0].transpose(1, 2, 0)
 
 
 def _paths(raw):
@@ -100,15 +101,12 @@ def _shards(raw):
     return enumerate(paths[number::SHARDS] for number in range(SHARDS))
 
 
-class _Images(ShardedDataModule):
-    def transform(self, record, split):
-        return decode(record["bytes"]), record["label"]
-
-
-@LOADERS.add("ours", "lightning_shards", OURS)
+@LOADERS.add("ours", "lightning_shards", [DEFAULT])
 def ours(raw, cache, workers):
-    """`Files(label="folder")`, with the decoding in `transform`."""
-    return loaders.our_epochs(_Images, Files(raw, label="folder"), cache, workers, batch_size=BATCH)
+    """`Files(label="folder")` with `Images(224, scale=None, flip=False)`, which resizes the whole picture."""
+    source, images = Files(raw, label="folder"), Images(SIDE, scale=None, flip=False)
+    for batches in loaders.our_epochs(ShardedDataModule, source, cache, batch_size=BATCH, images=images):
+        yield ((batch["image"].permute(0, 2, 3, 1), batch["label"]) for batch in batches)
 
 
 @LOADERS.add("loop", "Tuned loop", [THREADS])
@@ -127,18 +125,18 @@ def tuned_loop(raw, cache, workers):
     return (batches(epoch) for epoch in itertools.count())
 
 
-@LOADERS.add("dataloader", "DataLoader")
+@LOADERS.add("dataloader", "DataLoader", [PROCESSES])
 def dataloader(raw, cache, workers):
     """A list of paths as the map-style dataset, with `shuffle=True`."""
     return loaders.torch_epochs(_paths(raw), workers, batch_size=BATCH, shuffle=True, collate_fn=_load)
 
 
-@LOADERS.add("spdl", "SPDL", [NONE, THREADS])
+@LOADERS.add("spdl", "SPDL", [THREADS])
 def spdl(raw, cache, workers):
-    """One stage reads and decodes a whole batch. It always has a thread, so 0 workers stands for a concurrency of 1."""
+    """One stage reads and decodes a whole batch."""
     from spdl.pipeline import PipelineBuilder
 
-    paths, count = _paths(raw), max(1, workers.count)
+    paths, count = _paths(raw), workers.count
     for epoch in itertools.count():
         builder = PipelineBuilder().add_source(_shuffled_batches(paths, epoch)).pipe(_load, concurrency=count)
         with (pipeline := builder.add_sink(4).build(num_threads=count)).auto_stop():
@@ -154,7 +152,7 @@ def _to_tar(raw, folder):
                 writer.write({"__key__": path.stem, "jpg": data, "cls": label})
 
 
-@LOADERS.add("webdataset", "WebDataset, converted", convert=_to_tar)
+@LOADERS.add("webdataset", "WebDataset, converted", [PROCESSES], convert=_to_tar)
 def web_dataset(folder, cache, workers):
     """16 tar files, shuffled, and its usual buffer of 1,000 samples. It batches in the workers."""
     import webdataset
@@ -168,13 +166,13 @@ def _to_litdata(raw, folder):
     loaders.litdata_convert(_read, [str(path) for _, paths in _shards(raw) for path in paths], folder)
 
 
-@LOADERS.add("litdata", "LitData, converted", convert=_to_litdata)
+@LOADERS.add("litdata", "LitData, converted", [PROCESSES], convert=_to_litdata)
 def litdata(folder, cache, workers):
     """`optimize` stores the JPEGs' bytes in chunks of 64 MB."""
     return loaders.litdata_epochs(folder, workers, batch_size=BATCH, collate_fn=_collate)
 
 
-@LOADERS.add("hf", "Hugging Face, imagefolder")
+@LOADERS.add("hf", "Hugging Face, imagefolder", [PROCESSES])
 def hugging_face(raw, cache, workers):
     """`load_dataset("imagefolder")`, which stores the paths, with `Image(decode=False)` and a `BatchSampler`."""
     import datasets
@@ -200,7 +198,7 @@ def _decoded(record):
     return {"pixels": decode(record["jpg"]), "label": int(record["label"])}
 
 
-@LOADERS.add("zephon", "Zephon, converted", EVERY, convert=_to_parquet)
+@LOADERS.add("zephon", "Zephon, converted", [THREADS, PROCESSES], convert=_to_parquet)
 def zephon(folder, cache, workers):
     """16 Parquet files with row groups of 100, shuffled within each file, and `map_transform` to decode."""
 

@@ -18,14 +18,14 @@ class Workers(NamedTuple):
     kind: str = "process"
 
     def __str__(self):
-        if self.count in (0, "auto"):
+        if self.count in (0, "default"):
             return str(self.count)
         return f"{self.count} {'threads' if self.kind == 'thread' else 'processes'}"
 
 
 NONE, PROCESSES, THREADS = Workers(0), Workers(2), Workers(2, "thread")
 EVERY = (NONE, THREADS, PROCESSES)
-OURS = (Workers("auto"), *EVERY)
+DEFAULT = Workers("default")
 
 
 @dataclass(frozen=True)
@@ -76,8 +76,8 @@ def values(column):
     return lists.to_numpy()
 
 
-def our_epochs(kind, source, cache, workers, **options):
-    data = kind(source, num_workers=workers.count, worker_type=workers.kind, cache_dir=cache, **options)
+def our_epochs(kind, source, cache, **options):
+    data = kind(source, cache_dir=cache, **options)
     with closing(data.loader("train")) as loader:
         yield from itertools.repeat(loader)
 

@@ -1,4 +1,4 @@
-"""The page of results. It needs only what the JSON holds."""
+"""The page of results, and that of the method. They need only what the JSON holds."""
 
 import os
 import platform
@@ -11,8 +11,8 @@ from statistics import median
 
 from .measure import LONGEST, SAMPLE_EVERY, WAITS
 
-CLOSE_IN_TRIAL, CLOSE = 0.5, 0.8
-_PACKAGES = "lightning-shards torch numpy pyarrow pillow tokenizers datasets litdata zephon webdataset spdl"
+CLOSE = 0.75
+_PACKAGES = "lightning-shards torch numpy pyarrow simplejpeg tokenizers datasets litdata zephon webdataset spdl"
 
 
 def machine():
@@ -36,8 +36,7 @@ def contenders(settings, number):
         for workers, one in running.items()
         if len(one["rounds"]) == number - 1
     }
-    share = CLOSE_IN_TRIAL if number == 1 else CLOSE
-    return {workers for workers, rate in best.items() if rate >= share * max(best.values())}
+    return {workers for workers, rate in best.items() if rate >= CLOSE * max(best.values())}
 
 
 @dataclass
@@ -114,7 +113,8 @@ def _ratio(ours, other):
 
 
 def _table(names, rows):
-    return "\n".join(f"| {' | '.join(row)} |" for row in [names, ["---"] * len(names), *rows])
+    header, *lines = (f"| {' | '.join(row)} |" for row in [names, *rows])
+    return "\n".join([header, "|---" * len(names) + "|", *lines])
 
 
 def _wrapped(text, first="", rest=""):
@@ -132,34 +132,22 @@ def _named(rows, name):
 
 def _headline(job):
     rows = rows_of(job)
-    ours, loop = _named(rows, "ours"), _named(rows, "loop")
-    peers = [row for row in rows if not row.is_ours and row is not loop]
-    cells = [f"{job['title']}, {job['unit']}", figure(ours.rate) if ours else ""]
-    cells.append(f"{figure(loop.rate)} ({_ratio(ours, loop)})" if loop else "")
+    ours = _named(rows, "ours")
+    loop, peers = _named(rows, "loop"), [row for row in rows if not row.is_ours and row.name != "loop"]
+    cells = [job["title"], _ratio(ours, loop) if loop else ""]
     for prepares in False, True:
         peer = next((row for row in peers if row.prepares == prepares), None)
-        wait = f", after {figure(peer.first)} s" if peer and prepares else ""
-        cells.append(f"{peer.title}: {figure(peer.rate)} ({_ratio(ours, peer)}){wait}" if peer else "")
-    return [cell.replace(" ()", "") for cell in cells]
+        like = next((row for row in rows if row.is_ours and row.prepares and prepares), ours)
+        cached = " with `Cached`" if like is not ours else ""
+        cells.append(f"{_ratio(like, peer)}{cached} ({peer.title.partition(',')[0]})" if peer else "")
+    return cells
 
 
 def _section(job):
-    rows = rows_of(job)
-    names = ["Loader", job["unit"].capitalize(), "Ours / this", "Workers", "First batch, s", "One pass (derived), s"]
-    names += ["Peak memory, MB", "Mixing", "Rate with other workers"]
+    names = ["Loader", job["unit"].capitalize(), "First batch, s", "Memory, MB", "Mixing"]
     lines = [
-        [
-            row.title,
-            f"{figure(row.rate)} ({figure(min(row.rates))} to {figure(max(row.rates))})",
-            _ratio(_named(rows, "ours"), row),
-            row.workers,
-            figure(row.first),
-            figure(row.one_pass),
-            f"{row.memory[0]:,.0f}" + (f" ({row.memory[1]:,.0f} mapped)" if row.memory[1] >= 50 else ""),
-            f"{row.mixing:.0%}",
-            "; ".join(f"{workers}: {figure(rate)}" for workers, rate in row.others.items()),
-        ]
-        for row in rows
+        [row.title, figure(row.rate), figure(row.first), f"{row.memory[0]:,.0f}", f"{row.mixing:.0%}"]
+        for row in rows_of(job)
     ]
     return [f"## {job['title']}", _wrapped(job["about"]), _table(names, lines), _bullets(failures(job))]
 
@@ -167,17 +155,31 @@ def _section(job):
 def _settings(job):
     used = [f"**{loader['title']}.** {loader['about']}" for loader in job["loaders"].values()]
     left_out = [f"Left out: {name}, since {reason}." for name, reason in job["left_out"].items()]
-    return [f"### Settings: {job['title'].lower()}", _bullets(used + left_out)]
+    names = ["Loader", "Workers", f"Range, {job['unit']}", "With other workers", "One pass, s", "Mapped memory, MB"]
+    lines = [
+        [
+            row.title,
+            row.workers,
+            f"{figure(min(row.rates))} to {figure(max(row.rates))}",
+            "; ".join(f"{workers}: {figure(rate)}" for workers, rate in row.others.items()),
+            figure(row.one_pass),
+            f"{row.memory[1]:,.0f}",
+        ]
+        for row in rows_of(job)
+    ]
+    return [f"## {job['title']}", _bullets(used + left_out), _table(names, lines) if lines else ""]
 
 
 def _method(results):
     return [
-        f"""**Rounds.** Loaders take turns, and each measurement has a new process. A trial round runs each loader with
-        0 and 2 workers, as processes and, where listed, as threads. Timed rounds follow: {results["rounds"]} in this
-        run. A setting is dropped if it has under {CLOSE_IN_TRIAL:.0%} of its loader's best rate in the trial, or later
-        if it has never reached {CLOSE:.0%}. A rate is the median of the timed rounds, with the range in brackets, at
-        the best setting that ran in all of them. A ratio is of two such medians. A dropped setting shows the median of
-        its timed rounds, or else its trial.""",
+        """**Settings.** We run with default settings: no `num_workers`, and no other option for speed. The others are
+        tried with 0 and 2 workers, as processes and, where they can, as threads. For images they always have 2, since
+        one core decodes half as many. A tuned loop is the fastest short loop that we could write for that job alone.
+        It cannot resume, and for text and tables it shuffles within one file only.""",
+        f"""**Rounds.** Loaders take turns, and each measurement has a new process. A trial round runs every setting,
+        and {results["rounds"]} timed rounds follow. A setting is dropped if it has never reached {CLOSE:.0%} of its
+        loader's best rate. A rate is the median of the timed rounds, at the best setting that ran in all of them. A
+        ratio is of two such medians. A dropped setting shows the median of its timed rounds, or else its trial.""",
         f"""**Rate.** The consumer does no training, and takes batches for {results["seconds"]:g} s after the first.
         Where batches come in bursts, that grows to {WAITS} times the longest wait, up to {LONGEST}-fold.
         If epochs end in that time, the clock covers whole epochs, from one's first batch to a later one's. If not, it
@@ -187,10 +189,10 @@ def _method(results):
         """**First batch.** From the raw files, with the loader's cache empty and the libraries imported. It includes
         indexing, starting workers, and any conversion. A conversion is timed once. The files are in the page cache.""",
         "**One pass** is derived, not timed: the first batch's time, plus the size of the data divided by the rate.",
-        f"""**Peak memory.** PSS summed over all processes, above that after the imports. It is sampled every
+        f"""**Memory.** The peak PSS, summed over all processes, above that after the imports. It is sampled every
         {SAMPLE_EVERY:g} s in the trial round only, so sampling does not slow the other rounds. It covers the start and
         the timed stretch, and not a conversion. Pages of mapped files count once they are touched, though the kernel
-        can drop them, and their part is in brackets from 50 MB. Files read with `read` do not count. A spawned
+        can drop them, and their part is given below. Files read with `read` do not count. A spawned
         worker's own imports do.""",
         """**Mixing.** The data is cut into 100 parts in file order. This is the number of parts that 64 records in a
         row come from, as a share of a uniform shuffle's.""",
@@ -199,8 +201,9 @@ def _method(results):
         drop what does not fill a row); at most 90% of records follow their neighbour in the file; the second epoch
         begins differently from the first; and the last row of batches 1, 2, 4, 8 and so on equals the raw files'
         content. Noting each batch's numbers is inside the clock, for all loaders alike.""",
-        """**Shared code.** All loaders use the same `encode_batch_fast` call, and the same Pillow calls to decode and
-        resize. Torch has one thread in each process, as under torchrun. Workers are persistent. LitData converts with
+        """**Shared code.** All loaders use the same `encode_batch_fast` function, and the decoder of `Images`:
+        simplejpeg, and torch's antialiased resize.
+        Torch has one thread in each process, as under torchrun. Workers are persistent. LitData converts with
         2 forked processes and keeps its default shuffle. Zephon's 0 workers is its inline runner, and its processes are
         forked. Hugging Face's pause after an epoch of Parquet is turned off. The text is of made-up words, which give
         more tokens than English does.""",
@@ -209,21 +212,29 @@ def _method(results):
     ]
 
 
+def _page(title, parts):
+    return "\n\n".join(filter(None, ["<!-- Written by `make bench`. -->", f"# {title}", *parts])) + "\n"
+
+
 def markdown(results, chart):
     jobs = results["jobs"].values()
-    opening = """`make bench` times four jobs. Each is beside a tuned loop, which is the fastest short loop that we
-    could write for that job alone, and beside the peers that can do it. Every loader shuffles, and is shown at its best
-    number of workers. A ratio is our rate divided by the other's, and is bold where we are slower."""
-    names = ["Job", "lightning_shards", "Tuned loop", "Best peer on the raw files"]
+    opening = f"""`make bench` times four shuffled jobs, with no training, on {results["hardware"]}. We run with default
+    settings, and each peer with its best. The tuned loop is the fastest short loop that we could write for one job. A
+    ratio is our rate divided by the other's, and is bold where we are slower."""
+    columns = """The time to the first batch includes any conversion. A full shuffle has a mixing of 100%.
+    [The method](../benchmarks/jobs/README.md) has the settings, the versions and the spread."""
+    names = ["Job", "Tuned loop", "Best peer on raw files", "Best peer that converts or preloads"]
     parts = [
-        "<!-- Written by `make bench`. -->",
-        "# Speed beside other loaders",
         _wrapped(opening),
-        _table([*names, "Best peer that converts or loads all first"], map(_headline, jobs)),
-        f"![The rate of each loader in each job]({chart})",
+        _table(names, map(_headline, jobs)),
+        f"![Each loader's rate]({chart})",
+        _wrapped(columns),
         *(part for job in jobs for part in _section(job)),
-        "## Method",
-        _bullets(_method(results)),
-        *(part for job in jobs for part in _settings(job)),
     ]
-    return "\n\n".join(filter(None, parts)) + "\n"
+    return _page("Speed beside other loaders", parts)
+
+
+def details(results):
+    opening = "[Speed](../../docs/speed.md) has the results. `make bench ARGS=--help` says how to run a part."
+    settings = (part for job in results["jobs"].values() for part in _settings(job))
+    return _page("How the four jobs are measured", [opening, "## Method", _bullets(_method(results)), *settings])

@@ -15,7 +15,7 @@ from lightning_shards import ShardedDataModule
 
 from . import loaders
 from .check import require_form
-from .loaders import EVERY, NONE, OURS
+from .loaders import DEFAULT, EVERY, NONE
 from .own_format import OwnParquet
 
 FEATURES = [f"f{number}" for number in range(40)]
@@ -87,10 +87,10 @@ class _Table(ShardedDataModule):
         return {"x": np.column_stack([columns[name] for name in [*FEATURES, "embedding"]]), "y": columns["label"]}
 
 
-@LOADERS.add("ours", "lightning_shards", OURS)
+@LOADERS.add("ours", "lightning_shards", [DEFAULT])
 def ours(source, cache, workers):
-    """`transform_batch` with `np.column_stack`, and the default `shuffle_buffer`."""
-    return loaders.our_epochs(_Table, source, cache, workers, batch_size=BATCH)
+    """`transform_batch` with `np.column_stack`."""
+    return loaders.our_epochs(_Table, source, cache, batch_size=BATCH)
 
 
 @LOADERS.add("loop", "Tuned loop", [NONE])
@@ -200,13 +200,13 @@ def zephon(raw, cache, workers):
 OURS_ALONE = loaders.Loaders({name: LOADERS[name] for name in ("ours", "loop")})
 
 
-@OURS_ALONE.add("own-format", "lightning_shards, a format written from the guide", [NONE])
+@OURS_ALONE.add("own-format", "lightning_shards, a format written from the guide", [DEFAULT])
 def own_format(raw, cache, workers):
     """The same hook, on the Parquet source in `own_format.py`."""
     return ours(OwnParquet(raw), cache, workers)
 
 
-@OURS_ALONE.add("small-buffer", "lightning_shards, 16 MB buffer", [NONE])
+@OURS_ALONE.add("small-buffer", "lightning_shards, 16 MB buffer", [DEFAULT])
 def small_buffer(raw, cache, workers):
     """The same hook, with `shuffle_buffer="16MB"`."""
-    return loaders.our_epochs(_Table, raw, cache, workers, batch_size=BATCH, shuffle_buffer="16MB")
+    return loaders.our_epochs(_Table, raw, cache, batch_size=BATCH, shuffle_buffer="16MB")

@@ -7,6 +7,7 @@ import os
 import random
 import subprocess
 import sys
+from contextlib import closing
 from pathlib import Path
 
 import msgspec
@@ -19,7 +20,7 @@ from lightning_shards import Packing, ShardedDataModule
 
 from . import ONLINE, loaders
 from .check import require_form
-from .loaders import EVERY, NONE, OURS
+from .loaders import DEFAULT, EVERY, NONE
 
 LENGTH, BATCH, FILES, PER_FILE = 1024, 32, 64, 6100
 RECORDS = FILES * PER_FILE
@@ -106,7 +107,13 @@ def _cut(pieces):
         held = held[whole:]
 
 
-@LOADERS.add("ours", "lightning_shards", OURS)
+def _packed_epochs(kind, source, cache):
+    packing = Packing(LENGTH, too_long="split")
+    for batches in loaders.our_epochs(kind, source, cache, batch_size=BATCH, batching=packing):
+        yield (batch["input_ids"] for batch in batches)
+
+
+@LOADERS.add("ours", "lightning_shards", [DEFAULT])
 def ours(raw, cache, workers):
     """`transform_batch` with `Packing(1024, too_long="split")`, which also makes position and segment ids."""
     tokenizer = _tokenizer(raw)
@@ -115,9 +122,29 @@ def ours(raw, cache, workers):
         def transform_batch(self, columns, split):
             return {"input_ids": _ids(tokenizer, columns["text"])}
 
-    packing = Packing(LENGTH, too_long="split")
-    for batches in loaders.our_epochs(Text, raw, cache, workers, batch_size=BATCH, batching=packing):
-        yield (batch["input_ids"] for batch in batches)
+    return _packed_epochs(Text, raw, cache)
+
+
+def _tokens_of_record(raw, record):
+    return _tokens(_tokenizer(raw), [record["text"]], np.uint16)
+
+
+def _cached_epochs(raw, folder):
+    from lightning_shards import Cached
+
+    return _packed_epochs(ShardedDataModule, Cached(raw, functools.partial(_tokens_of_record, raw)), folder)
+
+
+def _to_cache(raw, folder):
+    with closing(_cached_epochs(raw, folder)) as epochs:
+        next(next(epochs))
+
+
+@LOADERS.add("ours-cached", "lightning_shards, tokenised first", [DEFAULT], convert=_to_cache)
+def ours_cached(folder, cache, workers):
+    """`Cached` keeps each record's tokens as uint16, and the same `Packing` follows. The conversion is the wait for the
+    first batch, with an empty `cache_dir`."""
+    return _cached_epochs(folder.with_name("raw"), folder)
 
 
 @LOADERS.add("loop", "Tuned loop", [NONE])

@@ -9,7 +9,7 @@ from lightning_shards import ShardedDataModule, Tokens
 
 from . import loaders
 from .check import require_form
-from .loaders import NONE, OURS
+from .loaders import DEFAULT, NONE
 
 LENGTH, BATCH, RECORDS = 1024, 32, 1 << 18
 TITLE, UNIT, SCALE = "Tokens", "million tokens a second", LENGTH / 1e6
@@ -59,11 +59,11 @@ def _widen(rows):
     return torch.from_numpy(rows.astype(np.int64))
 
 
-@LOADERS.add("ours", "lightning_shards", OURS)
+@LOADERS.add("ours", "lightning_shards", [DEFAULT])
 def ours(raw, cache, workers):
-    """`Tokens`, with the default `shuffle_buffer`."""
+    """`Tokens`, with no hook."""
     source = Tokens(raw / "tokens.bin", LENGTH, dtype="uint16")
-    return loaders.our_epochs(ShardedDataModule, source, cache, workers, batch_size=BATCH)
+    return loaders.our_epochs(ShardedDataModule, source, cache, batch_size=BATCH)
 
 
 @LOADERS.add("loop", "Tuned loop", [NONE])
