@@ -1,12 +1,6 @@
 """Stream the files you have into PyTorch Lightning: each record once, equal steps, exact resume.
 
-Start with `ShardedDataModule`. The docstrings use these words:
-
-- A record is one item of the data, such as a line or a row. A sample is what your hooks make of a record.
-- A source says where the records are and how to read them, as `Csv("train.csv")` does.
-- A rank is one training process. A reader is one of its workers, or the rank itself if it has none.
-- A pass goes through the data once. It is an epoch, unless you set `steps_per_epoch`.
-- A record's id is its position in the source, from 0, in file order.
+Start with `ShardedDataModule`. docs/glossary.md explains the words that the docstrings use.
 
 The examples in the docstrings write small files to the current folder, and assume these imports:
 

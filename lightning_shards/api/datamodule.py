@@ -33,7 +33,10 @@ class ShardedDataModule(DefaultHooks, Inspection, SafeHyperparameters, Lightning
     To turn records into batches, subclass it and override any of `keep`, `fit_data`, `transform_batch`,
     `transform`, `sample_length`, `collate` and `transform_on_device`. If you override one of Lightning's hooks, such as
     `setup`, call `super()` in it. Give the Trainer the DataModule itself: a loader that you take from it beforehand
-    does not know its rank.
+    does not know its rank. If you wrap the training loader, pass on its `batch_sampler`, which announces the epoch.
+
+    The constructor touches no file, so a subclass may download its data in `prepare_data`, or assign `self.train` and
+    the rest, before it calls the base method. `fit` passes over a split that was not given.
 
     Args:
         train: The training data: a path, glob, folder or URL, a list of those, a source such as `Csv(...)`, or a
@@ -41,8 +44,7 @@ class ShardedDataModule(DefaultHooks, Inspection, SafeHyperparameters, Lightning
         val: The validation data, given like `train`. A number such as 0.1, or a `Holdout`, takes that share out of
             `train`. A dict of named sets gives one loader for each.
         test: The test data, given like `val`.
-        predict: The data for prediction, given like `val`. A `Holdout` gives the records that it would give as `val`,
-            and takes nothing out of `train`.
+        predict: The data for prediction, given like `val`. A `Holdout` here takes nothing out of `train`.
         splits_from: A folder whose files or subfolders are named for their splits, such as train.csv and test.csv. It
             supplies whichever of `train`, `val` and `test` you leave as None.
         batch_size: The records in a batch, on each rank. The last two batches of a pass may be smaller.
@@ -54,20 +56,19 @@ class ShardedDataModule(DefaultHooks, Inspection, SafeHyperparameters, Lightning
             calls. In threads, random augmentations are reproducible only if they use `split.rng`.
         pin_memory: Whether batches pass through pinned memory. None means that they do on their way to CUDA.
         prefetch_factor: With a number of workers: how many batches each prepares ahead. None means 2. Cheap batches
-            are sent in groups of up to 32, and a group counts as one.
-        persistent_workers: Whether workers stay alive between epochs. They start again if an attribute of this object
-            has changed.
+            are sent in groups, and a group counts as one.
+        persistent_workers: Whether workers stay alive, and read ahead into the next epoch.
         multiprocessing_context: How worker processes start: "fork", "spawn" or "forkserver", as in `DataLoader`.
-        shuffle: Whether to shuffle the training data, anew for each pass. The other splits are never shuffled.
-        seed: The seed for the shuffle and for random draws in hooks. None follows rank 0's `seed_everything` or
-            `torch.manual_seed`, and is 0 without those. On a resume, None means the checkpoint's seed.
-        shuffle_buffer: How many bytes of undecoded records are shuffled together, such as "64MB". Each worker holds a
-            buffer of its own.
+        shuffle: Whether to shuffle the training data, anew for each pass. The other splits are never shuffled, and
+            `overfit_batches` turns it off.
+        seed: The seed for the shuffle and for random draws in hooks. None follows `seed_everything` or
+            `torch.manual_seed`, and is 0 without those. On a resume, None means the checkpoint's seed. Under a Trainer,
+            rank 0's seed holds for all.
+        shuffle_buffer: How many bytes of undecoded records each reader shuffles together. A record counts 64 extra.
         drop_last: Whether to leave out the training records that do not fill a last batch on every rank.
-        sharding: How the data is divided among ranks and workers. "blocks" gives each its own parts of the files.
-            "stride" gives each every n-th batch of one common order. "files" gives each whole files, which starts
-            sooner but has no length and no record ids. With "dispatch", rank 0 reads and sends out the batches. "auto"
-            chooses "blocks" or "stride" to suit the data, and `plan` says which.
+        sharding: How the data is divided among readers. "blocks" gives each its own parts of the files, and "stride"
+            every n-th batch of one common order. "auto" chooses one of those to suit the data. "files" gives each whole
+            files, which starts sooner but has no length and no ids. With "dispatch", rank 0 reads for all.
         steps_per_epoch: Makes a training epoch this many steps. The next epoch continues where the last one stopped.
             "auto" estimates the steps in one pass, which gives the loader a length with `keep` or `batching`.
         batching: A `TokenBudget` or a `Packing`, to form batches by sample length, or a dict of those by split. Loaders
@@ -83,8 +84,8 @@ class ShardedDataModule(DefaultHooks, Inspection, SafeHyperparameters, Lightning
             must divide it. For the same optimizer steps, set `accumulate_grad_batches` to the quotient.
         on_change: What to do if the training data has changed. "raise" refuses to resume. "continue" lets a resume or a
             reload go on with new files, or with other weights or parts in a `Mix`, but not with an edited file.
-        restore_position: False ignores a checkpoint's position in the data and starts the pass again, so records that
-            were already trained on come again.
+        restore_position: False ignores a checkpoint's position in the data and starts the pass again, so records come
+            again. In `validate` and `test`, it skips the checks against the checkpoint.
         cache_dir: The folder for cached indexes. None means the user's cache folder. Nothing goes beside the data.
 
     Example:
@@ -162,7 +163,11 @@ class ShardedDataModule(DefaultHooks, Inspection, SafeHyperparameters, Lightning
         Wiring(self).prepare_data()
 
     def setup(self, stage: str | None = None) -> None:
-        """Takes rank and world size from the Trainer, and sets its step limit. Without one, it only checks."""
+        """Takes rank and world size from the Trainer. Without one, it only checks.
+
+        Where the number of steps is known, it is put in `trainer.limit_train_batches` until the run ends. A limit of
+        your own wins. Without `steps_per_epoch`, each epoch that it cuts short is the start of a new pass.
+        """
         if isinstance(stage, Enum):  # Lightning's own call. Users pass a str.
             Wiring(self).end_run()
         Wiring(self).setup(stage)

@@ -38,14 +38,25 @@ class DefaultHooks:
         r"""Override it to learn vocabularies or means from the training data. Its result becomes `self.fitted`.
 
         It runs once for the job, before any hook but `keep`, and every rank and worker gets the result. A checkpoint
-        holds that, and then the hook does not run again.
+        holds that, and then the hook does not run again: the value comes from `ckpt_path`, `load_state_dict` or
+        `load_from_checkpoint`, also with no `train`, a renamed class or `restore_position=False`. You may also assign
+        `self.fitted`, though None, False, {} and [] only declare it. The value stays for later runs of this object,
+        also on other `train` data, since a model may depend on it.
+
+        The hook runs when its result is first needed, which may be in a model's `setup`, `loader` or `stats`. A loader
+        that needs estimates runs it when it is made, so load a state into the DataModule before that. One rank runs it,
+        and the others wait without a time-out, and get its error if it fails. Before the job has a process group, or
+        under XLA, each process runs it. Once a Trainer has a group, rank 0's value holds. Where `on_error` leaves out
+        bad records, the hook starts again, once for each column in which it meets one.
 
         Args:
             batches: The columns of the training records that `keep` leaves, as `transform_batch` gets them. Each record
-                comes once, and none that is held out. They are shuffled, so you may stop early.
+                comes once, whatever its weight, and none that is held out. They are shuffled by `seed` and
+                `shuffle_buffer` alone, so you may stop early, as you must on an endless stream.
 
         Returns:
-            Numbers, text, NumPy arrays and tensors, in any nesting of lists, tuples, sets and dicts.
+            Numbers, text, NumPy arrays and tensors, in any nesting of lists, tuples, sets and dicts. `self.fitted` is
+            a copy, with tensors on the CPU and a plain dict for any mapping but a `Counter`. Do not change it in place.
 
         Example:
             >>> np.save("x.npy", np.array([1.0, 2.0, 6.0]))
@@ -62,12 +73,16 @@ class DefaultHooks:
         r"""Override it to convert many records in one call, which is much faster than `transform` on each.
 
         It runs after `keep` and before `transform`. One call is not always one batch: with `keep`, `batching`,
-        `on_error="skip"` or a `Mix`, for example, a batch may hold rows from several calls. So do not pad to the
-        longest record here. Pad to a fixed length, or return lists and use `TokenBudget`.
+        `on_error="skip"`, a `Mix`, or `sharding="files"` or `"dispatch"`, a batch may hold rows from several calls. So
+        do not pad to the longest record here. Pad to a fixed length, or return lists and use `TokenBudget`.
+
+        After an error it is called again on parts of the same records, to name the record that causes it.
 
         Args:
             columns: If records are dicts, a mapping from field name to column. Otherwise, the one column. A column is a
                 NumPy array if the file gives it a type of numbers or times, and otherwise a list, as from JSON.
+                Files with different types of numbers give the wider one, and a time zone's times are in UTC. A part of
+                `Aligned` is one column, which is a list of dicts if its records are dicts.
             split: "train", "val", "test" or "predict". In a `Mix`, all records of a call are from the part
                 `split.name`.
 
@@ -132,11 +147,11 @@ class DefaultHooks:
         r"""Override it to turn samples into a batch in your own way.
 
         The default works as torch's `default_collate` does, except that dicts with different keys are an error,
-        integers among floats give float64, and dates and decimals stay a list. With `batching`, it pads or packs the
-        samples.
+        integers among floats give float64, and dates and decimals stay a list. So does text, with None for a null.
+        With `batching`, it pads or packs the samples.
 
-        With `keep`, `batching` or `on_error="skip"`, this hook runs in the training process, where slow code delays
-        each step. Move such code to `transform`, or pass `collate_in_workers=True`.
+        With `keep`, `batching`, `on_error="skip"` or `sharding="dispatch"`, this hook runs in the training process,
+        where slow code delays each step. Move such code to `transform`, or pass `collate_in_workers=True`.
 
         Args:
             samples: The samples of one batch. With `Packing`, it is a list of rows, each a list of samples.
@@ -156,12 +171,14 @@ class DefaultHooks:
         """Override it to work on each collated batch on its device: to normalise it, or to augment it there.
 
         It runs in a thread, on a CUDA stream of its own, a few steps ahead of training. It works on the CPU too. An
-        error in it is raised at that batch's own step.
+        error in it is raised at that batch's own step. It must not use weights that are being trained. If one of
+        Lightning's two transfer hooks is overridden, or the step takes `dataloader_iter`, `split.device` is the CPU.
 
         Args:
             batch: What `collate` returned, with its tensors on `split.device`.
             split: "train", "val", "test" or "predict". Only the draws of `split.rng` are the same after a resume, so
-                seed a `torch.Generator` from it.
+                seed a `torch.Generator` from it, as by `manual_seed(int(split.rng.integers(2**63)))`. Draws on torch's
+                global generator interleave with the model's, and make both differ from run to run.
 
         Example:
             >>> np.save("x.npy", np.array([0, 51, 255], np.uint8))

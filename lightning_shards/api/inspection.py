@@ -39,7 +39,7 @@ class Inspection:
 
         Each loop over the loader is one epoch. It has `set_epoch`, `batch_info`, `state_dict`, `load_state_dict` and
         `close`. Do not pass it to Fabric's `setup_dataloaders`. If you pass it to a Trainer, it gets its rank from
-        that.
+        that. In a job with no `seed`, rank 0's holds, and different seeds are an error.
 
         Args:
             split: "train", "val", "test" or "predict".
@@ -125,7 +125,8 @@ class Inspection:
             name: The key of the set, if that split was given as a dict.
 
         Returns:
-            A string for each id, which also has the attributes `file`, `line`, `row` and `part`.
+            A string for each id, which also has the attributes `file`, `line`, `row` and `part`. For tar, the
+            string has the key.
 
         Example:
             >>> _ = Path("words.txt").write_text("a\nb\nc\n")

@@ -105,9 +105,12 @@ def read_files(  # type: ignore[misc]
 ) -> Any:
     """Reads whole files in parallel. Call it in a hook, when records hold the paths of images or audio.
 
+    An object in a store costs two requests, and with `remote_cache` one from then on.
+
     Args:
         paths: One path or URL, or several. They are not treated as globs.
-        root: The folder, zip or URL that relative paths start from. None means the current folder.
+        root: The folder, zip or URL that relative paths start from. None means the current folder. A zip's outer
+            folder is part of the path, as in "corpus.zip/corpus".
         max_record_bytes: The size of the largest file to accept.
         storage_options: For URLs: credentials and other arguments of the file system. See `FileSource`.
         remote_cache: For URLs: how much of what is downloaded to keep on disk. See `FileSource`.

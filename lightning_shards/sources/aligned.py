@@ -92,8 +92,10 @@ class _AlignedLayout(Layout):
 class Aligned(Source):
     r"""Reads parallel files, such as texts and their translations. A record is a dict with one record of each part.
 
-    Files are paired by name, less the extension and what all of a part's names start or end with. So "7.jpg" goes with
-    "7_mask.png". The records within files, and those of other sources, are paired by position.
+    Files are paired by name, less the extension, a number's leading zeros, and what all of a part's names start or end
+    with. So "07.jpg" goes with "7_mask.png". That holds for two or more `Files`, and for formats with as many files
+    each, which go by their order if no names match. Ids follow the first of those parts. The records within files, and
+    those of other sources, are paired by position. A file or a record without a partner is an error.
 
     Args:
         parts: A dict of paths or sources, by name. A path with an unknown extension is read as lines of text.

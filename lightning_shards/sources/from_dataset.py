@@ -21,6 +21,11 @@ class FromDataset(Source):
     same items in the same order, also on a resume. A few items are compared, and a difference is an error. Random
     augmentation in `__getitem__` is no difference.
 
+    The check fetches 32 items twice, and leaves the global generators and the dataset's attributes as they were. It can
+    miss a difference in under a quarter of the items, and passes a dataset that gives fewer than 16 in a second. It
+    compares numbers, text, arrays and images, also in lists and dicts, and a `Subset`'s indices. Of a path or URL, only
+    the file's name counts. Arrays and floats may differ by rank or epoch if another field is the same.
+
     Args:
         dataset: Anything with `__len__` and `__getitem__`, or a function without arguments that builds such an object.
             The function runs once in each rank, and again in each worker process that is not forked.

@@ -38,11 +38,13 @@ class FromIterable(Source):
     """Reads any stream that can be started again, such as a generator. A record is one item of `factory()`.
 
     Every worker of every rank runs the whole stream and keeps only its own items. So do not shard the stream yourself,
-    and leave costly work to `transform`.
+    and leave costly work to `transform`. A stream may use the global generators, or seed them: all readers then get the
+    same items, but thread workers are refused.
 
     Args:
         factory: A function without arguments that returns the stream. It must give the same items in the same order, at
-            every call and in every process. Its first items are compared, and a difference is an error.
+            every call and in every process. Only its first items are compared, as in `FromDataset`, and a difference is
+            an error.
         length: The number of items. A wrong number is an error, but only at the end of the first pass. With None, the
             loader has no length, and the ranks check at each step whether the data has ended.
         buffer_records: How many items are shuffled together. It takes the place of `shuffle_buffer`. A longer stream

@@ -21,11 +21,20 @@ class Shared(Source):
     One process on each machine runs the factory and writes the items to a file in `cache_dir`, which all ranks and
     workers memory-map. The file is built anew in each run. It does not work on Windows.
 
+    Items are stored one by one, so a generator never has to fit in memory. Each read gives a new copy, with tensors on
+    the CPU. `cache_dir` needs room for all items, file locks and hard links, and a local disk is best. The last process
+    to drop the source removes the file. What a killed run leaves is removed by the next `Shared` on that machine, or by
+    one on any machine after a week.
+
+    Construct the source on every rank, with the same function bound to the same values. Otherwise each rank runs the
+    factory, and files that turn out identical are merged. That also happens if the source is indexed before a Trainer
+    has started, unless the ranks are from torchrun or Lightning's own launcher, on Linux.
+
     Args:
         factory: A function without arguments that returns an iterable or a map-style dataset. Pass the function, not
             its result. Items may be made of arrays, tensors, strings, bytes, numbers, None, and plain dicts, lists and
-            tuples. It must give the same items on every machine. Only one rank runs it, so it must not make a
-            collective call of `torch.distributed`.
+            tuples. It must give the same items on every machine, which the ranks and a resume check. Only one rank runs
+            it, so it must not make a collective call of `torch.distributed`.
 
     Example:
         >>> def load():

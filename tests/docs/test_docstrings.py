@@ -21,7 +21,7 @@ from lightning_shards.reports.locations import Location
 from lightning_shards.reports.summary import Summary
 from lightning_shards.stream.loader import BatchInfo, Loader
 
-HOOKS = "keep", "fit_data", "transform_batch", "transform", "sample_length", "collate"
+HOOKS = "keep", "fit_data", "transform_batch", "transform", "sample_length", "collate", "transform_on_device"
 METHODS = "batch_info", "plan", "stats", "locate", "loader"
 # Users call or override these.
 PUBLIC = {

@@ -1,4 +1,8 @@
-"""Token files as they are cut into records. Tokens need no decoding, so the cost is in copies and in opening files."""
+"""Token files as they are cut into records. Tokens need no decoding, so the cost is in copies and in opening files.
+
+A local file is opened once for each window. It is not memory-mapped: a file that shrinks would then crash the process,
+and mapped pages would count in each reader's memory.
+"""
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass

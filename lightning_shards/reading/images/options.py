@@ -30,6 +30,9 @@ class Images(KeepsArguments):
     runs after `transform`, and takes whatever Pillow opens. A broken picture is a bad record, as `on_error` says. It
     needs the `images` extra.
 
+    A training crop has sides from 3:4 to 4:3. The resize is antialiased, and within 2 of 255 of Pillow's on average. A
+    picture is turned by its EXIF orientation, 16 bits are scaled to 8, and transparency is dropped.
+
     Args:
         size: The side of the square, in pixels.
         field: Where a sample has the encoded picture: "bytes" for `Files`, "jpg" for most tar shards, and "image.bytes"

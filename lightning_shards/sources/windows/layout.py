@@ -1,4 +1,8 @@
-"""Which rows each window has, how windows are grouped into blocks, and which of them a holdout takes."""
+"""Which rows each window has, how windows are grouped into blocks, and which of them a holdout takes.
+
+Windows are numbered without regard to blocks, so an unpacked copy moves no holdout. Neighbours share rows, so the
+layout chooses the sides itself, in `held_out`.
+"""
 
 import hashlib
 from collections.abc import Mapping
