@@ -14,6 +14,15 @@ def pin_memory(value: Any) -> Any:
     return pin_memory(value)
 
 
+def plain_tensors(tensor: Any) -> list[Any]:
+    """Those that hold the values of a tensor of any kind. For a sharded one this is a collective."""
+    if hasattr(tensor, "full_tensor"):
+        tensor = tensor.full_tensor()
+    if hasattr(tensor, "__tensor_flatten__"):
+        return [part for name in tensor.__tensor_flatten__()[0] for part in plain_tensors(getattr(tensor, name))]
+    return [tensor.dequantize() if tensor.is_quantized else tensor.to_dense()]
+
+
 def default_store() -> Any:
     """The key-value store of the default process group."""
     return sys.modules["torch.distributed"].distributed_c10d._get_default_store()

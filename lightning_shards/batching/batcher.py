@@ -1,7 +1,7 @@
 """What the two batchers have in common. Each has a half that runs in the workers, and a half that runs in the rank."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -24,6 +24,8 @@ class StepChunks(NamedTuple):
     is_padding: bool = False
     ended: bool = False
     """True once data of unknown length has no more for this reader."""
+    left_out: Sequence[int] = ()
+    """In a prediction that can resume: the ids of the records that give no sample, and are not bad."""
 
 
 class Batch(NamedTuple):

@@ -34,6 +34,8 @@ class SyncSettings:
     drop_last: bool
     max_bad_share: float
     seeds_collate: bool
+    is_rest: bool
+    """Whether earlier runs have predicted some of the `records`. The others need not give a batch."""
 
 
 class SyncedBatcher(Batcher):
@@ -43,6 +45,7 @@ class SyncedBatcher(Batcher):
         self._kind = PieceBuffer if self._policy.splits else SampleBuffer
         self._unreported, self._skipped = SkipCounts(), SkipCounts()
         self._has_told_of_cuts, self._pass_number = False, 0
+        self.left_out: list[int] = []
 
     @staticmethod
     def in_worker(step: StepChunks, collator: Collator) -> StepChunks:
@@ -154,6 +157,7 @@ class SyncedBatcher(Batcher):
     def _read(self, rank: int, position: PassPosition) -> StepChunks:
         step: StepChunks = self._workers.get(position, rank)
         self._unreported.add(step.skipped)
+        self.left_out += step.left_out
         return step
 
     def _restart(self, position: PassPosition) -> None:
@@ -182,7 +186,7 @@ class SyncedBatcher(Batcher):
         skipped = self._skipped
         skipped.check(self._settings.max_bad_share, self._settings.records, finished=True)
         self.report()
-        if not position.is_begun and self._size >= position.topology.world_size:
+        if not position.is_begun and self._size >= position.topology.world_size and not self._settings.is_rest:
             culprit = "`keep` or drop_last" if self._settings.drop_last else "`keep`"
             raise DataError(
                 f"The {self._split} data gives no batch: of {skipped.read:,} records, {skipped.bad:,} are bad and "

@@ -1,13 +1,19 @@
 """The callback that writes every rank's predictions to one file."""
 
 import heapq
+import math
 import os
 import tempfile
 import uuid
 from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+from itertools import groupby
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from ..api.datamodule import ShardedDataModule
@@ -16,9 +22,11 @@ from ..base.errors import OptionError, ShardsError
 from ..batching.packing import Packing
 from ..ranks.group import RankError, RankGroup
 from ..stream.loader import Loader
-from ..trainer.internals.loops import loaders_in_use
+from ..trainer.internals.loops import loaders_in_use, narrow_predictions
 from ..trainer.run import Run
 from .predictions_formats import FORMATS, Format
+from .predictions_kept import Kept, KeptBatch
+from .predictions_rest import Flags, check_can_resume, header_of, no_flags, rest_of
 from .predictions_rows import RECORD_ID, SET, columns_of
 from .predictions_spill import Row, Spill, chunks_of, rows_of
 
@@ -34,6 +42,9 @@ class PredictionWriter(Callback):
         path: A local .csv, .jsonl or .parquet file, which rank 0 writes. It appears, or replaces an older file, only
             when it is complete. In a CSV, text that a spreadsheet would run as a formula gets a ' before it.
         record_id: Whether the file has the column `record_id`, each record's position in the input.
+        resume: Keeps each batch's rows in a hidden folder beside the file. A run that follows a failure or a kill then
+            predicts only the rest, on any number of ranks, and a finished job predicts nothing. Other data or other
+            weights are an error. `trainer.predict` returns None.
 
     Example:
         >>> np.save("x.npy", np.array([3, 4]))
@@ -51,8 +62,8 @@ class PredictionWriter(Callback):
     # So `batching` may sort the records, if nothing else sees the results.
     restores_input_order = True
 
-    def __init__(self, path: str | Path, *, record_id: bool = True) -> None:
-        self.path, self.record_id = Path(path), record_id
+    def __init__(self, path: str | Path, *, record_id: bool = True, resume: bool = False) -> None:
+        self.path, self.record_id, self.resume = Path(path), record_id, resume
         if "://" in str(path):
             raise OptionError("PredictionWriter takes a local path, not a URL. Upload the file once it is written.")
         if self.path.suffix.lower() not in FORMATS:
@@ -66,6 +77,11 @@ class PredictionWriter(Callback):
             raise OptionError(
                 'PredictionWriter orders rows by record id, and sharding="files" has no ids. Use sharding="auto".'
             )
+        if stage == "predict" and self.resume:
+            check_can_resume(trainer, _data_of(trainer).sharding)
+            # The list would lack what earlier runs have predicted.
+            trainer.predict_loop.return_predictions = False
+            narrow_predictions(trainer, Wiring(_data_of(trainer)).guard().wrappers, partial(self._narrow, trainer))
 
     def on_predict_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         run, loaders = Wiring(_data_of(trainer)).ties.run, loaders_in_use(trainer)["predict"]
@@ -115,10 +131,27 @@ class PredictionWriter(Callback):
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_job": None}
 
+    def _narrow(self, trainer: Trainer) -> list[float]:
+        """A collective. Leaves each loader the records that no earlier run has finished, and counts its batches."""
+        loaders, wiring = loaders_in_use(trainer)["predict"], Wiring(_data_of(trainer))
+        specs = [loader.stream.spec for loader in loaders]
+        done = list(map(no_flags, specs))
+        header = trainer.strategy.broadcast(header_of(specs, trainer.lightning_module, self.record_id))
+        found: Any = self._job and self._job.resume(header, done)
+        seed, bits = trainer.strategy.broadcast(found)
+        counts: list[float] = []
+        for loader, spec, flags, its in zip(loaders, specs, done, bits, strict=True):
+            rest = rest_of(spec.opened, np.unpackbits(its, count=len(flags)).view(bool)) if its.any() else spec.opened
+            if rest is not None:
+                loader.close()
+                wiring.guard().wrappers.set(loader.stream, "spec", replace(spec, given=rest, seed=seed, unbroken=spec))
+            counts.append(0 if rest is None else loader.stream.spec.steps or math.inf)
+        return counts
+
     def _close(self) -> None:
         job, self._job = self._job, None
         if job is not None:
-            job.spill.close()
+            job.close()
 
 
 class _Job:
@@ -129,7 +162,31 @@ class _Job:
     ) -> None:
         self._path, self._format, self._loaders = path, file_format, loaders
         self._group, self._writer, self._has_ids = run.ranks.group(), writer, has_ids
-        self.spill = Spill(path.parent)
+        self._spill = Spill(path.parent)
+        self._kept: Kept | None = None
+        self._is_finished, self._adopted, self._kept_schema = False, list[str](), b""
+
+    def resume(self, header: dict[str, Any], done: list[Flags]) -> tuple[int, list[Any]]:
+        """Takes in the rows of earlier runs. Gives their seed, and for each set a bit for each id that is done."""
+        group, schemas = self._group, set[bytes]()
+        self._kept = kept = Kept(self._path, header)
+        seen_by: dict[str, list[int]] = {}
+        for rank, (is_finished, names) in enumerate(group.exchange(kept.enter(group.rank == self._writer))):
+            self._is_finished |= is_finished
+            for name in names:
+                seen_by.setdefault(name, []).append(rank)
+        # One of the ranks that see a file reads it. The records of a file that none sees are predicted again.
+        self._adopted = [name for n, (name, ranks) in enumerate(seen_by.items()) if ranks[n % len(ranks)] == group.rank]
+        for name in () if self._is_finished else self._adopted:
+            for number, ids, rows, left_out, schema in kept.batches(name):
+                done[number][ids + left_out] = True
+                schemas.add(schema)
+                self._hold(number, ids, rows)
+        bits = [group.reduce(np.packbits(flags | self._is_finished), np.bitwise_or.reduce) for flags in done]
+        for schema in sorted(group.reduce(schemas - {b""}, lambda sets: set().union(*sets))):
+            self._format.load_schema(schema)
+        kept.header["seed"] = min(set().union(*group.exchange(kept.seeds)), default=header["seed"])
+        return kept.header["seed"], bits
 
     def add(self, outputs: Any, batch_idx: int, dataloader_idx: int) -> None:
         loader = self._loaders[dataloader_idx]
@@ -140,15 +197,40 @@ class _Job:
         if self._has_ids:
             ours[RECORD_ID] = info.ids
         columns = columns_of(outputs, ours, len(info.ids), isinstance(loader.stream.spec.options.batching, Packing))
-        for record_id, data in zip(info.ids, self._format.encode(columns, info.ids), strict=True):
-            self.spill.add((dataloader_idx, record_id, data))
+        rows = self._format.encode(columns, info.ids)
+        if self._kept:
+            schema, left_out = self._format.dump_schema(), loader.stream.left_out()
+            self._kept.add(KeptBatch(dataloader_idx, info.ids, rows, left_out, schema * (schema != self._kept_schema)))
+            self._kept_schema, left_out[:] = schema, ()
+        self._hold(dataloader_idx, info.ids, rows)
 
     def finish(self) -> None:
-        group, mine = self._group, self.spill.sorted()
+        if not self._is_finished:
+            self._merge()
+        if self._kept:
+            self._kept.remove(self._adopted)
+
+    def close(self) -> None:
+        self._spill.close()
+        if self._kept:
+            self._kept.close()
+
+    def _hold(self, set_number: int, ids: list[int], rows: list[bytes]) -> None:
+        for record_id, data in zip(ids, rows, strict=True):
+            self._spill.add((set_number, record_id, data))
+
+    def _merge(self) -> None:
+        group, mine = self._group, self._spill.sorted()
         schemas = group.exchange(self._format.schema)
         if group.rank == self._writer:
             ranks = [mine if rank == group.rank else _received(group, rank) for rank in range(group.size)]
-            self._write((data for _, _, data in heapq.merge(*ranks)), schemas)
+            rows: Iterator[Row] = heapq.merge(*ranks)
+            if self._kept:
+                # A record is kept twice if a run could not see the first row, as when a node was away.
+                rows = (next(alike) for _, alike in groupby(rows, itemgetter(0, 1)))
+            self._write(map(itemgetter(2), rows), schemas)
+            if self._kept:
+                self._kept.mark_finished()
         else:
             for chunk in chunks_of(mine):
                 group.send(chunk, self._writer)
@@ -156,17 +238,17 @@ class _Job:
         group.exchange(None)
 
     def _write(self, rows: Iterator[bytes], schemas: list[Any]) -> None:
-        partial = self._path.with_name(f".predictions-{uuid.uuid4().hex}.partial")
+        draft = (self._kept.folder if self._kept else self._path.parent) / f".predictions-{uuid.uuid4().hex}.partial"
         try:
-            with partial.open("wb") as file:
+            with draft.open("wb") as file:
                 self._format.write(rows, schemas, file)
                 file.flush()
                 os.fsync(file.fileno())
-            partial.replace(self._path)
+            draft.replace(self._path)
         except OSError as error:
             raise ShardsError(f"{self._path} was not written: {error}. Make room, or choose another path.") from error
         finally:
-            partial.unlink(missing_ok=True)
+            draft.unlink(missing_ok=True)
 
 
 # No chunk is this short.

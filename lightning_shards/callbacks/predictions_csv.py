@@ -2,6 +2,7 @@
 
 import csv
 import io
+import json
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, BinaryIO
@@ -37,6 +38,13 @@ class CsvLines:
             _same(first, names, "predict_step's result on one of the ranks")
         file.write(_line(first, "A key of predict_step's result") if first else b"")
         file.writelines(rows)
+
+    def dump_schema(self) -> bytes:
+        return json.dumps(self.schema).encode()
+
+    def load_schema(self, kept: bytes) -> None:
+        if names := json.loads(kept):
+            self.schema = _same(self.schema or names, names, "A row that an earlier run has kept")
 
 
 def _shortest(column: Column) -> Column:

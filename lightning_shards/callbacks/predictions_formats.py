@@ -27,6 +27,11 @@ class Format(Protocol):
 
     def write(self, rows: Iterable[bytes], schemas: list[Any], file: BinaryIO) -> None: ...
 
+    def dump_schema(self) -> bytes: ...
+
+    def load_schema(self, kept: bytes) -> None:
+        """Takes in that of an earlier run's rows."""
+
 
 class _JsonLines:
     schema: Any = None
@@ -41,6 +46,12 @@ class _JsonLines:
 
     def write(self, rows: Iterable[bytes], schemas: list[Any], file: BinaryIO) -> None:
         file.writelines(rows)
+
+    def dump_schema(self) -> bytes:
+        return b""
+
+    def load_schema(self, kept: bytes) -> None:
+        pass
 
 
 class _Parquet:
@@ -76,6 +87,13 @@ class _Parquet:
             with arrow.parquet.ParquetWriter(file, schema) as writer:
                 for group in gathered(pieces, lambda piece: piece.nbytes, _GROUP_BYTES):
                     writer.write_table(arrow.Table.from_batches(group))
+
+    def dump_schema(self) -> bytes:
+        return self.schema.serialize().to_pybytes()
+
+    def load_schema(self, kept: bytes) -> None:
+        with self._typing():
+            self.schema = self._unified([self._arrow.ipc.read_schema(self._arrow.py_buffer(kept)), self.schema])
 
     def _type_of(self, column: Column) -> Any:
         if isinstance(column, list):

@@ -90,6 +90,8 @@ class Spec:
     side: Side | None = None
     """What was given, if the data has holdouts."""
     fitting: Fits | None = None
+    unbroken: "Spec | None" = None
+    """In a prediction that can resume: the spec of all its records, while `given` has those that are left."""
 
     def __post_init__(self) -> None:
         check_count("world_size", self.world_size, 1)
@@ -325,7 +327,9 @@ class Spec:
         policy, hooks = policy_of(self.options.batching, self.options.batch_size), self.hooks
         if self.options.batching:
             stages = self.stages_for(hooks, Measure(hooks.sample_length or default_sample_length), self.options.images)
-            policy.kinds = FieldKinds(partial(fields_with_own_length, self.opened, stages, self.skips))
+            policy.kinds = FieldKinds(
+                partial(fields_with_own_length, (self.unbroken or self).opened, stages, self.skips)
+            )
         locate = None if self.options.batching else locator_of(self.opened)
         return Collator(policy, hooks.collate, hooks.split, _SEVERAL_CALLS if hooks.transform_batch else None, locate)
 
@@ -340,7 +344,7 @@ class Spec:
 
     def _shrinking(self) -> Shrinking:
         """Each rank judges by its own share. Unshuffled, bad records may all be one rank's."""
-        records, share = self.data.records or 0, self.options.max_bad_share
+        records, share = (self.unbroken or self).data.records or 0, self.options.max_bad_share
         own = records / self.world_size
         return Shrinking(
             self.hooks.split, share, own if self.options.shuffle else min(records, own * max(0.5 / (share or 1), 1))
@@ -369,7 +373,8 @@ class Spec:
             turns=turns,
             reads_as=reads_as,
             seed=self.seed,
-            records=self.data.records,
+            records=(records := (self.unbroken or self).data.records),
+            is_rest=records != self.data.records,
             shuffle=options.shuffle,
             drop_last=options.drop_last,
             max_bad_share=options.max_bad_share,

@@ -123,6 +123,10 @@ class BatchStream:
             self.spec.fitting.load(state)
         return at
 
+    def left_out(self) -> list[int]:
+        """In a prediction that can resume: the ids that have been read and give no sample. The caller empties it."""
+        return getattr(self._chain and self._chain.batcher, "left_out", [])
+
     def worker_pids(self) -> list[int]:
         return self._chain.workers.executor.pids() if self._chain else []
 

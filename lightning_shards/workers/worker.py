@@ -265,9 +265,11 @@ class Worker:
         chunks, is_padding = self._samples(chunks, skips), not size
         if self._pads and not chunks:
             chunks, is_padding = [self._stand_in(at, rank, skips)], True
-        output = self._finish(
-            StepChunks(chunks, skips.counts if size else SkipCounts(), is_padding, read.ended), spec.collator
-        )
+        step = StepChunks(chunks, skips.counts if size else SkipCounts(), is_padding, read.ended)
+        if spec.unbroken and spec.synced:
+            others = {*skips.bad_ids}.union(*(chunk.ids.tolist() for chunk in chunks))
+            step = step._replace(left_out=[one for raw in read.chunks for one in raw.ids.tolist() if one not in others])
+        output = self._finish(step, spec.collator)
         self._lap("collate")
         return output
 
@@ -282,7 +284,7 @@ class Worker:
 
     def _stand_in(self, own: PassPosition, own_rank: int, skips: Skips) -> Chunk:
         """A good sample for a batch whose records are all bad: the reader's next, or else one of the next pass."""
-        data, topology, later = self._spec.data, own.topology, own.next_pass()
+        data, topology, later = (self._spec.unbroken or self._spec).data, own.topology, own.next_pass()
         steps, most = data.schedule(later).steps, _RECORDS_SEARCHED // topology.batch_size + 1
         ranks = range(0, topology.world_size, -(-topology.world_size // _RANKS_SEARCHED))
         others = ((later.at(first), rank) for first in (0, steps // 2, steps - 1) for rank in (own_rank, *ranks))

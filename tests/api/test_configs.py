@@ -91,7 +91,7 @@ CLASSES = {
     ),
     "Images": ("data.images", {"size": 8, "field": "jpg", "scale": None, "flip": False, "device": "cpu"}),
     "DataMonitor": ("trainer.callbacks", {"every_n_steps": 3, "stuck_after": 1.5}),
-    "PredictionWriter": ("trainer.callbacks", {"path": "out.parquet", "record_id": False}),
+    "PredictionWriter": ("trainer.callbacks", {"path": "out.parquet", "record_id": False, "resume": True}),
 }
 
 

@@ -46,7 +46,7 @@ class Skips:
     """What the stages leave out of one step. Here a bad record is an error, as with `on_error="raise"`."""
 
     def __init__(self) -> None:
-        self.counts = SkipCounts()
+        self.counts, self.bad_ids = SkipCounts(), list[int]()
         self.times: RecordTimes | None = None
         self.seed_record: Callable[[str, int], None] | None = None
         """In evaluation: makes what a stage draws for the record with this id depend on nothing else."""
@@ -75,6 +75,7 @@ class SkipsBad(Skips):
         if isinstance(error, MemoryError):
             super().bad(chunk, row, error)
         self.counts.bad += 1
+        self.bad_ids.append(int(chunk.ids[row]))
         self.counts.places.append(place := chunk.locate(row))
         self.counts.examples.append(f"{place}: {cause_of(error)}")
 

@@ -290,6 +290,28 @@ def kept_predictions(trainer: Trainer, dataloader_idx: int) -> list[Any]:
     return trainer.predict_loop._predictions[dataloader_idx]
 
 
+def narrow_predictions(trainer: Trainer, wrappers: Wrappers, narrow: Callable[[], list[float]]) -> None:
+    """`narrow` may change the loaders, and gives their new numbers of batches. The other hooks run even with none.
+
+    It comes after the hooks at the start, which may yet load weights. Lightning would read a batch before those.
+    """
+    loop = trainer.predict_loop
+    reset = loop.reset
+
+    def reset_unread() -> None:
+        limits, loop.max_batches = loop.max_batches, [0] * len(loop.max_batches)
+        reset()
+        loop.max_batches = limits
+
+    def start(on_run_start: Callable[[], None]) -> None:
+        on_run_start()
+        loop.max_batches = narrow()
+        reset()
+
+    wrappers.set(loop, "reset", reset_unread)
+    wrappers.wrap(Method(loop, "on_run_start"), start)
+
+
 def trainer_that_sets_up() -> Trainer | None:
     """A loader that was passed to a Trainer gets no other sign of it than this call of `iter`, on the stack."""
     frame = sys._getframe(2)
