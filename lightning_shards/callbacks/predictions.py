@@ -35,12 +35,14 @@ class PredictionWriter(Callback):
     """A callback that writes the predictions of all ranks to one file, with a row for each record, in input order.
 
     `predict_step` must return a tensor, array or list with one entry for each record, or a dict of those, whose keys
-    become the columns. The data must come from a `ShardedDataModule`, and not with `sharding="files"`. Pass
-    `return_predictions=False` to `trainer.predict`, or Lightning also keeps every result in memory.
+    become the columns. Entries are numbers, text, None, tensors, arrays, lists and dicts, and for Parquet also bytes.
+    The data must come from a `ShardedDataModule`, and not with `sharding="files"`. Pass `return_predictions=False` to
+    `trainer.predict`, or Lightning also keeps every result in memory.
 
     Args:
         path: A local .csv, .jsonl or .parquet file, which rank 0 writes. It appears, or replaces an older file, only
-            when it is complete. In a CSV, text that a spreadsheet would run as a formula gets a ' before it.
+            when it is complete. In a CSV, text that a spreadsheet would run as a formula gets a ' before it. Without
+            `resume`, a kill while it is written leaves a `.predictions-*.partial` file beside it.
         record_id: Whether the file has the column `record_id`, each record's position in the input.
         resume: Keeps each batch's rows in a hidden folder beside the file. A run that follows a failure or a kill then
             predicts only the rest, on any number of ranks, and a finished job predicts nothing. Other data or other

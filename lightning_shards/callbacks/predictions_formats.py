@@ -1,4 +1,7 @@
-"""The files that predictions are written to. A change to what they hold needs a new `_VERSION`."""
+"""The files that predictions are written to. A change to what they hold needs a new `_VERSION`.
+
+CSV and JSONL have no version mark, so that every line is a row. A later version would add a field.
+"""
 
 import json
 from collections.abc import Callable, Iterable, Iterator, Mapping
