@@ -1,4 +1,4 @@
-# A second phase of language_model.yaml: other weights and a new part, with each part going on from its place.
+# Resumes language_model.yaml with a corpus that it did not have. The old parts go on from their places.
 # python examples/language_model.py fit --config examples/language_model.yaml
 # python examples/language_model.py fit --config examples/anneal.yaml
 seed_everything: 0
@@ -7,7 +7,6 @@ trainer:
   accelerator: cpu
   devices: 2
   max_epochs: 5 # With the 3 of the first phase.
-  log_every_n_steps: 10
 data:
   on_change: continue
   train:
@@ -21,11 +20,9 @@ data:
         prose: 0.3
         sums: 0.6
         stories: 0.1
-  batch_size: 8
+  batch_size: 16
   batching:
     class_path: lightning_shards.Packing
     init_args:
       length: 64
       too_long: truncate
-  steps_per_epoch: 20
-  num_workers: 1

@@ -34,7 +34,7 @@ class ByteModel(L.LightningModule):
         contexts = nn.functional.pad(batch, (CONTEXT, -1), value=PAD).unfold(1, CONTEXT, 1)
         real = batch != PAD
         loss = nn.functional.cross_entropy(self.predict(self.embed(contexts[real]).flatten(1)), batch[real])
-        self.log("loss", loss, on_step=False, on_epoch=True, prog_bar=True, sync_dist=True)
+        self.log("loss", loss, on_step=False, on_epoch=True, prog_bar=True)
         return loss
 
     def configure_optimizers(self):

@@ -4,11 +4,9 @@ trainer:
   accelerator: cpu
   devices: 2
   max_epochs: 3
-  log_every_n_steps: 10
 data:
   train:
     class_path: lightning_shards.TextLines
     init_args:
       paths: lightning_shards/**/*.py # This project's own source. Put your files here.
   batch_size: 64
-  num_workers: 2

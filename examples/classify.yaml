@@ -5,8 +5,9 @@ trainer:
   accelerator: cpu
   devices: 2
   max_epochs: 3
-  logger: false
-  enable_checkpointing: false
+  callbacks:
+    - class_path: ModelCheckpoint
+      init_args: {dirpath: ., filename: classifier, enable_version_counter: false}
 data:
   train: sample_data/topics-train.csv  # or Banking77's train.csv
   val: 0.1

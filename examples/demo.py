@@ -1,4 +1,4 @@
-"""Trains a small next-byte model on 2 ranks x 2 workers, and counts the records that it saw.
+"""Trains a small next-byte model on 2 ranks, and counts the records that it saw.
 
 python examples/demo.py            # the lines of Python's standard library
 python examples/demo.py FILE ...   # your own files, globs or folders
@@ -17,7 +17,7 @@ from byte_model import ByteModel, Bytes
 
 from lightning_shards import ShardsError, TextLines
 
-RANKS, WORKERS, EPOCHS = 2, 2, 3
+RANKS, EPOCHS = 2, 3
 
 
 class Census(L.Callback):
@@ -49,7 +49,7 @@ def main() -> None:
     logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)
     warnings.filterwarnings("ignore", category=FutureWarning)
     library = Path(sysconfig.get_path("stdlib"))
-    data = Bytes(sys.argv[1:] or TextLines(library / "[a-d]*.py"), batch_size=64, num_workers=WORKERS)
+    data = Bytes(sys.argv[1:] or TextLines(library / "[a-d]*.py"), batch_size=64)
     plan = data.plan("train", world_size=RANKS)
     trainer = L.Trainer(
         accelerator="cpu",

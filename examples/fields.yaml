@@ -5,7 +5,6 @@ trainer:
   accelerator: cpu
   devices: 2
   max_epochs: 3
-  log_every_n_steps: 10
 data:
   train:
     class_path: lightning_shards.Arrays

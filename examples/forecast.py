@@ -25,7 +25,7 @@ class Forecast(L.LightningModule):
         return self.loss(batch)
 
     def validation_step(self, batch, batch_idx):
-        self.log("loss", self.loss(batch), prog_bar=True, sync_dist=True)
+        self.log("loss", self.loss(batch), prog_bar=True)
 
     def configure_optimizers(self):
         return torch.optim.SGD(self.parameters(), lr=self.learning_rate)

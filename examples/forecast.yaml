@@ -5,7 +5,6 @@ trainer:
   accelerator: cpu
   devices: 2
   max_epochs: 3
-  log_every_n_steps: 10
 model:
   past: 28
   future: 7
@@ -13,11 +12,7 @@ data:
   train:
     class_path: lightning_shards.Windows
     init_args:
-      source:
-        class_path: lightning_shards.Arrays
-        init_args:
-          paths: sample_data/sales.npz
-          records: rows
+      source: sample_data/sales.npz
       length: 35
       by: shop
   val: 0.1

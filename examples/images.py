@@ -31,7 +31,7 @@ class Classifier(L.LightningModule):
 
     def validation_step(self, batch, batch_idx):
         accuracy = (self(batch[0]).argmax(1) == batch[1]).float().mean()
-        self.log("accuracy", accuracy, prog_bar=True, sync_dist=True)
+        self.log("accuracy", accuracy, prog_bar=True)
 
     def configure_optimizers(self):
         optimizer, steps = torch.optim.AdamW(self.parameters()), self.trainer.estimated_stepping_batches

@@ -1,7 +1,7 @@
 """Trains a small language model on a weighted mixture of sources, with whole documents packed into rows.
 
 python examples/language_model.py fit --config examples/language_model.yaml
-python examples/language_model.py fit --config examples/anneal.yaml   # goes on with another mixture
+python examples/language_model.py fit --config examples/anneal.yaml   # resumes with one more corpus
 """
 
 import lightning as L
@@ -38,7 +38,7 @@ class LanguageModel(L.LightningModule):
         )
         has_next = (segments[:, :-1] == segments[:, 1:]) & (segments[:, 1:] > 0)
         loss = nn.functional.cross_entropy(self.scores(states[:, :-1][has_next]), tokens[:, 1:][has_next])
-        self.log("loss", loss, on_step=False, on_epoch=True, prog_bar=True, sync_dist=True)
+        self.log("loss", loss, on_step=False, on_epoch=True, prog_bar=True)
         return loss
 
     def configure_optimizers(self):

@@ -18,18 +18,13 @@ data:
     init_args:
       parts:
         prose: sample_data/prose.jsonl
-        sums:
-          class_path: lightning_shards.TextLines
-          init_args:
-            paths: sample_data/sums.txt
+        sums: sample_data/sums.txt
       weights:
         prose: 0.8
         sums: 0.2
-  batch_size: 8 # Packs.
+  batch_size: 16 # Packs.
   batching:
     class_path: lightning_shards.Packing
     init_args:
       length: *length
       too_long: truncate
-  steps_per_epoch: 20
-  num_workers: 1

@@ -17,7 +17,7 @@ class Text(ShardedDataModule):
     def __init__(self, tokenizer: str, length: int, **options):
         super().__init__(**options)
         self.tokenizer = AutoTokenizer.from_pretrained(tokenizer)
-        self.batching = Packing(length, too_long="split", separator=self.tokenizer.eos_token_id, style="hf")
+        self.batching = Packing(length, too_long="split", separator=self.tokenizer.eos_token_id)
 
     def transform_batch(self, columns, split):
         # verbose=False: documents may be longer than the model, since they are split.
@@ -31,27 +31,18 @@ class Pretraining(L.LightningModule):
         self.model = LlamaForCausalLM(LlamaConfig(vocab_size=vocab_size, num_hidden_layers=1, **sizes))
         self.learning_rate = learning_rate
 
-    def step(self, name, batch, batch_idx):
+    def step(self, name, batch):
         if isinstance(batch, torch.Tensor):  # Rows of token files.
             batch = {"input_ids": batch, "labels": batch}
-        loss, targets = self.model(**batch).loss, (batch["labels"][:, 1:] != -100).sum()
-        weight = self.trainer.datamodule.batch_info(batch_idx).weight_for(targets)
-        self.log(
-            name,
-            loss if targets else 0.0,
-            on_step=False,
-            on_epoch=True,
-            prog_bar=True,
-            sync_dist=True,
-            batch_size=weight,
-        )
+        loss, targets = self.model(**batch).loss, int((batch["labels"][:, 1:] != -100).sum())
+        self.log(name, loss, on_step=False, on_epoch=True, prog_bar=True, batch_size=targets)
         return loss
 
     def training_step(self, batch, batch_idx):
-        return self.step("loss", batch, batch_idx)
+        return self.step("loss", batch)
 
     def validation_step(self, batch, batch_idx):
-        self.step("val_loss", batch, batch_idx)
+        self.step("val_loss", batch)
 
     def configure_optimizers(self):
         optimizer, steps = torch.optim.AdamW(self.parameters()), self.trainer.estimated_stepping_batches

@@ -5,7 +5,6 @@ trainer:
   accelerator: cpu
   devices: 2
   max_epochs: 3
-  log_every_n_steps: 10
 model:
   vocab_size: 50257
 data:
@@ -25,4 +24,3 @@ data:
         by: tokens
     val: 0.1
     batch_size: 4 # Rows.
-    num_workers: 1

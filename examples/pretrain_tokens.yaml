@@ -5,7 +5,6 @@ trainer:
   accelerator: cpu
   devices: 2
   max_epochs: 3
-  log_every_n_steps: 10
 model:
   vocab_size: 256
 data:

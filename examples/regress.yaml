@@ -5,16 +5,6 @@ trainer:
   accelerator: cpu
   devices: 2
   max_epochs: 3
-  log_every_n_steps: 10
 data:
-  train:
-    class_path: lightning_shards.Arrays
-    init_args:
-      paths: sample_data/points-train.npz
-      records: rows
-  val:
-    class_path: lightning_shards.Arrays
-    init_args:
-      paths: sample_data/points-val.npz
-      records: rows
-  batch_size: 32
+  train: sample_data/points-train.npz
+  val: sample_data/points-val.npz

@@ -41,7 +41,7 @@ class Listener(L.LightningModule):
         clips, lengths, words = batch
         spectra = torch.stft(clips, 64, window=torch.hann_window(64, device=self.device), return_complex=True).abs()
         loss = nn.functional.cross_entropy(self.scores(16 * spectra.sum(2) / lengths[:, None]), words)
-        self.log("loss", loss, on_step=False, on_epoch=True, prog_bar=True, sync_dist=True)
+        self.log("loss", loss, on_step=False, on_epoch=True, prog_bar=True)
         return loss
 
     def configure_optimizers(self):

@@ -5,7 +5,6 @@ trainer:
   accelerator: cpu
   devices: 2
   max_epochs: 3
-  log_every_n_steps: 5
 data:
   train: sample_data/speech/manifest.jsonl
   root: sample_data/speech # Or a zip, or a URL.
@@ -13,5 +12,4 @@ data:
     class_path: lightning_shards.TokenBudget
     init_args: {max_tokens: 20.0} # Seconds, with the padding.
   batch_size: 256 # The most clips within that.
-  num_workers: 1
   collate_in_workers: true

@@ -51,7 +51,7 @@ class Watcher(L.LightningModule):
         clips, features, labels = batch
         colours = clips.float().mean((1, 2, 3)) / 64 - 2
         loss = nn.functional.cross_entropy(self.scores(torch.cat([colours, features], 1)), labels)
-        self.log("loss", loss, on_step=False, on_epoch=True, prog_bar=True, sync_dist=True)
+        self.log("loss", loss, on_step=False, on_epoch=True, prog_bar=True)
         return loss
 
     def configure_optimizers(self):

@@ -5,7 +5,6 @@ trainer:
   accelerator: cpu
   devices: 2
   max_epochs: 3
-  log_every_n_steps: 5
 data:
   train:
     class_path: lightning_shards.JsonLines
@@ -14,4 +13,3 @@ data:
   size: 32
   batch_size: 4
   on_error: shrink
-  num_workers: 1

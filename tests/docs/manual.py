@@ -14,3 +14,12 @@ def blocks(page):
 
 def script(page):
     return "\n\n".join(code for label, code in blocks(page) if label == "python")
+
+
+def files_and_commands(page):
+    """Saves a guide's files in the current folder, and yields each command once the files above it are there."""
+    for label, code in blocks(page):
+        if label in ("python", "yaml"):
+            Path(re.match(r"# (\w+\.\w+)", code)[1]).write_text(code)
+        elif label == "sh":
+            yield from code.splitlines()

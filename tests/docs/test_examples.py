@@ -110,9 +110,10 @@ def test_the_stencil_is_learned_from_hdf5(run):
 
 
 def test_the_classifier_scores_the_same_on_other_ranks(run):
-    result = "validated on 100 records: accuracy 100.00%"
-    assert f"trained on 900 records in the last epoch\n{result}" in run("classify", "fit")
-    assert result in run("classify", "validate", "--trainer.devices=3", ranks=3)
+    run("classify", "fit")
+    run("classify", "validate", "--ckpt_path=classifier.ckpt", "--trainer.devices=3", ranks=3)
+    for version in 0, 1:
+        assert losses(version, "accuracy")[-1] == 1 and losses(version, "records")[-1] == 100
 
 
 def read(name):

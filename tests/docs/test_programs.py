@@ -16,7 +16,8 @@ import pytest
 import torch
 from lightning.pytorch import cli  # noqa: F401  (Imported once here, not in every rank.)
 
-from tests.docs.manual import ROOT, blocks, script
+import lightning_shards
+from tests.docs.manual import ROOT, blocks, files_and_commands, script
 from tests.ranks import on_ranks, run_command
 from tests.tiny_models import word_tokenizer
 
@@ -67,15 +68,27 @@ def follow(request):
     """Saves a guide's files and runs its commands, in order. Gives what each command printed."""
 
     def follow(job):
-        outputs = []
-        for label, code in blocks(f"docs/guides/{job}.md"):
-            if label in ("python", "yaml"):
-                Path(re.match(r"# (\w+\.\w+)", code)[1]).write_text(code)
-            elif label == "sh":
-                outputs += map(request.param, code.splitlines())
-        return outputs
+        return list(map(request.param, files_and_commands(f"docs/guides/{job}.md")))
 
     return follow
+
+
+def run_fragments(job):
+    """Runs a guide's fragments after its train.py, on its data. Gives what each prints, or its `data`'s first batch."""
+    folder = os.getcwd()
+
+    def run():
+        os.chdir(folder)
+        ours = {name: getattr(lightning_shards, name) for name in lightning_shards.__all__}
+        names, results = ours | runpy.run_path("train.py"), []
+        for code in (code for label, code in blocks(f"docs/guides/{job}.md") if label == "py fragment"):
+            with contextlib.redirect_stdout(io.StringIO()) as output:
+                exec(code, names)
+            data = names.pop("data", None)
+            results.append(output.getvalue() if data is None else next(iter(data.loader("train"))))
+        return results
+
+    return on_ranks(1, run)[0]
 
 
 def logged(name):
@@ -109,7 +122,7 @@ def test_the_readme_trains_and_resumes():
 def test_getting_started_prints_what_it_says():
     Path("start.py").write_text(script("docs/getting-started.md"))
     output = in_shell("python start.py")
-    assert re.search(r"steps\D+29\b", output) and re.search(r"accuracy (9[5-9]|100)%", output)
+    assert re.search(r"steps\D+15\b", output) and re.search(r"accuracy (9[5-9]|100)%", output)
     for line in ["320 records so far", "900 records in all, 900 different"]:
         assert line in output
 
@@ -121,10 +134,12 @@ def test_a_source_written_from_the_page_passes_its_check():
 
 def test_pretraining(follow):
     save_stand_in("openai-community/gpt2")
-    *_, stats = follow("pretraining")
-    by_class, from_yaml = logged("val_loss")
-    assert max(by_class, from_yaml) < 0.8 * math.log(50257)
+    follow("pretraining")
+    (loss,) = logged("val_loss")
+    assert loss < math.log(15) + 0.3  # The corpus draws evenly from 15 words.
+    stats, *batches = run_fragments("pretraining")
     assert "web" in stats and "books" in stats
+    assert [batch["input_ids"].shape[1] for batch in batches] == [128] * 3
 
 
 def test_finetuning(follow):
@@ -135,15 +150,19 @@ def test_finetuning(follow):
     assert [row["record_id"] for row in rows] == list(range(7)) and all("answer" in row for row in rows)
 
 
-@pytest.mark.parametrize("job", ["tables", "images"])
-def test_a_classifier_learns(follow, job):
-    follow(job)
-    by_class, from_yaml = logged("accuracy")
-    assert min(by_class, from_yaml) > 0.9
-    for name in ["submission.csv", "from_yaml.csv"] * (job == "tables"):
-        header, *rows = csv.reader(Path(name).read_text().splitlines())
-        assert header == ["id", "sold"] and [int(row[0]) for row in rows] == list(range(4000, 4500))
-        assert 0.1 < sum(float(row[1]) > 0.5 for row in rows) / 500 < 0.4
+def test_tables(follow):
+    follow("tables")
+    (accuracy,) = logged("accuracy")
+    header, *rows = csv.reader(Path("submission.csv").read_text().splitlines())
+    assert header == ["id", "sold"] and [int(row[0]) for row in rows] == list(range(4000, 4500))
+    assert accuracy > 0.9 and 0.1 < sum(float(row[1]) > 0.5 for row in rows) / 500 < 0.4
+
+
+def test_images(follow):
+    follow("images")
+    (accuracy,) = logged("accuracy")
+    assert accuracy > 0.9
+    assert [batch["image"].shape for batch in run_fragments("images")] == [(32, 3, 32, 32)] * 2
 
 
 def test_forecasting(follow):
@@ -156,13 +175,15 @@ def test_science_arrays(follow):
     follow("science")
     (loss,) = logged("val_loss")
     assert loss < 0.01
+    chosen, pairs = run_fragments("science")
+    assert list(chosen) == ["wind"] and pairs["wind"].shape == (32, 2, 8, 16)
 
 
 def test_audio_and_video(follow):
     follow("audio-video")
     checkpoints = [torch.load(path) for path in sorted(Path().glob("lightning_logs/*/checkpoints/*"))]
-    assert [(one["epoch"], "Speech" in one) for one in checkpoints] == [(1, True), (1, False)] * 2
-    assert [one["global_step"] for one in checkpoints[1::2]] == [12, 12]
+    assert [(one["epoch"], "Speech" in one) for one in checkpoints] == [(1, True), (1, False)]
+    assert checkpoints[1]["global_step"] == 12
 
 
 def test_a_job_goes_on_with_fewer_ranks_to_the_same_weights(follow):
