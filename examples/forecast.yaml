@@ -12,7 +12,9 @@ data:
   train:
     class_path: lightning_shards.Windows
     init_args:
-      source: sample_data/sales.npz
+      source:
+        class_path: lightning_shards.Arrays
+        init_args: {paths: sample_data/sales.npz}
       length: 35
       by: shop
   val: 0.1

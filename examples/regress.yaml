@@ -6,5 +6,9 @@ trainer:
   devices: 2
   max_epochs: 3
 data:
-  train: sample_data/points-train.npz
-  val: sample_data/points-val.npz
+  train:
+    class_path: lightning_shards.Arrays
+    init_args: {paths: sample_data/points-train.npz}
+  val:
+    class_path: lightning_shards.Arrays
+    init_args: {paths: sample_data/points-val.npz}

@@ -44,16 +44,15 @@ def has(kind, name):
 
 def is_spelled_out(call):
     """Whether it has only literals and our classes in it, and all that they need."""
-    for node in ast.walk(call):
-        if isinstance(node, ast.Name | ast.Attribute) and getattr(node, "id", None) not in LAZY:
-            return False
-        if isinstance(node, ast.Constant) and node.value is ...:
-            return False
-        if isinstance(node, ast.Call):
-            try:
-                inspect.signature(LAZY[node.func.id]).bind(*node.args, **{one.arg: one for one in node.keywords})
-            except TypeError:
-                return False
+    nodes = list(ast.walk(call))
+    names = {ast.unparse(node) for node in nodes if isinstance(node, ast.Name | ast.Attribute)}
+    if not names <= LAZY.keys() or any(isinstance(node, ast.Constant) and node.value is ... for node in nodes):
+        return False
+    try:
+        for node in (node for node in nodes if isinstance(node, ast.Call)):
+            inspect.signature(LAZY[node.func.id]).bind(*node.args, **{one.arg: one for one in node.keywords})
+    except TypeError:
+        return False
     return True
 
 
