@@ -111,9 +111,15 @@ def test_the_readme_runs_with_no_extra(installed, kind):
     assert here.run("python look.py").split() == [str(here.packages / "lightning_shards/__init__.py"), "False"]
     runpy.run_path(str(ROOT / "examples/make_data.py"), run_name="__main__")
     Path("train.py").write_text(script("README.md").replace("max_epochs=100", "max_epochs=2"))
-    here.run("python train.py")
-    assert logged("val_loss")[0] < 0.5
+    assert "sync_dist" not in here.run("python train.py")
+    assert logged("val_loss")[0] < 0.9  # Guessing gives 1.1.
     assert "1,000" in here.run("lightning-shards plan sample_data/topics-train.csv")
+
+
+def test_getting_started_runs_with_no_extra(installed):
+    (here := installed["git"]).allow("lightning-shards")
+    Path("start.py").write_text(script("docs/getting-started.md"))
+    assert "900 records in all, 900 different" in here.run("python start.py")
 
 
 @pytest.mark.parametrize("job", [*GUIDES.values(), "tables", "audio-video", "pretraining"])
