@@ -5,16 +5,10 @@ trainer:
   accelerator: cpu
   devices: 2
   max_epochs: 3
-  log_every_n_steps: 10
 data:
   train:
     class_path: lightning_shards.Arrays
-    init_args:
-      paths: sample_data/points-train.npz
-      records: rows
+    init_args: {paths: sample_data/points-train.npz}
   val:
     class_path: lightning_shards.Arrays
-    init_args:
-      paths: sample_data/points-val.npz
-      records: rows
-  batch_size: 32
+    init_args: {paths: sample_data/points-val.npz}
