@@ -17,7 +17,7 @@ from torch.utils.data import default_collate
 from ..base.errors import ShardsError
 from ..contract import Columns, Rows
 
-_DTYPES = {int: np.dtype(np.int64), float: np.dtype(np.float64), bool: np.dtype(np.bool_)}
+_DTYPES = {int: np.dtype(np.int64), float: np.dtype(np.float64), bool: np.dtype(np.bool_), np.float32: np.dtype("f4")}
 # No tensor holds these, so they stay a list.
 _LISTED = (str, bytes, date, time, timedelta, Decimal, UUID, np.datetime64, np.timedelta64)
 
@@ -60,13 +60,11 @@ def collate_rows(rows: Rows, field: str = "sample") -> Any:
 def collate(samples: Sequence[Any], field: str = "sample") -> Any:
     first = samples[0]
     kind = type(first)
-    if kind is str or kind is bytes:
-        return samples
+    if isinstance(first, _LISTED) or (first is None and _is_text_with_nulls(samples, field)):
+        return _without_numbers(samples, field)
     if kind in _DTYPES and set(map(type, samples)) == {kind}:
         with suppress(OverflowError):
             return torch.from_numpy(np.fromiter(samples, _DTYPES[kind], len(samples)))
-    if first is None and _is_text_with_nulls(samples, field):
-        return samples
     if field == "sample" and type(None) in map(type, samples):
         raise CollateError("A sample is None. Does `transform` lack a return? To leave records out, override `keep`.")
     if isinstance(first, np.ndarray | Unfinished):
@@ -92,8 +90,6 @@ def collate(samples: Sequence[Any], field: str = "sample") -> Any:
         elif kind is torch.Tensor and first.layout is torch.strided and not first.is_nested:
             # torch's own version would put even the smallest result in shared memory.
             return torch.stack(list(samples))
-        elif isinstance(first, _LISTED):
-            return samples
         elif (first is None or isinstance(first, Real)) and _are_mixed_numbers(samples):
             return _as_float64(samples)
         return default_collate(list(samples))
@@ -101,6 +97,15 @@ def collate(samples: Sequence[Any], field: str = "sample") -> Any:
         kinds = " and ".join(sorted({type(sample).__name__ for sample in samples}))
         other = next((row for row, sample in enumerate(samples) if _form(sample) != _form(first)), None)
         raise _failure(f"{field} ({kinds}): {error}", other) from error
+
+
+def _without_numbers(samples: Sequence[Any], field: str) -> Sequence[Any]:
+    """Such a batch fails if the number comes first, so it must if the text does. pandas' null for text is NaN."""
+    if len(set(map(type, samples))) > 1:
+        for row, sample in enumerate(samples):
+            if isinstance(sample, Real) and not isinstance(sample, _LISTED) and sample == sample:
+                raise _failure(f"{field}: it is the number {sample} in one sample, and no number in another", row)
+    return samples
 
 
 def _form(sample: Any) -> object:

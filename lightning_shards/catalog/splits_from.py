@@ -38,7 +38,7 @@ def _search(folder: _Folder, wanted: Sequence[str]) -> tuple[_Folder, FoundSplit
     """A bare path whose splits are media comes back as a source."""
     if not isinstance(folder, PathSource):
         try:
-            return folder, search_splits(folder, list(BY_SUFFIX), wanted=wanted)
+            return folder, search_splits(folder, list(BY_SUFFIX), wanted=wanted, is_bare_path=True)
         except OnlyMediaError:
             folder = Files(os.fspath(folder))
     access = folder._storage_options, folder._retry_for  # noqa: SLF001 - not for users

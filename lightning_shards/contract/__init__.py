@@ -9,7 +9,7 @@ from .doubts import warn_of, why_fewer_files
 from .file_layout import Block, FileLayout, as_listed
 from .file_list import FileList
 from .files import FileSource, PathSource, file_names_of, first_columns_of, mixes_finely, paths_of, unpacks
-from .headings import Fit, note_columns
+from .headings import TEXT, Fit, note_columns
 from .indexed import IndexedSource, Subset, Wrapped
 from .indexing import sample_of
 from .layout import FACTS_OF_FORM, HEADER_FACT, KEY_BYTES, KEY_CONTENT, PAIRS_FACT, ChangeOfPart, Fetchable, Layout

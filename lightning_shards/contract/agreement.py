@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from ..base.errors import DataError
 from ..storage.datafile import DataFile
-from .headings import Heading, is_pandas_index
+from .headings import TEXT, Heading, is_pandas_index
 
 if TYPE_CHECKING:
     from .files import FileSource
@@ -39,7 +39,8 @@ def refuse_other_tables(source: "FileSource", groups: Groups) -> None:
 
 def refuse_unlike_records(source: "FileSource", groups: Groups) -> None:
     """For records that go to the default collate as they are."""
-    for other, files in groups[1:]:
+    typed: dict[str, tuple[str, DataFile]] = {}
+    for other, files in groups:
         heading, (first, *_) = groups[0]
         if heading.row != other.row or _names(heading) != _names(other):
             shared = [name for name in heading.types if all(name in one.types for one, _ in groups)]
@@ -49,6 +50,13 @@ def refuse_unlike_records(source: "FileSource", groups: Groups) -> None:
                 f"{first.name} has {heading}, but {files[0].name} has {other}, so their records cannot be in one "
                 f"batch. Take what you need{choice} in `transform`. {_TO_PAIR}{source._if_columns_differ}"
             )
+        for name in (name for name, kind in other.types.items() if kind and not is_pandas_index(name)):
+            before, file = typed.setdefault(name, (kind := other.types[name], files[0]))
+            if (before == TEXT) != (kind == TEXT):
+                raise DataError(
+                    f"The column {name!r} is {before} in {file.name}, but {kind} in {files[0].name}, so their records "
+                    "cannot be in one batch. Give it one type in `transform`, or leave it out with columns=[...]."
+                )
 
 
 def _is_other_table(heading: Heading, other: Heading, first: DataFile, file: DataFile, is_fixed: bool) -> bool:

@@ -10,8 +10,8 @@ import pyarrow.compute as pc
 
 from ..base.errors import BadValuesError
 from ..plan import Ints
-from .columns import Columns, Numbers
-from .rows import Mixed, Rows, concat
+from .columns import Columns, Numbers, with_float32
+from .rows import Mixed, Records, Rows, concat
 
 _NUMBERS = {
     pa.from_numpy_dtype(np.dtype(name)).id
@@ -110,6 +110,12 @@ class ArrowColumn(Rows):
         if isinstance(kind, pa.FixedShapeTensorType) and sorted(axes := kind.permutation or []) == axes:
             shape = (len(self), *kind.shape)
         return Numbers(_filled(values).reshape(shape), self.name, nulls).column()
+
+    def for_collate(self) -> Rows:
+        kind, depth = self.array.type, 1
+        while isinstance(kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType):
+            kind, depth = kind.value_type, depth + 1
+        return Records(with_float32(self.records(), depth) if kind == pa.float32() else self.records())
 
     def _values(self, array: Any) -> list[Any]:
         try:

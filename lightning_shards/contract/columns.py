@@ -154,7 +154,8 @@ class Numbers(ArrayRows):
     def for_collate(self) -> Rows:
         # uint64 may not fit, and the default collate turns a list into one tensor for each of its places.
         if self.array.ndim > 1 or self.array.dtype == np.uint64:
-            return Records(self.records())
+            is_float32 = self.array.dtype == np.float32
+            return Records(with_float32(self.array, self.array.ndim) if is_float32 else self.records())
         if not self.is_plain() and (rows := self._null_rows()):
             cause = ValueError(
                 f"column {self.name!r} holds a null, which a tensor of {self.array.dtype} cannot. Fill it in "
@@ -173,6 +174,13 @@ class Numbers(ArrayRows):
 
     def _null_rows(self) -> list[int]:
         return [] if self.nulls is None else np.flatnonzero(self.nulls).tolist()
+
+
+def with_float32(lists: Any, depth: int) -> Any:
+    """Lists of lists, this deep, of NumPy's floats. The default collate would make float64 of Python's."""
+    if depth == 1:
+        return list(np.asarray(lists, np.float32))
+    return [None if inner is None else with_float32(inner, depth - 1) for inner in lists]
 
 
 class TensorRows(Rows):

@@ -12,13 +12,14 @@ import numpy as np
 from ..storage.datafile import DataFile
 
 _PANDAS_INDEX = re.compile(r"__index_level_\d+__")
+TEXT = "text"
 
 
 class Heading(NamedTuple):
     """What `scan` has seen of a file's records."""
 
     types: dict[str, str]
-    """By column, in order: NumPy's name for a type of numbers, and else empty. A bare array's one column is ""."""
+    """By column, in order: NumPy's name for a type of numbers, `TEXT`, or empty. A bare array's one column is ""."""
     row: list[int] | None
     """Only of a bare array: the shape of a record."""
 
@@ -92,7 +93,7 @@ def _widest_types(headings: list[Heading]) -> dict[str, str]:
             found.setdefault(name, set()).add(kind)
     widest = {}
     for name, kinds in found.items():
-        if len(kinds) > 1 and "" not in kinds:
+        if len(kinds) > 1 and kinds.isdisjoint(("", TEXT)):
             wide = np.result_type(*kinds)
             # NumPy would join uint64 and a signed type as floats.
             if wide.kind != "f" or any(np.dtype(kind).kind == "f" for kind in kinds):

@@ -122,6 +122,7 @@ class Selection:
         by_reason = self._by_reason(chosen) if self._left_out else {}
         unknown = sorted(by_reason.pop(None, []), key=lambda name: (not looks_like_a_part(name, self._suffixes), name))
         left_out = summed_up(CLUTTER, {self._start + path for path in self._clutter}) + summed_up(OTHER_FORMAT, unknown)
+        media = [path for path in self._left_out if format_suffix(path) in MEDIA_KINDS]
         return Origin(
             self._written,
             self._start + self._tree.root,
@@ -129,7 +130,8 @@ class Selection:
             left_out + tuple(one for reason, names in by_reason.items() for one in summed_up(str(reason), names)),
             tuple(unknown[:_MOST_UNKNOWN]),
             only_zips,
-            media=sum(format_suffix(path) in MEDIA_KINDS for path in self._left_out),
+            media=len(media),
+            media_folders=frozenset(self._start + folder for folder in set(map(os.path.dirname, media))),
         )
 
     def _by_reason(self, chosen: list[str]) -> dict[str | None, list[str]]:

@@ -62,6 +62,7 @@ def search_splits(
     retry_for: float | None = None,
     wanted: Sequence[str] = ("train", "val", "test"),
     has_classes: bool = False,
+    is_bare_path: bool = False,
 ) -> FoundSplits:
     """For each `wanted` split that a folder, zip or URL has, the paths to hand to a source."""
     written, are_records = os.fspath(folder), suffixes == EVERY_FILE
@@ -96,6 +97,7 @@ def search_splits(
         if ones := [one for one in found if one.split == split]:
             _refuse_configurations(written, split, ones)
             _refuse_kinds(written, split, ones)
+            _refuse_media_beside(written, ones[0], files if is_bare_path else [])
             # A source does this for a folder, but trusts a list of files.
             listed = [] if are_records else [one.file for one in ones if path_of(one) == one.name]
             refuse_broken_series([file.name for file in listed], redact(written))
@@ -175,6 +177,20 @@ def _refuse_kinds(written: str, split: str, files: list[_SplitFile]) -> None:
             f"not say that they are parts of one thing. Give {split}= the paths that you mean, or to pair their "
             "records, Aligned(parts=...)."
         )
+
+
+def _refuse_media_beside(written: str, one: _SplitFile, files: list[StoredFile]) -> None:
+    """Such as "train/" beside "train_labels.csv". A picture or two only illustrate the tables."""
+    above = one.root + "".join(f"{part}/" for part in one.parts[: one.depth])
+    folders = [name for origin, some in by_path(files) if origin.media > len(some) for name in origin.media_folders]
+    beside = {_path_below(above, name).split("/")[0] for name in folders if name.startswith(above)}
+    for folder in sorted(beside - {one.parts[one.depth]}):
+        if read_name(folder).split == one.split:
+            raise DataError(
+                f"{one.name} and the media files in {above}{folder} are both named for the {one.split} split, and "
+                f"either may be its records. Name the source: splits_from=Files({redact(written)!r}) for the media, "
+                f"or the tables' format, as in splits_from=Csv({redact(written)!r})."
+            )
 
 
 def _kind_of(name: str) -> tuple[str, ...]:

@@ -32,6 +32,8 @@ class Origin(NamedTuple):
     """True if the files are zips that nobody asked for, taken because no other data is there."""
     media: int = 0
     """How many images, sounds and videos were left out."""
+    media_folders: frozenset[str] = frozenset()
+    """Those that they lie in, as the start of a file's name."""
 
 
 @dataclass(frozen=True)

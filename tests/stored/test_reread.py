@@ -5,17 +5,19 @@ import json
 import pytest
 
 from lightning_shards import ShardsError
-from tests.stored.release_2 import reread
+from tests.stored.release_2 import reread, reread_more
 
-STORED = json.loads(reread.STORED.read_text())
+STORED = json.loads(reread.STORED.read_text()) | json.loads(reread_more.STORED.read_text())
+DATA = reread.DATA | reread_more.DATA
 
 
 @pytest.mark.parametrize("val", [None, 0.25])
-@pytest.mark.parametrize("name", reread.DATA)
+@pytest.mark.parametrize("name", DATA)
 def test_by_itself_or_after_the_upgrade_step(name, val, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     reread.write_data()
-    (then, now), stored = reread.DATA[name], dict(STORED[f"{name}, val={val}"])
+    reread_more.write_data()
+    (then, now), stored = DATA[name], dict(STORED[f"{name}, val={val}"])
     state = stored.pop("state")
     if now is not None:
         with pytest.raises(ShardsError):

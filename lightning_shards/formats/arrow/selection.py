@@ -5,7 +5,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from ...base.errors import DataError
-from ...contract import Fit
+from ...contract import TEXT, Fit
 
 
 class ColumnSelection(NamedTuple):
@@ -54,6 +54,8 @@ def type_name(kind: Any) -> str:
     """For `note_columns`."""
     import pyarrow as pa
 
+    if str(kind.value_type if pa.types.is_dictionary(kind) else kind) in ("string", "large_string", "string_view"):
+        return TEXT
     if pa.types.is_floating(kind):
         return f"float{kind.bit_width}"
     return str(kind) if pa.types.is_integer(kind) else ""

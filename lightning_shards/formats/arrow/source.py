@@ -46,7 +46,7 @@ class Arrow(TableSource):
     """
 
     suffixes = (".arrow", ".arrows", ".feather", ".ipc")
-    scan_version = 2
+    scan_version = 3
     _blocks_vary = True
     _format_name, _pyarrow_module = "Arrow", "pyarrow.ipc"
     _joined_advice = (

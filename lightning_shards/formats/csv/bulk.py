@@ -28,6 +28,7 @@ def read_columns(schema: Schema, data: bytes, count: int, types: tuple[str, ...]
     read, convert = _options(schema.width, tuple(schema.places or range(len(schema.keys))), types)
     quote = dialect.quoting and dialect.quote
     parse = pyarrow.csv.ParseOptions(delimiter=delimiter.decode(), quote_char=quote, newlines_in_values=True)
+    parse.ignore_empty_lines = schema.width > 1
     # pyarrow's reading thread may be the last to hold its input, and cannot free a Python object during exit.
     buffer = pa.allocate_buffer(len(data))
     memoryview(buffer).cast("B")[:] = data

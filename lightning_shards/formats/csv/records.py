@@ -57,7 +57,8 @@ class RowKinds:
 
     def _are_empty(self, data: bytes, starts: Ints, rows: Ints) -> NDArray[np.bool_]:
         if self._dialect.delimiter.encode() not in data:
-            return np.zeros(len(rows), bool)
+            # In a table of one column a blank line is an empty row, since that is how Polars writes a null.
+            return np.full(len(rows), self._is_empty(b"\n"))
         pieces = (data[start:end] for start, end in zip(starts[rows].tolist(), starts[rows + 1].tolist(), strict=True))
         return np.array([self._dialect.is_blank(piece) and self._is_empty(piece) for piece in pieces], bool)
 
@@ -65,7 +66,7 @@ class RowKinds:
         schema, delimiter = self._schema, self._dialect.delimiter
         if not self._has_empty_rows:
             return False
-        if len(delimiter) > 1 or delimiter == " " or len(schema.names) < 2 or len(blank) < len(schema.names):
+        if len(delimiter) > 1 or delimiter == " " or len(schema.names) < min(schema.width, 2):
             return False
         return len(schema.names) <= blank.count(delimiter.encode()) + 1 <= schema.width
 

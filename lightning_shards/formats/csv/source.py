@@ -12,7 +12,7 @@ from ...contract import Block, Groups, Index, Paths, Rows, decoder, note_columns
 from ...finding import Partitions, partitions_among
 from ...storage.datafile import DataFile
 from ...storage.stored import StoredFile
-from ..text.lines import ChunkBlocks, LineSource, newline_of
+from ..text.lines import ChunkBlocks, LineSource, newline_of, split_lines
 from .header import CsvHeader, HeaderFinder, newline_in
 from .options import TableOptions, checked_options, checked_types
 from .quotes import lacks_quoting, note_quotes, refuse_backslashes, refuse_unlike_quoting
@@ -57,7 +57,7 @@ class Csv(LineSource):
     """
 
     suffixes = (".csv", ".tsv")
-    scan_version = 3
+    scan_version = 4
     _notes_columns = _has_fixed_columns = True
     _if_columns_differ = " If a file has no header, give Csv(..., names=[...]), and leave header= out."
     _folder_values: Partitions | None = None
@@ -124,7 +124,12 @@ class Csv(LineSource):
         if self._counts_as_released:
             file.findings["as released"] = True
         scan_rows = self._scan_lines if self._counts_as_released else self._scan_rows
-        return scan_rows(file, offset + header.end, head.count(newline_of(file), 0, header.end) + 1)
+        start = header.end
+        top = sum(map(len, split_lines(head[:start], newline_of(file))[: self.skip_lines or 0]))
+        # With no header, a lone column may start with nulls.
+        if header.width == 1 and head[top:start].isspace() and not self._counts_as_released:
+            start, file.findings["empty rows"] = top, True
+        return scan_rows(file, offset + start, head.count(newline_of(file), 0, start) + 1)
 
     def read_blocks(self, file: DataFile, blocks: Sequence[Block]) -> Iterator[Sequence[Any]]:
         splitter = self._splitter(file)

@@ -1,6 +1,7 @@
 """The keys of a file's first record, and records with their keys in the order of another file's."""
 
 import json
+import re
 from contextlib import suppress
 from typing import Any
 
@@ -10,6 +11,8 @@ from ...contract import Fit
 
 _first_value = json.JSONDecoder().raw_decode
 _members = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
+_is_wording = re.compile(r"(?:[^\W\d]|[- ])+").fullmatch
+_MOST_FIELDS = 32
 
 
 def first_keys(text: bytes, encoding: str) -> list[str]:
@@ -18,6 +21,11 @@ def first_keys(text: bytes, encoding: str) -> list[str]:
         if (text := text.lstrip()).startswith(b"{"):
             return list(_first_value(text.decode(encoding, "replace"))[0])
     return []
+
+
+def are_data(keys: list[str]) -> bool:
+    """Whether an object's keys look like file names, ids or a vocabulary, and not like the names of fields."""
+    return len(keys) > _MOST_FIELDS or 2 * sum(not _is_wording(key) for key in keys) > len(keys) > 1
 
 
 def fitted(raw: bytes, fit: Fit | None, added: dict[str, Any]) -> bytes:

@@ -5,6 +5,7 @@ import io
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import accumulate, islice, pairwise
+from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -22,7 +23,7 @@ from ..text.blanks import WHITESPACE
 from ..text.lines import LineSource, newline_of
 from .cursor import Cursor, Spans
 from .field import DOCUMENT, Field, parse_field, read_field, written
-from .keys import first_keys, fitted
+from .keys import are_data, first_keys, fitted
 from .lexer import MOST_GROWTH, parses_to_more_than, split_documents, split_elements
 from .members import MemberKeys, as_record
 from .outline import NO_OUTLINE, Outline, is_spread, outline_of
@@ -73,6 +74,12 @@ class JsonLines(LineSource):
         if field not in (None, DOCUMENT):
             parse_field(field)
         self.field = field
+
+    def index(self, cache_dir: Path) -> Index:
+        index = super().index(cache_dir)
+        if self.field is None and self._only_files is None:
+            _refuse_lookup_tables(index)
+        return index
 
     def scan(self, file: DataFile) -> Iterator[Block]:
         offset = self._sniff(file)
@@ -309,6 +316,19 @@ class JsonLines(LineSource):
 
 def _holds_records(file: DataFile, outline: Outline) -> DataError:
     return DataError(f'{file.name} holds {outline.advice()} If the file is one record, use field=".".')
+
+
+def _refuse_lookup_tables(index: Index) -> None:
+    """Such as {"a.jpg": 1, "b.jpg": 0}. Files that are one record each have keys in common."""
+    files, groups = index.details.files, index.details.headings
+    keys = [key for heading, _ in groups for key in heading.types]
+    if index.counts.sum() == len(files) == len(groups) and len(set(keys)) == len(keys):
+        for heading, (file,) in groups:
+            if are_data(own := list(heading.types)) and not (_is_named_lines(file) or "array" in file.notes):
+                raise DataError(
+                    f"{file.name} is one object, whose keys look like data: {own[:3]!r:.200}. For a record of each "
+                    'key, use JsonLines(..., field="*"). If the file is one record, use field=".".'
+                )
 
 
 def _keys_of(files: list[DataFile]) -> set[str]:

@@ -46,7 +46,7 @@ class Parquet(TableSource):
 
     suffixes = (".parquet", ".parq", ".pq")
     releases_gil = True
-    scan_version = 2
+    scan_version = 3
     _format_name, _pyarrow_module = "Parquet", "pyarrow.parquet"
     _joined_advice = (
         "Some row groups are large, and a row group can only be read from its start. Pass unpack=True, or write the "

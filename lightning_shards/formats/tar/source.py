@@ -14,6 +14,7 @@ from isal import isal_zlib
 from ...base.errors import DataError
 from ...contract import Block, FileSource, Index, decoder
 from ...storage.datafile import DataFile, skip
+from ...storage.names import DATA_SUFFIXES, format_suffix
 from .headers import FILE, LINK, OTHER, SPARSE, BadArchiveError, members, padded
 
 # A larger block is parsed from the stream: it would be held twice, or is mostly members that are ignored.
@@ -26,6 +27,9 @@ _REFUSED = {
 }
 _UNSUPPORTED = "is of an unknown type, or continues another volume. Pack the files again as one plain archive"
 _SORT = "Pack the files again in order, as with `tar --sort=name`."
+# Archives with more members than this are shards, whatever those are.
+_FEW_MEMBERS = 16
+_TABLES = set(DATA_SUFFIXES) - {".json", ".txt", ".text", ".npy", ".npz", ".safetensors"}
 
 
 class Tar(FileSource):
@@ -51,10 +55,12 @@ class Tar(FileSource):
     """
 
     suffixes = (".tar",)
-    scan_version = 1
+    scan_version = 2
 
     def index(self, cache_dir: Path) -> Index:
         index = super().index(cache_dir)
+        if self._is_detected and self._only_files is None:
+            _refuse_packed_tables(index.details.files)
         for before, after in pairwise(file for file in index.details.files if "first" in file.notes):
             (key, *extensions), (next_key, *others) = before.notes["last"], after.notes["first"]
             if key == next_key and set(extensions).isdisjoint(others):
@@ -150,13 +156,14 @@ class Tar(FileSource):
 
 def _checked_members(file: DataFile) -> Iterator[tuple[str, str, str, int, int, int]]:
     """Name, key, extension, size, start and end of each member that belongs to a record."""
-    checksum, nameless, found = 0, None, False
+    checksum, nameless, found = 0, None, list[str]()
     with file.open() as stream:
         try:
             for name, kind, size, start, end in members(stream.read):
                 key, extension = _split(name)
                 if key and kind == FILE:
-                    found = True
+                    if len(found) <= _FEW_MEMBERS:
+                        found.append(ascii(name)[1:-1])
                     yield name, key, extension, size, start, end
                 elif kind != OTHER and (key or kind not in (FILE, LINK)):
                     raise DataError(f"{file.name}, member {name!r}: it {_REFUSED.get(kind, _UNSUPPORTED)}.")
@@ -175,7 +182,19 @@ def _checked_members(file: DataFile) -> Iterator[tuple[str, str, str, int, int, 
         raise DataError(
             f"{file.name} holds files, such as {nameless!r}, but no record. Name its members <key>.<extension>."
         )
-    file.notes["checksum"] = checksum
+    file.notes["checksum"], file.findings["members"] = checksum, found if len(found) <= _FEW_MEMBERS else None
+
+
+def _refuse_packed_tables(files: list[DataFile]) -> None:
+    """Such as "x.csv.tar.gz". A JSON or text file is likely a sample, unless it is alone in each archive."""
+    members = [file.findings.get("members") for file in files]
+    tables = DATA_SUFFIXES if all(len(names or ()) < 2 for names in members) else _TABLES
+    for file in () if None in members else files:
+        if name := next((name for name in file.findings["members"] if format_suffix(name) in tables), None):
+            raise DataError(
+                f"{file.name}, member '{name}': all of it would be in one record, as in a WebDataset shard. To read "
+                "its rows, unpack it with `tar -xf`, or pack it as a zip. If it is one sample, use Tar(...)."
+            )
 
 
 def _records(stream: BinaryIO, block: Block) -> list[dict[str, Any]]:

@@ -69,9 +69,11 @@ def files(draw):
         line = line_of(row)
         is_filled = line.strip(" \t\r\n" + (ours["delimiter"] if len(ours["delimiter"]) == 1 else ""))
         # A row of empty cells is a record if a filled row follows it.
-        if is_filled or (len(row) == width > 1 and ours["delimiter"] != " " and len(ours["delimiter"]) == 1):
+        if is_filled or (len(row) == width and ours["delimiter"] != " " and len(ours["delimiter"]) == 1):
             stream = io.StringIO(theirs["delimiter"].join(row) + ending, newline="")
-            (record,) = csv.DictReader(stream, keys, restval=ours["fill"], strict=True, **theirs)
+            read = csv.DictReader(stream, keys, restval=ours["fill"], strict=True, **theirs)
+            # It passes over a blank line, which in a lone column is an empty cell.
+            (record,) = list(read) or [{keys[0]: ""}]
             wanted.append(({key: record[key] for key in ours["columns"] or keys}, text.count(ending[-1]) + 1))
         text, kept = text + line, len(wanted) if is_filled else kept
     return text, ours, wanted[:kept]
