@@ -25,10 +25,10 @@ _HOMES = {
     "Aligned": "sources.aligned",
     "BadRecord": "base.errors",
     "BatchInfo": "stream.loader",
-    "Block": "contract.file_layout",
+    "Block": "contract.files.file_layout",
     "DataFile": "storage.datafile",
     "DataMonitor": "callbacks.monitor",
-    "FileSource": "contract.files",
+    "FileSource": "contract.files.source",
     "FromDataset": "sources.from_dataset",
     "FromIterable": "sources.from_iterable",
     "Holdout": "sources.holdout",
@@ -62,8 +62,8 @@ if TYPE_CHECKING:
     from .callbacks.monitor import DataMonitor as DataMonitor
     from .callbacks.predictions import PredictionWriter as PredictionWriter
     from .catalog.formats import *  # noqa: F403
-    from .contract.file_layout import Block as Block
-    from .contract.files import FileSource as FileSource
+    from .contract.files.file_layout import Block as Block
+    from .contract.files.source import FileSource as FileSource
     from .contract.source import Index as Index
     from .contract.source import Source as Source
     from .contract.source import decoder as decoder

@@ -98,7 +98,7 @@ def test_no_folder_has_too_many_files_to_take_in():
 
 
 def test_no_private_name_is_imported_from_another_module():
-    allowed = {"torch_internals.py", "loops.py"}
+    allowed = {"torch_internals.py", "restoring.py"}
     private = [
         (path.name, name[-1])
         for path in MODULES

@@ -13,7 +13,7 @@ from lightning.pytorch import LightningDataModule, Trainer
 
 from ..contract import holds_objects, restored, storable
 from ..storage.remote.credentials import hidden_options
-from ..trainer.internals import loops
+from ..trainer.internals import methods, restoring
 
 _VALUES = LightningDataModule.CHECKPOINT_HYPER_PARAMS_KEY
 
@@ -47,7 +47,7 @@ class SafeHyperparameters:
 
 def store_safely(trainer: Trainer, kind: type) -> None:
     """For the Trainer's DataModules of this kind. It lasts, since checkpoints are also saved after a run."""
-    owner, name = loops.checkpoint_dump(trainer)
+    owner, name = methods.checkpoint_dump(trainer)
     if getattr(getattr(owner, name), "func", None) is not _dump:
         setattr(owner, name, partial(_dump, trainer, kind, getattr(owner, name)))
     for cli in filter(None, map(sys.modules.get, ["lightning.pytorch.cli", "pytorch_lightning.cli"])):
@@ -68,7 +68,7 @@ def safe_copy(values: Any, as_text: bool = False) -> Any:
 def saved_objects(path: Any, weights_only: bool | None, given: dict[str, Any]) -> dict[str, Any]:
     """Those of a checkpoint's arguments that hold sources or batching objects, made again, unless they are given."""
     start = None if isinstance(path, str | os.PathLike) else path.tell()
-    checkpoint = loops.read_checkpoint(path, weights_only)
+    checkpoint = restoring.read_checkpoint(path, weights_only)
     if start is not None:
         path.seek(start)
     saved = dict(checkpoint.get(_VALUES, {}))

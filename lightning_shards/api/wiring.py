@@ -22,8 +22,10 @@ from ..stream.state import FORMAT_KEY
 from ..trainer.by_hand import LoaderByHand
 from ..trainer.faults.guard import Guard
 from ..trainer.hf_models import fitted_to_use
-from ..trainer.internals.loops import datamodule_restore, has_state_for, is_reloading, loader_states_in_checkpoint
+from ..trainer.internals.fetching import is_reloading
+from ..trainer.internals.methods import datamodule_restore
 from ..trainer.internals.quirks import check_same_package, has_validation_step, package_of
+from ..trainer.internals.restoring import has_state_for, loader_states_in_checkpoint
 from ..trainer.resume.evaluation import check_evaluation
 from ..trainer.resume.tracker import Tracker
 from ..trainer.resume.train_loader import TrainLoader

@@ -21,7 +21,8 @@ from ..base.machine import usable_cores
 from ..reading.stats import Stats
 from ..stream.device import IdleClock
 from ..stream.loader import Loader
-from ..trainer.internals.loops import loaders_in_use, logged_step
+from ..trainer.internals.fetching import loaders_in_use
+from ..trainer.internals.loops import logged_step
 from ..workers.prefetcher import PREFETCH_FACTOR
 from .verdict import RankReport, Setup, slowest_rank, verdict
 

@@ -16,7 +16,7 @@ from ..base.errors import OptionError, ShardsError
 from ..batching.packing import Packing
 from ..ranks.group import RankError, RankGroup
 from ..stream.loader import Loader
-from ..trainer.internals.loops import loaders_in_use
+from ..trainer.internals.fetching import loaders_in_use
 from ..trainer.run import Run
 from .predictions_formats import FORMATS, Format
 from .predictions_rows import RECORD_ID, SET, columns_of

@@ -10,12 +10,12 @@ from ..base.errors import DataError, OptionError
 from ..cache import default_cache_dir
 from ..contract import Data, FileSource, Source, paths_of
 from ..finding import OnlyMediaError, absolute, advice_on, find_files, first_suffix_in, refuse_empty_shards
+from ..formats.arrays import Arrays, refuse_bare_npz
 from ..formats.arrow.saved_dataset import is_saved_metadata, is_saved_shard
 from ..formats.arrow.source import Arrow
 from ..formats.files.choice import Wanted
 from ..formats.files.folder_cache import list_folder
 from ..formats.files.source import Files
-from ..formats.numpy.source import Arrays, refuse_bare_npz
 from ..formats.tar.source import Tar
 from ..formats.text.source import TextLines
 from ..storage.folder import suffix_of

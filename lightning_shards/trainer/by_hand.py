@@ -15,7 +15,7 @@ from ..spec.spec import Spec
 from ..stream.loader import Loader
 from ..stream.stream import BatchStream
 from .faults.guard import Guard
-from .internals import loops
+from .internals import fetching, restoring
 from .internals.wrappers import Method
 from .resume.tracker import Tracker
 from .resume.train_loader import TrainLoader
@@ -36,7 +36,7 @@ class LoaderByHand(Loader):
         self._tracker: Tracker | None = None
 
     def __iter__(self) -> Iterator[Any]:
-        if (trainer := loops.trainer_that_sets_up()) and not self._has_a_place:
+        if (trainer := fetching.trainer_that_sets_up()) and not self._has_a_place:
             guard = Guard.of(trainer)
             guard.wrappers.wrap(Method(trainer.strategy, "process_dataloader"), partial(self._give_way, trainer, guard))
             return iter(())
@@ -75,7 +75,7 @@ class LoaderByHand(Loader):
         if loader is not self:
             return process(loader)
         if (side := self.stream.spec.side) is not None:
-            for state in loops.states_to_load(trainer):
+            for state in restoring.states_to_load(trainer):
                 side.in_use.follow(state)
         spec = self._spec_in_use()
         if spec.fitting and getattr(trainer, "datamodule", None) is None:
@@ -92,7 +92,7 @@ class LoaderByHand(Loader):
             run.limit.give_back()
             if self._tracker is None or self._tracker.trainer is not trainer:
                 self._tracker = Tracker(trainer)
-            self._tracker.begin_late(guard, run.ranks, loops.saved_state_of(trainer, self))
+            self._tracker.begin_late(guard, run.ranks, restoring.saved_state_of(trainer, self))
             ours: Loader = TrainLoader(self._tracker.carry_over(spec), self._tracker)
         else:
             ours = Loader(spec)

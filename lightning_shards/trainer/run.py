@@ -30,7 +30,7 @@ from ..stream.stream import BatchStream
 from ..stream.target import CPU, Target
 from .agreement import TrainerAgreement
 from .hf_models import try_models_in_first_step
-from .internals.loops import loaders_in_use
+from .internals.fetching import loaders_in_use
 from .internals.quirks import has_process_group, sees_batches_before_transfer
 from .internals.wrappers import Wrappers
 

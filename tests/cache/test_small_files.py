@@ -13,7 +13,7 @@ import pytest
 from lightning_shards import ShardsError
 from lightning_shards.cache import checksums, tables
 from lightning_shards.cache.store import Draft
-from lightning_shards.contract.file_list import FileList
+from lightning_shards.contract.files.file_list import FileList
 from lightning_shards.contract.indexed import IndexedSource
 from lightning_shards.storage import many_files as file_threads
 from lightning_shards.storage.stored import StoredFile

@@ -11,8 +11,8 @@ import lightning_shards
 FORMAT = """
 import numpy as np
 
-from ..contract.file_layout import Block
-from ..contract.files import FileSource
+from ..contract.files.file_layout import Block
+from ..contract.files.source import FileSource
 
 
 class Pairs(FileSource):

@@ -11,7 +11,7 @@ import pytest
 from pyarrow import feather
 
 from lightning_shards import Csv, JsonLines
-from lightning_shards.contract import indexing
+from lightning_shards.contract.files import indexing
 
 ROOT = Path(__file__).parents[2]
 

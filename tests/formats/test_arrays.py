@@ -8,8 +8,8 @@ import pytest
 
 from lightning_shards import ShardsError
 from lightning_shards.catalog.detect import as_source
-from lightning_shards.formats.numpy import source as arrays
-from lightning_shards.formats.numpy.source import Arrays
+from lightning_shards.formats import arrays
+from lightning_shards.formats.arrays import Arrays
 from tests.formats.windows import (
     assert_collates_as_its_records,
     assert_same_batch,

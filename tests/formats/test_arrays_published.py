@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from lightning_shards import Arrays, ShardedDataModule, ShardsError
+from lightning_shards.formats import arrays
 from lightning_shards.formats.numpy import fortran, npy
-from lightning_shards.formats.numpy import source as arrays
 from tests.formats.test_arrays import FORMS, PADDED, SAVERS, TOKENS, assert_same_rows, npy_bytes
 from tests.formats.test_arrow import assert_right_on_ranks
 from tests.formats.windows import peak_of_a_pass, record_reads

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from lightning_shards.formats.numpy.source import Arrays
+from lightning_shards.formats.arrays import Arrays
 from lightning_shards.formats.parquet import source as parquet
 from lightning_shards.formats.parquet.source import Parquet
 from lightning_shards.formats.tar.source import Tar

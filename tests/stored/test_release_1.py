@@ -21,7 +21,7 @@ PROGRAMS, OTHERS = (json.loads((HERE / f"{name}.json").read_text()) for name in 
 @pytest.fixture(autouse=True)
 def with_the_upgrade_steps(monkeypatch):
     """The digests are as with `unpack=False`, and with `.double()` on a table's float32 columns."""
-    monkeypatch.setattr("lightning_shards.contract.file_layout.needs_copies", lambda *_: False)
+    monkeypatch.setattr("lightning_shards.contract.files.file_layout.needs_copies", lambda *_: False)
     monkeypatch.setattr(columns.Numbers, "_batch_type", lambda self: columns._COLLATED_AS[self.array.dtype.kind])
 
 

@@ -88,7 +88,7 @@ def test_a_run_beside_a_stored_cache_gets_the_same_batches(data, tmp_path, monke
 @pytest.mark.parametrize("name", FRESH)
 def test_a_fresh_run_gets_the_same_batches_and_sides(name, data, tmp_path, monkeypatch):
     # As with `unpack=False`. A new run shuffles large pieces from a copy.
-    monkeypatch.setattr("lightning_shards.contract.file_layout.needs_copies", lambda *_: False)
+    monkeypatch.setattr("lightning_shards.contract.files.file_layout.needs_copies", lambda *_: False)
 
     def program():
         # A new run draws a holdout by rows. The earlier draw is for those who have a checkpoint of it.

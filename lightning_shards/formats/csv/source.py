@@ -9,9 +9,7 @@ from typing import Any
 
 from ...base.errors import DataError, OptionError, ShardsError
 from ...contract import Block, Groups, Index, Paths, Rows, decoder, note_columns
-from ...finding import Partitions, partitions_among
 from ...storage.datafile import DataFile
-from ...storage.stored import StoredFile
 from ..text.lines import ChunkBlocks, LineSource, newline_of, split_lines
 from .header import CsvHeader, HeaderFinder, newline_in
 from .options import TableOptions, checked_options, checked_types
@@ -60,7 +58,6 @@ class Csv(LineSource):
     scan_version = 4
     _notes_columns = _has_fixed_columns = True
     _if_columns_differ = " If a file has no header, give Csv(..., names=[...]), and leave header= out."
-    _folder_values: Partitions | None = None
 
     def __init__(
         self,
@@ -170,10 +167,6 @@ class Csv(LineSource):
 
     def _counts_anew(self, file: DataFile) -> bool:
         return "headers" in file.notes or not {"empty rows", "unquoted"}.isdisjoint(file.findings)
-
-    def _after_listing(self, files: list[StoredFile]) -> list[StoredFile]:
-        self._folder_values = partitions_among(files)
-        return files
 
     def _folder_keys(self) -> list[str]:
         return list(self._folder_values.found) if self._folder_values else []

@@ -14,11 +14,9 @@ import numpy as np
 from ...base.errors import DataError
 from ...base.sizes import format_bytes
 from ...contract import Block, Index, Paths, decoder, note_columns
-from ...contract.headings import by_heading
-from ...finding import Partitions, partitions_among
+from ...contract.files.headings import by_heading
 from ...storage.datafile import DataFile
 from ...storage.names import format_suffix
-from ...storage.stored import StoredFile
 from ..text.blanks import WHITESPACE
 from ..text.lines import LineSource, newline_of
 from .cursor import Cursor, Spans
@@ -67,7 +65,6 @@ class JsonLines(LineSource):
     scan_version = 2
     _notes_columns = True
     _short_name = "jsonl"
-    _folder_values: Partitions | None = None
 
     def __init__(self, paths: Paths, *, encoding: str = "utf-8", field: str | None = None, **options: Any) -> None:
         super().__init__(paths, encoding=encoding, **options)
@@ -107,10 +104,6 @@ class JsonLines(LineSource):
         except (ValueError, TypeError, msgspec.DecodeError, RecursionError):
             text = self._text(raw)
         return parse_or_explain(text)
-
-    def _after_listing(self, files: list[StoredFile]) -> list[StoredFile]:
-        self._folder_values = partitions_among(files)
-        return files
 
     def _first_record(self, file: DataFile, block: Block) -> object:
         plain = copy.copy(self)
@@ -322,7 +315,7 @@ def _refuse_lookup_tables(index: Index) -> None:
     """Such as {"a.jpg": 1, "b.jpg": 0}. Files that are one record each have keys in common."""
     files, groups = index.details.files, index.details.headings
     keys = [key for heading, _ in groups for key in heading.types]
-    if index.counts.sum() == len(files) == len(groups) and len(set(keys)) == len(keys):
+    if np.sum(index.counts) == len(files) == len(groups) and len(set(keys)) == len(keys):
         for heading, (file,) in groups:
             if are_data(own := list(heading.types)) and not (_is_named_lines(file) or "array" in file.notes):
                 raise DataError(

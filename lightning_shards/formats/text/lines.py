@@ -8,8 +8,10 @@ import numpy as np
 from isal import isal_zlib
 
 from ...contract import Block
+from ...finding import Partitions, partitions_among
 from ...plan import Ints
 from ...storage.datafile import DataFile, skip
+from ...storage.stored import StoredFile
 from .blanks import are_filled, count_filled_lines, count_lines, is_mostly_blank, split_at_gaps, without_long_gaps
 from .encoding import TextSource, not_decodable
 
@@ -24,6 +26,7 @@ ChunkBlocks = Generator[Block, None, tuple[int, int]]
 
 class LineSource(TextSource):
     scan_version = 1
+    _folder_values: Partitions | None = None
 
     def scan(self, file: DataFile) -> Iterator[Block]:
         offset = self._sniff(file)
@@ -54,6 +57,10 @@ class LineSource(TextSource):
                 return f"line {line + data.count(newline_of(file), 0, sum(map(len, pieces[: places[row]])))}"
             row -= len(places)
         raise file.stored.changed()
+
+    def _after_listing(self, files: list[StoredFile]) -> list[StoredFile]:
+        self._folder_values = partitions_among(files) if self._notes_columns else None
+        return files
 
     def _blank_bytes(self, file: DataFile) -> bytes:
         """A line made of only these bytes is not a record."""

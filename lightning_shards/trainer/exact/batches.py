@@ -13,7 +13,7 @@ from torchmetrics import Metric
 
 from ...batching.fields import has_no_label
 from ...stream.loader import Loader
-from ..internals import loops
+from ..internals import fetching, loops, methods
 from ..internals.quirks import lightning_module
 from ..internals.wrappers import Method, Wrappers
 
@@ -25,11 +25,11 @@ class BatchInHand:
         self.is_in_step = self.is_padding = self._has_no_label = False
         self.records = 1
         self._until_step_ends: ExitStack | None = None
-        wrappers.wrap(loops.training_step(trainer), self._train)
+        wrappers.wrap(methods.training_step(trainer), self._train)
         wrappers.wrap(Method(trainer.strategy, "batch_to_device"), self._to_device)
         wrappers.wrap(Method(trainer.strategy, "training_step"), self._loss)
         wrappers.wrap(Method(trainer.strategy, "backward"), self._backward)
-        for step in loops.evaluation_steps(trainer):
+        for step in methods.evaluation_steps(trainer):
             wrappers.wrap(step, self._evaluate)
 
     def is_void(self, value: torch.Tensor) -> bool:
@@ -45,7 +45,7 @@ class BatchInHand:
     def _to_device(self, move: Callable[..., Any], batch: Any, *args: Any, **kwargs: Any) -> Any:
         """The first that a training step does with its batch."""
         if self._until_step_ends is not None and not self.is_in_step:
-            is_alone = len(loops.loaders_in_use(self._trainer)["train"]) == 1
+            is_alone = len(fetching.loaders_in_use(self._trainer)["train"]) == 1
             self._take(batch, self.training_loader if is_alone else None, loops.batches_begun(self._trainer))
             if self.is_padding:
                 self._until_step_ends.enter_context(_metrics_put_back(self._trainer))
@@ -55,7 +55,7 @@ class BatchInHand:
         trainer = self._trainer
         with ExitStack() as until_step_ends:
             until_step_ends.callback(self._let_go)
-            self._take(batch, None if batch is None else loops.evaluated_loader(trainer, dataloader_idx), batch_idx)
+            self._take(batch, None if batch is None else fetching.evaluated_loader(trainer, dataloader_idx), batch_idx)
             if self.is_padding:
                 until_step_ends.enter_context(_metrics_put_back(trainer))
             if self.is_padding and trainer.predicting:

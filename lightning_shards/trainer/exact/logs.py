@@ -14,7 +14,7 @@ import torch
 from lightning.pytorch import Trainer
 
 from ..agreement import TrainerAgreement
-from ..internals import loops, results
+from ..internals import methods, results
 from ..internals.wrappers import Method, Wrappers
 from .batches import BatchInHand
 
@@ -31,7 +31,7 @@ class ExactLogs:
         results.forget_numbers(trainer)
         for collection in results.collections_of(trainer):
             wrappers.wrap(Method(collection, "log"), partial(self._log, collection))
-        wrappers.wrap(loops.end_of_batches(trainer), self._combine)
+        wrappers.wrap(methods.end_of_batches(trainer), self._combine)
 
     def close(self) -> None:
         results.forget_numbers(self._trainer)

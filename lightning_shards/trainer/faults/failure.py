@@ -14,7 +14,7 @@ from typing import Any
 from lightning.pytorch import Trainer
 
 from ...base.torch_internals import collectives_begun
-from ..internals import loops
+from ..internals import loops, methods
 from ..internals.quirks import has_process_group, saves_in_parts
 from ..internals.wrappers import Method, Wrappers
 from .failure_notices import FailureNotices
@@ -34,7 +34,7 @@ class FailureHandler:
         self._has_begun = False
         strategy = trainer.strategy
         wrappers.wrap(Method(strategy, "setup_environment"), self._connect)
-        wrappers.wrap(loops.all_loops(trainer), self._run)
+        wrappers.wrap(methods.all_loops(trainer), self._run)
         wrappers.wrap(Method(trainer, "save_checkpoint"), self._save_checkpoint)
         wrappers.wrap(Method(strategy, "save_checkpoint"), self._write_checkpoint)
         wrappers.wrap(Method(strategy, "barrier"), self._barrier)

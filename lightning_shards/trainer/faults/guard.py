@@ -10,7 +10,7 @@ from ...finding import Listings
 from ...stream.loader import Loader
 from ..exact.batches import BatchInHand
 from ..exact.logs import ExactLogs
-from ..internals import loops
+from ..internals import methods
 from ..internals.device_loader import DeviceLoader
 from ..internals.quirks import accumulated_by_strategy, overrides_strategy
 from ..internals.spawned import handle_exceptions_in_rank
@@ -50,9 +50,9 @@ class Guard:
         self.listings = Listings()
         """What `prepare_data` has listed."""
         self._device_loaders: WeakSet[DeviceLoader] = WeakSet()
-        wrappers.wrap(loops.teardown(trainer), self._teardown)
+        wrappers.wrap(methods.teardown(trainer), self._teardown)
         if trainer.strategy.handles_gradient_accumulation:
-            wrappers.wrap(loops.zero_grad_choice(trainer), self._choose_zero_grad)
+            wrappers.wrap(methods.zero_grad_choice(trainer), self._choose_zero_grad)
         self._wraps_loaders = overrides_strategy(trainer, "process_dataloader")
         wrappers.wrap(Method(trainer.strategy, "process_dataloader"), self._process_loader)
 

@@ -17,7 +17,7 @@ from lightning.pytorch import Trainer
 
 from ...stream.loader import Loader
 from ..agreement import TrainerAgreement
-from ..internals import loops
+from ..internals import fetching, loops, methods
 from ..internals.quirks import has_process_group, lightning_module
 from ..internals.wrappers import Wrappers
 from .failure import FailureHandler
@@ -40,7 +40,7 @@ class Signals:
         self._requeue: Callable[..., None] | None = None
         self._requeue_signal, self._requeued_at = 0, -_SAME_REQUEUE_WITHIN
         self._second_interrupt: threading.Timer | None = None
-        wrappers.wrap(loops.signal_setup(trainer), self._register)
+        wrappers.wrap(methods.signal_setup(trainer), self._register)
 
     def close(self) -> None:
         if self._second_interrupt is not None:
@@ -51,20 +51,20 @@ class Signals:
         self._ranks, self._several = TrainerAgreement(trainer), has_process_group(trainer)
         if trainer.world_size > 1 and not self._several:
             return register()  # XLA's ranks have no means to agree.
-        wrap(loops.sigterm_handler(trainer), self._on_sigterm)
+        wrap(methods.sigterm_handler(trainer), self._on_sigterm)
         if trainer.state.fn != "fit":
-            for step in loops.steps_outside_fit(trainer):
+            for step in methods.steps_outside_fit(trainer):
                 wrap(step, self._before_step_outside_fit)
-            wrap(loops.all_loops(trainer), self._run_outside_fit)
+            wrap(methods.all_loops(trainer), self._run_outside_fit)
             return register()
-        if choice := loops.timed_validation_choice(trainer):
+        if choice := methods.timed_validation_choice(trainer):
             wrap(choice, self._choose_validation)
-        self._requeue = getattr(*loops.requeue_handler(trainer))
-        wrap(loops.requeue_handler(trainer), self._on_requeue)
-        wrap(loops.sigterm_broadcast(trainer), lambda broadcast: None)
-        wrap(loops.training_step(trainer), self._before_step)
-        wrap(loops.validation_step(trainer), self._before_validation_step)
-        wrap(loops.all_loops(trainer), self._run)
+        self._requeue = getattr(*methods.requeue_handler(trainer))
+        wrap(methods.requeue_handler(trainer), self._on_requeue)
+        wrap(methods.sigterm_broadcast(trainer), lambda broadcast: None)
+        wrap(methods.training_step(trainer), self._before_step)
+        wrap(methods.validation_step(trainer), self._before_validation_step)
+        wrap(methods.all_loops(trainer), self._run)
         register()
         is_main = threading.current_thread() is threading.main_thread()
         if is_main and os.name == "posix" and signal.getsignal(signal.SIGINT) is signal.default_int_handler:
@@ -102,7 +102,7 @@ class Signals:
 
     def _before_validation_step(self, step: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         # Only with our loaders do all ranks come here equally often.
-        if all(isinstance(loader, Loader) for loader in loops.loaders_in_use(self._trainer)["val"]):
+        if all(isinstance(loader, Loader) for loader in fetching.loaders_in_use(self._trainer)["val"]):
             self._act(self._terminated_at is not None and time.monotonic() - self._terminated_at > PATIENCE)
         step(*args, **kwargs)
 

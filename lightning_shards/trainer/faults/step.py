@@ -10,7 +10,7 @@ from typing import Any
 
 from lightning.pytorch import Trainer
 
-from ..internals import loops
+from ..internals import loops, methods
 from ..internals.wrappers import Method, Wrappers
 
 
@@ -40,9 +40,9 @@ class StepWatch:
         self.steps_finished = 0
         self.batches_at_update = 0
         """How many batches were trained on once the last step of an optimizer was counted."""
-        wrappers.wrap(loops.training_step(trainer), self._advance)
-        wrappers.wrap(loops.end_of_step(trainer), self._end)
-        wrappers.wrap(loops.after_backward(trainer), self._after_backward)
+        wrappers.wrap(methods.training_step(trainer), self._advance)
+        wrappers.wrap(methods.end_of_step(trainer), self._end)
+        wrappers.wrap(methods.after_backward(trainer), self._after_backward)
         wrappers.wrap(Method(trainer.precision_plugin, "optimizer_step"), self._optimizer_step)
 
     @property

@@ -11,13 +11,14 @@ from typing import Any
 
 from lightning.pytorch import Trainer
 
-from . import loops
-from .wrappers import Wrappers
+from .loops import is_spawned
+from .quirks import lightning_module
+from .wrappers import Method, Wrappers
 
 
 def handle_exceptions_in_rank(trainer: Trainer, wrappers: Wrappers) -> None:
-    if loops.is_spawned(trainer):
-        wrappers.wrap(loops.whole_run(trainer), partial(_run, trainer))
+    if is_spawned(trainer):
+        wrappers.wrap(_whole_run(trainer), partial(_run, trainer))
 
 
 def _run(trainer: Trainer, run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -26,11 +27,26 @@ def _run(trainer: Trainer, run: Callable[..., Any], *args: Any, **kwargs: Any) -
     except BaseException as error:
         if is_interrupt := isinstance(error, KeyboardInterrupt):
             signal.signal(signal.SIGINT, signal.SIG_IGN)
-        loops.end_after(trainer, error)
+        _end_after(trainer, error)
         if not (is_interrupt or (isinstance(error, SystemExit) and not error.code)):
             raise
-        setattr(*loops.result_for_parent(trainer), partial(_RaisedInParent, type(error)))
+        setattr(*_result_for_parent(trainer), partial(_RaisedInParent, type(error)))
         return None
+
+
+def _whole_run(trainer: Trainer) -> Method:
+    """From setting up the strategy to the `teardown` hooks."""
+    return Method(trainer, "_run")
+
+
+def _result_for_parent(trainer: Trainer) -> Method:
+    return Method(trainer.strategy.launcher, "_collect_rank_zero_results")
+
+
+def _end_after(trainer: Trainer, error: BaseException) -> None:
+    """Calls the `on_exception` hooks, and tears down."""
+    lightning_module(trainer, "trainer.call")._interrupt(trainer, error)
+    trainer._teardown()
 
 
 class _RaisedInParent:

@@ -14,7 +14,7 @@ from ...spec.spec import Spec
 from ...stream.loader import Loader
 from ...stream.state import EpochPosition, dump_state, order_options
 from ..agreement import TrainerAgreement
-from ..internals import loops
+from ..internals import fetching
 from ..internals.quirks import accumulation_schedulers
 
 
@@ -54,7 +54,7 @@ def length_to_keep(trainer: Trainer, state: Mapping[str, Any], spec: Spec) -> Ep
     """None also where the unbroken run, too, would have estimated anew: at a reload of other data."""
     if "epoch_length" not in state or not (spec.steps_per_epoch or spec.estimates_steps):
         return None
-    is_reload = state["trainer"]["closed"] and loops.reloads(trainer) and state["data"] != spec.fingerprint()
+    is_reload = state["trainer"]["closed"] and fetching.reloads(trainer) and state["data"] != spec.fingerprint()
     return None if is_reload and spec.estimates_steps else EpochLength(**state["epoch_length"])
 
 

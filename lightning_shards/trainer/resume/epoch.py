@@ -7,7 +7,7 @@ from lightning.pytorch import Trainer
 from ...stream.loader import Loader
 from ...stream.state import EpochPosition
 from ..faults.step import StepWatch
-from ..internals import loops
+from ..internals import fetching, loops
 from ..internals.loops import Progress
 from ..internals.quirks import accumulated_by_strategy
 
@@ -34,7 +34,7 @@ class Epoch:
     def steps(self) -> int:
         """The batches that have been trained on."""
         watch = self.watch
-        if not loops.step_takes_iterator(self.trainer):
+        if not fetching.step_takes_iterator(self.trainer):
             return loops.batches_processed(self.trainer) + watch.is_uncounted - self.batches_before
         is_untrained = not (watch.step.finished or watch.is_winding_up)
         return (watch.step.yielded_before if is_untrained else self.yielded()) - self.start.done

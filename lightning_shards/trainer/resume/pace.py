@@ -16,7 +16,7 @@ from ...base.errors import OptionError
 from ...spec.estimates import with_estimates
 from ...spec.spec import Spec
 from ..agreement import TrainerAgreement
-from ..internals import loops
+from ..internals import fetching, loops, methods
 from ..internals.quirks import is_tuning
 from ..internals.wrappers import Wrappers
 from .carrying_over import EpochLength
@@ -42,9 +42,9 @@ class Pace:
         theirs: Any = type(trainer).estimated_stepping_batches
         ours = property(lambda one: self._estimate(theirs.fget(one)) if one is trainer else theirs.fget(one))
         wrappers.set(type(trainer), "estimated_stepping_batches", ours)
-        self._tick = getattr(*loops.scheduler_steps(trainer))
-        wrappers.wrap(loops.scheduler_steps(trainer), self._after_step)
-        wrappers.wrap(loops.optimization(trainer), self._before_step)
+        self._tick = getattr(*methods.scheduler_steps(trainer))
+        wrappers.wrap(methods.scheduler_steps(trainer), self._after_step)
+        wrappers.wrap(methods.optimization(trainer), self._before_step)
 
     def state(self, spec: Spec, done: int) -> dict[str, Any]:
         """After so many batches of the epoch."""
@@ -82,7 +82,7 @@ class Pace:
             total = trainer.max_steps
         elif not self.is_on and trainer.lightning_module.automatic_optimization:
             self.is_on, self._per_epoch = True, per_epoch
-            self.begin_epoch(spec, loops.batches_begun(trainer) * loops.is_fetching(trainer), None, False)
+            self.begin_epoch(spec, loops.batches_begun(trainer) * fetching.is_fetching(trainer), None, False)
         self._total = total
         return total
 
@@ -144,7 +144,7 @@ class Pace:
     def _steps(self, spec: Spec) -> int:
         """Of the optimizer in a whole epoch."""
         known = self._known_steps()
-        if known is not None and (self._is_exact(spec) or len(loops.loaders_in_use(self._trainer)["train"]) > 1):
+        if known is not None and (self._is_exact(spec) or len(fetching.loaders_in_use(self._trainer)["train"]) > 1):
             return known
         try:
             guessed = spec if spec.steps_per_epoch else spec.but(options=replace(spec.options, steps_per_epoch="auto"))

@@ -8,7 +8,7 @@ from typing import Any
 
 from lightning.pytorch import Trainer
 
-from ..internals import loops
+from ..internals import methods
 from ..internals.wrappers import Wrappers
 
 
@@ -21,7 +21,7 @@ class FreshSchedules:
         self._settings: list[dict[str, Any]] = []
         self.were_sized = False
         """Whether `estimated_stepping_batches` was asked for before they were made."""
-        wrappers.wrap(loops.optimizer_restore(trainer), self._restore)
+        wrappers.wrap(methods.optimizer_restore(trainer), self._restore)
 
     def exist(self) -> bool:
         return any(map(_goes_by_steps, self._trainer.lr_scheduler_configs))

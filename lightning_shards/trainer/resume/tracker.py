@@ -18,7 +18,7 @@ from ...stream.state import FORMAT_KEY, FORMAT_VERSION, EpochPosition, check_for
 from ..agreement import TrainerAgreement
 from ..faults.failure import HALF_APPLIED
 from ..faults.guard import Guard
-from ..internals import loops
+from ..internals import fetching, loops, methods, restoring
 from ..internals.loops import Progress
 from ..internals.quirks import accumulated_by_strategy, accumulation_schedulers, is_scaling_batch_size, is_tuning
 from .attributes import Attributes
@@ -59,10 +59,10 @@ class Tracker:
         if guard is self._wrapped:
             return
         trainer, wrap, self._wrapped = self.trainer, guard.wrappers.wrap, guard
-        wrap(loops.datamodule_restore(trainer), self._restore)
-        wrap(loops.training_epoch(trainer), self._before_batches)
+        wrap(methods.datamodule_restore(trainer), self._restore)
+        wrap(methods.training_epoch(trainer), self._before_batches)
         wrap(
-            loops.validation_choice(trainer),
+            methods.validation_choice(trainer),
             lambda is_due, *args: is_due(*args) or loops.ends_before_validation(trainer),
         )
         guard.pace = guard.pace or Pace(trainer, guard.wrappers, ranks, self._spec_in_use)
@@ -86,7 +86,7 @@ class Tracker:
             self._loaded = dict(state)
             if "trainer" in state and not self._was_tuned:
                 closed = state["trainer"]["closed"]
-                loops.rewrite_checkpoint(self.trainer, state["epoch"] + closed, not closed and state["done"] > 0)
+                restoring.rewrite_checkpoint(self.trainer, state["epoch"] + closed, not closed and state["done"] > 0)
 
     def state_dict(self) -> dict[str, Any]:
         """Needs no other rank, since an exception may have hit this one only."""
@@ -124,7 +124,7 @@ class Tracker:
         trainer = self.trainer
         if self._attributes is None or not self._is_training:
             self._attributes = Attributes(loader.stream.spec)
-        resumes = loops.was_restored(trainer) and (
+        resumes = restoring.was_restored(trainer) and (
             (self._loaded or {}).keys() != _NOT_STARTED.keys() or loops.batches_processed(trainer)
         )
         if not resumes:
@@ -152,7 +152,7 @@ class Tracker:
     def _restore(self, restore: Callable[[], None]) -> None:
         """Lightning gives a renamed class no state, and may end the run before the loader gets its copy."""
         restore()
-        state = next(filter(_has_a_place, loops.loader_states_in_checkpoint(self.trainer)), None)
+        state = next(filter(_has_a_place, restoring.loader_states_in_checkpoint(self.trainer)), None)
         self._was_offered_a_place = state is not None
         if state and self.restores and self._loaded is None:
             self.load_state_dict(state)
@@ -164,24 +164,24 @@ class Tracker:
             assert self._guard.pace is not None
             self._guard.pace.begin_epoch(stream.spec, epoch.start.done, saved, stream.ends_with_pass)
             if stream.epoch_steps is None:
-                loops.fetch_anew(self.trainer)
+                fetching.fetch_anew(self.trainer)
         train()
 
     def _spec_in_use(self) -> Spec | None:
         """None if the loader is wrapped, or is not ours."""
-        ours = (loader for loader in loops.loaders_in_use(self.trainer)["train"] if isinstance(loader, TrainLoader))
+        ours = (loader for loader in fetching.loaders_in_use(self.trainer)["train"] if isinstance(loader, TrainLoader))
         return next((loader.stream.spec for loader in ours), None)
 
     def _end_with_pass_if_last(self, loader: TrainLoader, epoch: int) -> None:
         """An estimate of the steps in a pass is a little off, so the run would leave some records out."""
         trainer, stream = self.trainer, loader.stream
         is_whole = trainer.num_training_batches in (stream.spec.steps_per_epoch, math.inf) and not is_tuning()
-        is_alone = loops.loaders_in_use(trainer)["train"] == [loader]
+        is_alone = fetching.loaders_in_use(trainer)["train"] == [loader]
         stream.ends_with_pass = (
             stream.spec.estimates_steps and epoch + 1 == trainer.max_epochs and is_whole and is_alone
         )
         if stream.ends_with_pass:
-            loops.drop_length(trainer, self._guard.wrappers)
+            fetching.drop_length(trainer, self._guard.wrappers)
             if self._guard.run is not None:
                 self._guard.run.limit.give_back()
 
@@ -238,7 +238,7 @@ class Tracker:
                     'on_change="continue" in its place.',
                     stacklevel=1,
                 )
-            loops.rewrite_loops(trainer, epoch, 0, loops.current_progress(trainer))
+            restoring.rewrite_loops(trainer, epoch, 0, loops.current_progress(trainer))
             return loader.stream.fresh_pass(epoch), None
         progress = Progress(**state["trainer"])
         if self._attributes is not None:
@@ -246,7 +246,7 @@ class Tracker:
         try:
             at = loader.stream.load(state, next_epoch=progress.closed)
         except ResumeError:
-            if loader.stream.spec.options.continues or not (progress.closed and loops.reloads(trainer)):
+            if loader.stream.spec.options.continues or not (progress.closed and fetching.reloads(trainer)):
                 raise
             # The unbroken run, too, would have started afresh on the data that it reloaded for this epoch.
             at = EpochPosition(state["epoch"] + 1, 0, PassPosition(state["pass"] + 1, loader.stream.spec.topology))
@@ -271,7 +271,7 @@ class Tracker:
             at = at._replace(done=int(total) - left)
         if not progress.ended and at.done >= total:
             progress = replace(progress, ended=True, owes_validation=True)
-        loops.rewrite_loops(trainer, at.epoch, at.done, progress)
+        restoring.rewrite_loops(trainer, at.epoch, at.done, progress)
         self._make_up_for(state.get("unfinished", {}), state["epoch"])
         self._saved_pace = pace = dict(state.get("pace", {}))
         if pace:
@@ -299,7 +299,7 @@ class Tracker:
 
         if unfinished.get("epoch_is_scheduled"):
             self._scheduled_epoch = epoch
-            self._guard.wrappers.wrap(loops.scheduler_steps(trainer), step_schedulers)
+            self._guard.wrappers.wrap(methods.scheduler_steps(trainer), step_schedulers)
 
     def _is_last_epoch(self, start: EpochPosition) -> bool:
         trainer = self.trainer

@@ -9,7 +9,7 @@ from ...base.errors import OptionError
 from ...spec.spec import Spec
 from ...stream.loader import Loader
 from ...stream.state import EpochPosition
-from ..internals import loops
+from ..internals import fetching
 from ..internals.quirks import is_scaling_batch_size
 from .epoch import MOST_REWOUND
 
@@ -47,9 +47,9 @@ class TrainLoader(Loader):
 
     def __iter__(self) -> Iterator[Any]:
         tracker, trainer, stream = self.tracker, self.tracker.trainer, self.stream
-        in_use = loops.loaders_in_use(trainer)["train"]
+        in_use = fetching.loaders_in_use(trainer)["train"]
         if tracker.loader is not self and self in in_use and not tracker.rejoin(self):
-            return  # Lightning reads ahead before it has announced the epoch. See loops.fetch_anew.
+            return  # Lightning reads ahead before it has announced the epoch. See fetching.fetch_anew.
         if self._has_ended and len(in_use) > 1:
             # Lightning goes round a loader that is shorter than those beside it.
             stream.move_to(stream.reached._replace(position=stream.next_epoch(stream.reached).position))
@@ -63,10 +63,11 @@ class TrainLoader(Loader):
         """Where Lightning counts on a limit, it would skip the last update and the validation of a shorter pass."""
         trainer, waiting = self.tracker.trainer, list(islice(batches, 1))
         while waiting:
-            is_sure = not loops.counts_on_a_length(trainer) or self.stream.reached.done >= trainer.num_training_batches
+            has_length = fetching.counts_on_a_length(trainer)
+            is_sure = not has_length or self.stream.reached.done >= trainer.num_training_batches
             waiting += islice(batches, not is_sure)
             if len(waiting) == 1 and not is_sure:
-                loops.announce_last_batch(trainer)
+                fetching.announce_last_batch(trainer)
             yield waiting.pop(0)
             waiting += islice(batches, is_sure and not waiting)
 
@@ -74,7 +75,7 @@ class TrainLoader(Loader):
         tracker, trainer, stream = self.tracker, self.tracker.trainer, self.stream
         is_manual = not trainer.lightning_module.automatic_optimization
         for value in batches:
-            if tracker.loader is None and self not in in_use and loops.is_fetching(trainer):
+            if tracker.loader is None and self not in in_use and fetching.is_fetching(trainer):
                 raise OptionError(
                     "The training loader is wrapped in an object that hides the epoch from it, so every epoch would "
                     "be the same. Give the wrapper `batch_sampler = loader.batch_sampler`, and have it yield one "

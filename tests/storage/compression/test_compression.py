@@ -18,8 +18,8 @@ from isal import igzip
 
 from lightning_shards import ShardsError, TextLines
 from lightning_shards.cache.folder import default_cache_dir
-from lightning_shards.contract.file_layout import Block
-from lightning_shards.contract.files import FileSource
+from lightning_shards.contract.files.file_layout import Block
+from lightning_shards.contract.files.source import FileSource
 from lightning_shards.storage.compression import bz2_blocks, seeking, system_zlib
 from lightning_shards.storage.compression import input as feed
 from lightning_shards.storage.compression.codecs import CODECS, detect_codec

@@ -4,11 +4,11 @@ import shutil
 
 import numpy as np
 
-from ..base.errors import DataError
-from ..base.sizes import format_bytes
-from ..cache import UNPACKED_COPIES, files_of
-from ..storage.unpacked import WITHOUT_COPIES
-from .indexed import IndexedSource
+from ...base.errors import DataError
+from ...base.sizes import format_bytes
+from ...cache import UNPACKED_COPIES, files_of
+from ...storage.unpacked import WITHOUT_COPIES
+from ..indexed import IndexedSource
 
 # A reader mixes several files of a corpus, and others in each pass. A copy of it all would cost too much.
 _CORPUS_FILES = 16

@@ -12,20 +12,20 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from ..cache import HOLDOUT_FIELDS, EntryKey, Store
-from ..plan import FileShapes, Ints, Keys, offsets_of
-from ..storage.datafile import DataFile
-from ..storage.stored import StoredFile
-from ..storage.unpacked import UnpackedFile
+from ...cache import HOLDOUT_FIELDS, EntryKey, Store
+from ...plan import FileShapes, Ints, Keys, offsets_of
+from ...storage.datafile import DataFile
+from ...storage.stored import StoredFile
+from ...storage.unpacked import UnpackedFile
+from ..indexed import IndexedSource
+from ..layout import KEY_BYTES, KEY_CONTENT, LARGE_BLOCKS, UNPACK_FACT, Layout
 from .agreement import Groups, refuse_unlike_records
 from .content import content_hash
 from .headings import by_heading, fit_files
-from .indexed import IndexedSource
-from .layout import KEY_BYTES, KEY_CONTENT, LARGE_BLOCKS, UNPACK_FACT, Layout
 from .shuffling import check_room, needs_copies
 
 if TYPE_CHECKING:
-    from .files import FileSource
+    from .source import FileSource
 
 _READERS = 16
 

@@ -11,19 +11,17 @@ import numpy as np
 from isal import isal_zlib
 from numpy.typing import NDArray
 
-from ...base.checks import check_names
-from ...base.errors import DataError, OptionError
-from ...contract import ArrayRows, Block, Columns, FileSource, Fit, Index, Paths, as_listed, note_columns, sample_of
-from ...finding import by_path, folder_of
-from ...storage.datafile import DataFile
-from ...storage.folder import StoredFolder, suffix_of
-from ...storage.names import SCIENCE_SUFFIXES, format_suffix
-from ...storage.stored import StoredFile
-from ...storage.unpacked import Content
-from ..science.blocks import ArrayTable, read_library_blocks
-from ..science.opening import LibraryFile, format_of
-from . import fortran, npy
-from .npz import (
+from ..base.checks import check_names
+from ..base.errors import DataError, OptionError
+from ..contract import ArrayRows, Block, Columns, FileSource, Fit, Index, Paths, as_listed, note_columns, sample_of
+from ..finding import by_path, folder_of
+from ..storage.datafile import DataFile
+from ..storage.folder import StoredFolder, suffix_of
+from ..storage.names import SCIENCE_SUFFIXES, format_suffix
+from ..storage.stored import StoredFile
+from ..storage.unpacked import Content
+from .numpy import fortran, npy
+from .numpy.npz import (
     MemberReader,
     NpzMember,
     WholeArrays,
@@ -33,6 +31,8 @@ from .npz import (
     read_npz_rows,
     without_deflate,
 )
+from .science.blocks import ArrayTable, read_library_blocks
+from .science.opening import LibraryFile, format_of
 
 _DEFLATED_BLOCK = 256 << 10
 _ADVICE = (

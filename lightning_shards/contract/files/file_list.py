@@ -4,12 +4,12 @@ import hashlib
 from collections.abc import Sequence
 from pathlib import Path
 
-from ..base.errors import OptionError
-from ..storage.stored import StoredFile
-from .files import FileSource
-from .indexed import IndexedSource
+from ...base.errors import OptionError
+from ...storage.stored import StoredFile
+from ..indexed import IndexedSource
+from ..source import Source
 from .indexing import sample_of
-from .source import Source
+from .source import FileSource
 
 
 class FileList:

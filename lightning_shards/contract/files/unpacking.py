@@ -6,15 +6,15 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
-from ..base.cancelling import stop_if_unwanted
-from ..base.errors import DataError
-from ..cache import UNPACKED_COPIES, Store
-from ..storage.datafile import DataFile
-from ..storage.index_cache import IndexCache
-from ..storage.many_files import map_files
-from ..storage.remote.file import RemoteFile
-from ..storage.stored import StoredFile
-from ..storage.unpacked import WITHOUT_COPIES, Content, unpacked
+from ...base.cancelling import stop_if_unwanted
+from ...base.errors import DataError
+from ...cache import UNPACKED_COPIES, Store
+from ...storage.datafile import DataFile
+from ...storage.index_cache import IndexCache
+from ...storage.many_files import map_files
+from ...storage.remote.file import RemoteFile
+from ...storage.stored import StoredFile
+from ...storage.unpacked import WITHOUT_COPIES, Content, unpacked
 from .indexing import CodecOf, progress_bar, sample_of
 
 _AT_ONCE = 1 << 20

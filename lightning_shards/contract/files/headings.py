@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..storage.datafile import DataFile
+from ...storage.datafile import DataFile
 
 _PANDAS_INDEX = re.compile(r"__index_level_\d+__")
 TEXT = "text"

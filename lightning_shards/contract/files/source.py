@@ -1,114 +1,38 @@
-"""What all file formats share: finding the files, and reading them only while they are unchanged."""
+"""What all file formats share: indexing the files, and reading them only while they are unchanged."""
 
 import copy
-import os
 from abc import abstractmethod
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from numbers import Real
 from pathlib import Path
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar
 
-from ..base.errors import DataError, OptionError
-from ..base.sizes import format_bytes, parse_bytes
-from ..finding import (
+from ...base.errors import DataError, OptionError
+from ...base.sizes import format_bytes
+from ...finding import (
     WholeZips,
-    accounted_for,
-    by_path,
-    find_files,
     identity_of,
-    paths_below,
-    refuse_empty_shards,
-    refuse_unknown,
-    remembered,
-    several_splits,
 )
-from ..storage.compression.codecs import detect_codec
-from ..storage.datafile import DataFile
-from ..storage.index_cache import IndexCache
-from ..storage.names import without_compression
-from ..storage.remote.cache import RemoteCache
-from ..storage.remote.urls import redact
-from ..storage.stored import Origin, StoredFile
-from ..storage.unpacked import Content
+from ...storage.compression.codecs import detect_codec
+from ...storage.datafile import DataFile
+from ...storage.index_cache import IndexCache
+from ...storage.names import without_compression
+from ...storage.stored import StoredFile
+from ...storage.unpacked import Content
+from ..conversion import as_block, rows_of
+from ..layout import LARGE_BLOCKS, UNPACK_FACT
+from ..source import Index, Paths, RawBlock, Source, is_built_in
 from .agreement import Groups, refuse_other_tables
-from .conversion import as_block, rows_of
 from .file_layout import Block, FileLayout
-from .headings import heading_of
-from .indexing import index_of, sample_of
-from .layout import LARGE_BLOCKS, UNPACK_FACT
-from .source import Index, Paths, RawBlock, Source, is_built_in
+from .indexing import index_of
+from .listed import ListedSource
 from .unpacking import decompressed, unpack_files
 
 _CHECKED_BYTES = 256 << 10
-# A few pictures beside some tables only illustrate them.
-_MEDIA_TO_A_FILE = 10
 
 
-class PathSource(Source):
-    """What `FileSource` and `Files` share: paths, and how to get at them."""
-
-    _short_name: ClassVar[str | None] = None
-    """For the command's `--format`. None means the class's name in lower case."""
-    _evaluation_files: frozenset[str] = frozenset()
-    """The names of files that its paths give, and that it leaves to `val` or `test`."""
-
-    def __init__(
-        self,
-        paths: Paths,
-        max_record_bytes: int | str,
-        storage_options: dict[str, Any] | None,
-        remote_cache: int | str | None,
-        retry_for: float | None,
-    ) -> None:
-        self.paths = paths_of(paths, type(self).__name__)
-        self.max_record_bytes = parse_bytes(max_record_bytes, "max_record_bytes")
-        if not isinstance(storage_options, Mapping | None):
-            raise OptionError(f"storage_options takes a dict, not {type(storage_options).__name__}.")
-        # Private, which keeps them out of `scan_options`: they say how to get at the bytes, not what these mean.
-        self._storage_options = dict(storage_options or {})
-        self._remote_cache = None if remote_cache is None else parse_bytes(remote_cache, "remote_cache")
-        is_number = isinstance(retry_for, Real) and not isinstance(retry_for, bool)
-        if retry_for is not None and not (is_number and retry_for >= 0):
-            raise OptionError(f"retry_for takes a number of seconds, 0 or more, not {retry_for!r}.")
-        self._retry_for = None if retry_for is None else float(retry_for)
-
-    def __repr__(self) -> str:
-        more = f" and {len(self.paths) - 1} more" if len(self.paths) > 1 else ""
-        return f"{type(self).__name__}({redact(self.paths[0])!r}{more})"
-
-    @abstractmethod
-    def _file_names(self, cache_dir: Path) -> Iterable[str]:
-        """Of the files that it would read now. It indexes none."""
-
-    @abstractmethod
-    def _shared_with(self, other: Source, cache_dir: Path) -> dict[str, str]:
-        """The files of which both would make the same records: the other's name for each, by this one's."""
-
-    @abstractmethod
-    def _named_outright(self, cache_dir: Path) -> tuple[set[str], int]:
-        """The files that no folder or glob gave, and the number of all."""
-
-    @abstractmethod
-    def _several_splits(self, cache_dir: Path) -> Iterator[tuple[str, dict[str, str]]]:
-        """Each folder or glob for which `several_splits` finds any, with those."""
-
-    def _without(self, names: Iterable[str], split: str, cache_dir: Path) -> Self:
-        """A copy for training that leaves these files to an evaluation split."""
-        rest = copy.copy(self)
-        rest._evaluation_files = taken = self._evaluation_files.union(names)
-        named, count = self._named_outright(cache_dir)
-        if stuck := named & taken or (taken if len(taken) >= count else None):
-            raise DataError(
-                f"The train and {split} data share {min(stuck)}, so the model would be scored on records that it "
-                f"trains on. Give each files of its own, or hold a share of train out with {split}=0.1. To score on "
-                "the training data on purpose, give both the same paths."
-            )
-        return rest
-
-
-class FileSource(PathSource):
+class FileSource(ListedSource):
     """The base class of the file formats, with the options that they share. Subclass it for a format of your own.
 
     Define `scan` and `read_blocks`, and if you need it, `decode`. Finding files, decompression, URLs and caching are
@@ -160,10 +84,6 @@ class FileSource(PathSource):
     """True for copies that were not asked for. Those of `unpack=True` mix a little better, and are slower to read."""
     _counts_as_released = False
     """True to give the records that 0.1.0 gave. See `_counts_anew`."""
-    _only_files: list[StoredFile] | None = None
-    """In place of those that the paths name."""
-    _is_detected = False
-    """True if the user gave only paths, and the extensions chose the format."""
 
     def __init__(
         self,
@@ -260,10 +180,6 @@ class FileSource(PathSource):
     def _check_training_columns(self, groups: Groups) -> None:
         """Raises if an option names a column that no file has. Evaluation data may lack its labels."""
 
-    def _after_listing(self, files: list[StoredFile]) -> list[StoredFile]:
-        """The files to read, given all that the paths name. Every process calls it before it indexes or reads any."""
-        return files
-
     def _codec_of(self, file: StoredFile, sample: bytes) -> str | None:
         return detect_codec(sample)
 
@@ -308,33 +224,6 @@ class FileSource(PathSource):
             f"right, raise the limit: {type(self).__name__}(..., max_record_bytes=...)."
         )
 
-    def _list_files(self, cache_dir: Path) -> list[StoredFile]:
-        """Those that are not empty."""
-        if self._only_files is not None:
-            return self._only_files
-        found = self._found_files(cache_dir)
-        refuse_empty_shards(found)
-        for origin, some in by_path(found):
-            self._refuse_other_data(origin, some)
-        return accounted_for(found, self._evaluation_files, self._after_listing, cache_dir)
-
-    def _found_files(self, cache_dir: Path) -> list[StoredFile]:
-        kept = None if self._remote_cache is None else RemoteCache.under(cache_dir, self._remote_cache)
-        asked, zips = (self.paths, self.suffixes, self._storage_options, self._retry_for), self._whole_zips()
-        return remembered(
-            (asked, zips, cache_dir, self._remote_cache),
-            lambda: find_files(*asked, cache_dir=cache_dir, remote_cache=kept, whole_zips=zips),
-        )
-
-    def _refuse_other_data(self, origin: Origin, files: list[StoredFile]) -> None:
-        name, written = type(self).__name__, origin.written
-        refuse_unknown(origin, files[0].name, self.suffixes, name, is_named=not self._is_detected)
-        if self._is_detected and origin.media > _MEDIA_TO_A_FILE * len(files):
-            raise DataError(
-                f"{written} holds {files[0].name} and {origin.media:,} media files, and either may be the records. "
-                f"Name the source: Files({written!r}) for the media, or {name}({written!r})."
-            )
-
     def _whole_zips(self) -> WholeZips:
         """A `scan` of the user's own may read zips itself, and a zip of .npy files is a .npz file."""
         if not is_built_in(_owner_of(type(self), "scan")):
@@ -363,9 +252,6 @@ class FileSource(PathSource):
         name = f"{kind.scan.__module__} {kind.__qualname__} {versions} {sorted(self.scan_options().items())}"
         return name + " as released" * self._counts_as_released
 
-    def _file_names(self, cache_dir: Path) -> Iterable[str]:
-        return (file.name for file in self._list_files(cache_dir))
-
     def _shared_with(self, other: Source, cache_dir: Path) -> dict[str, str]:
         if not isinstance(other, FileSource) or not self._reads_like(other):
             return {}
@@ -387,65 +273,10 @@ class FileSource(PathSource):
             return not set(ours).isdisjoint(theirs)
         return ours is None or theirs is None or ours == theirs
 
-    def _named_outright(self, cache_dir: Path) -> tuple[set[str], int]:
-        files = self._found_files(cache_dir)
-        return {file.name for file in files if file.origin is None}, len(files)
-
-    def _several_splits(self, cache_dir: Path) -> Iterator[tuple[str, dict[str, str]]]:
-        files, taken = self._found_files(cache_dir), self._evaluation_files
-        for origin, some in by_path([file for file in files if file.name not in taken] if taken else files):
-            if found := several_splits(paths_below(origin.root, some)):
-                yield origin.written, found
-
-    def _only(self, files: list[StoredFile]) -> "FileSource":
-        some = copy.copy(self)
-        some._only_files = files
-        return some
-
     def _packed(self) -> "FileSource":
         packed = copy.copy(self)
         packed._unpack = packed._has_large_blocks = False
         return packed
-
-
-def paths_of(paths: Paths, taker: str) -> list[str]:
-    listed = [paths] if isinstance(paths, str | os.PathLike) else paths
-    if not isinstance(listed, Sequence) or not all(isinstance(path, str | os.PathLike) for path in listed):
-        raise OptionError(f"{taker} takes a path or a list of paths, not {redact(repr(paths)):.100}.")
-    if not listed:
-        raise OptionError(f"{taker} was given an empty list of paths. Did a glob match nothing?")
-    return [os.fspath(path) for path in listed]
-
-
-def file_names_of(source: Source, cache_dir: Path) -> Iterable[str]:
-    """Listed anew, by a copy, since listing may leave something in a source."""
-    return copy.copy(source)._file_names(cache_dir) if isinstance(source, PathSource) else ()
-
-
-def first_columns_of(source: Source, cache_dir: Path, files: list[StoredFile] | None = None) -> list[str]:
-    """Those of a table's first file: from its cached index, or else by scanning it up to its first block."""
-    if not isinstance(source, FileSource) or not source._notes_columns:
-        return []
-    source, cache = copy.copy(source), IndexCache(cache_dir, source._index_name(), source._is_quick_to_scan)
-    for stored in (files or source._list_files(cache_dir))[:1]:
-        if entry := cache.load([stored])[0]:
-            findings = entry.findings
-        else:
-            file = DataFile(stored, source._codec_of(stored, sample_of(stored)), cache)
-            blocks, findings = iter(source.scan(file)), file.findings
-            if "columns" not in findings:
-                next((block for block in blocks if block.records), None)
-        if "columns" in findings and (heading := heading_of(findings["columns"])).row is None:
-            return list(heading.types)
-    return []
-
-
-def mixes_finely(source: Source) -> bool:
-    return isinstance(source, FileSource) and source._unpack and not source._has_large_blocks
-
-
-def unpacks(source: Source) -> bool:
-    return isinstance(source, FileSource) and source._unpack
 
 
 def _owner_of(kind: type, method: str) -> type:

@@ -4,12 +4,12 @@ import os
 import re
 from typing import TYPE_CHECKING
 
-from ..base.errors import DataError
-from ..storage.datafile import DataFile
+from ...base.errors import DataError
+from ...storage.datafile import DataFile
 from .headings import TEXT, Heading, is_pandas_index
 
 if TYPE_CHECKING:
-    from .files import FileSource
+    from .source import FileSource
 
 Groups = list[tuple[Heading, list[DataFile]]]
 

@@ -9,16 +9,16 @@ import msgspec
 import numpy as np
 from tqdm import tqdm
 
-from ..base.cancelling import stop_if_unwanted
-from ..base.errors import DataError
-from ..plan import offsets_of
-from ..storage.datafile import DataFile, LoadedFile
-from ..storage.index_cache import FileIndex, IndexCache
-from ..storage.many_files import TINY, gc_paused, map_files
-from ..storage.stored import StoredFile
-from ..storage.unpacked import UnpackedFile
+from ...base.cancelling import stop_if_unwanted
+from ...base.errors import DataError
+from ...plan import offsets_of
+from ...storage.datafile import DataFile, LoadedFile
+from ...storage.index_cache import FileIndex, IndexCache
+from ...storage.many_files import TINY, gc_paused, map_files
+from ...storage.stored import StoredFile
+from ...storage.unpacked import UnpackedFile
+from ..source import Index
 from .file_layout import Block, FileLayout, content_of
-from .source import Index
 
 _SAMPLE = 4096
 _MERGED_BLOCK = 1 << 20
