@@ -3,6 +3,7 @@
 import gzip
 import io
 import json
+import shutil
 import tarfile
 
 import numpy as np
@@ -15,6 +16,7 @@ from lightning_shards.base.errors import DataError, ShardsError
 from tests.contract.test_agreement import encoded
 from tests.formats.csv_files import AsRecords, records_of, saved
 from tests.reading import read_all
+from tests.storage.http_server import HttpServer
 
 
 def put(folder, files):
@@ -157,6 +159,15 @@ def test_a_splits_table_beside_its_pictures_needs_a_named_source(tmp_path, above
     assert train_records(Csv(tmp_path)) == [{"id": "a", "label": "1"}]
     if folder != "Training":
         assert [record["bytes"] for record in train_records(Files(tmp_path))] == [b"picture"] * 3
+
+
+def test_so_it_does_in_a_zip_and_on_a_server(tmp_path):
+    files = {"train_labels.csv": b"id,label\na,1\n"} | {f"train/{number}.tif": b"picture" for number in range(3)}
+    put(tmp_path / "all é", files)
+    with HttpServer(tmp_path) as server:
+        for data in shutil.make_archive(tmp_path / "all", "zip", tmp_path / "all é"), f"{server.url}/all%20%C3%A9/":
+            with pytest.raises(DataError, match=r"train_labels\.csv and the media files in \S*/train are"):
+                train_records(data)
 
 
 @pytest.mark.parametrize(("folder", "count"), [("images", 30), ("plots/train", 3), ("train", 1)])
