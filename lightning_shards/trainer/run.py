@@ -32,7 +32,8 @@ from ..stream.stream import BatchStream
 from ..stream.target import CPU, Target
 from .agreement import TrainerAgreement
 from .hf_models import has_causal_model, try_models_in_first_step
-from .internals.loops import batches_begun, loaders_in_use
+from .internals.fetching import loaders_in_use
+from .internals.loops import batches_begun
 from .internals.quirks import accumulated_by_strategy, has_process_group, sees_batches_before_transfer
 from .internals.wrappers import Wrappers
 

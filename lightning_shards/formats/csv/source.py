@@ -9,10 +9,8 @@ from typing import Any
 
 from ...base.errors import DataError, OptionError, ShardsError
 from ...contract import Block, Groups, Index, Paths, Rows, decoder, note_columns
-from ...finding import Partitions, partitions_among
 from ...storage.datafile import DataFile
-from ...storage.stored import StoredFile
-from ..text.lines import ChunkBlocks, LineSource, newline_of
+from ..text.lines import ChunkBlocks, LineSource, newline_of, split_lines
 from .header import CsvHeader, HeaderFinder, newline_in
 from .options import TableOptions, checked_options, checked_types
 from .quotes import lacks_quoting, note_quotes, refuse_backslashes, refuse_unlike_quoting
@@ -60,10 +58,9 @@ class Csv(LineSource):
     """
 
     suffixes = (".csv", ".tsv")
-    scan_version = 3
+    scan_version = 4
     _notes_columns = _has_fixed_columns = True
     _if_columns_differ = " If a file has no header, give Csv(..., names=[...]), and leave header= out."
-    _folder_values: Partitions | None = None
 
     def __init__(
         self,
@@ -127,7 +124,12 @@ class Csv(LineSource):
         if self._counts_as_released:
             file.findings["as released"] = True
         scan_rows = self._scan_lines if self._counts_as_released else self._scan_rows
-        return scan_rows(file, offset + header.end, head.count(newline_of(file), 0, header.end) + 1)
+        start = header.end
+        top = sum(map(len, split_lines(head[:start], newline_of(file))[: self.skip_lines or 0]))
+        # With no header, a lone column may start with nulls.
+        if header.width == 1 and head[top:start].isspace() and not self._counts_as_released:
+            start, file.findings["empty rows"] = top, True
+        return scan_rows(file, offset + start, head.count(newline_of(file), 0, start) + 1)
 
     def read_blocks(self, file: DataFile, blocks: Sequence[Block]) -> Iterator[Sequence[Any]]:
         splitter = self._splitter(file)
@@ -168,10 +170,6 @@ class Csv(LineSource):
 
     def _counts_anew(self, file: DataFile) -> bool:
         return "headers" in file.notes or not {"empty rows", "unquoted"}.isdisjoint(file.findings)
-
-    def _after_listing(self, files: list[StoredFile]) -> list[StoredFile]:
-        self._folder_values = partitions_among(files)
-        return files
 
     def _folder_keys(self) -> list[str]:
         return list(self._folder_values.found) if self._folder_values else []

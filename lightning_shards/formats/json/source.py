@@ -5,6 +5,7 @@ import io
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import accumulate, islice, pairwise
+from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -13,16 +14,14 @@ import numpy as np
 from ...base.errors import DataError
 from ...base.sizes import format_bytes
 from ...contract import Block, Index, Paths, decoder, note_columns
-from ...contract.headings import by_heading
-from ...finding import Partitions, partitions_among
+from ...contract.files.headings import by_heading
 from ...storage.datafile import DataFile
 from ...storage.names import format_suffix
-from ...storage.stored import StoredFile
 from ..text.blanks import WHITESPACE
 from ..text.lines import LineSource, newline_of
 from .cursor import Cursor, Spans
 from .field import DOCUMENT, Field, parse_field, read_field, written
-from .keys import first_keys, fitted
+from .keys import are_data, first_keys, fitted
 from .lexer import MOST_GROWTH, parses_to_more_than, split_documents, split_elements
 from .members import MemberKeys, as_record
 from .outline import NO_OUTLINE, Outline, is_spread, outline_of
@@ -67,13 +66,18 @@ class JsonLines(LineSource):
     scan_version = 2
     _notes_columns = True
     _short_name = "jsonl"
-    _folder_values: Partitions | None = None
 
     def __init__(self, paths: Paths, *, encoding: str = "utf-8", field: str | None = None, **options: Any) -> None:
         super().__init__(paths, encoding=encoding, **options)
         if field not in (None, DOCUMENT):
             parse_field(field)
         self.field = field
+
+    def index(self, cache_dir: Path) -> Index:
+        index = super().index(cache_dir)
+        if self.field is None and self._only_files is None:
+            _refuse_lookup_tables(index)
+        return index
 
     def scan(self, file: DataFile) -> Iterator[Block]:
         offset = self._sniff(file)
@@ -101,10 +105,6 @@ class JsonLines(LineSource):
         except (ValueError, TypeError, msgspec.DecodeError, RecursionError):
             text = self._text(raw)
         return parse_or_explain(text)
-
-    def _after_listing(self, files: list[StoredFile]) -> list[StoredFile]:
-        self._folder_values = partitions_among(files)
-        return files
 
     def _first_record(self, file: DataFile, block: Block) -> object:
         plain = copy.copy(self)
@@ -310,6 +310,19 @@ class JsonLines(LineSource):
 
 def _holds_records(file: DataFile, outline: Outline) -> DataError:
     return DataError(f'{file.name} holds {outline.advice()} If the file is one record, use field=".".')
+
+
+def _refuse_lookup_tables(index: Index) -> None:
+    """Such as {"a.jpg": 1, "b.jpg": 0}. Files that are one record each have keys in common."""
+    files, groups = index.details.files, index.details.headings
+    keys = [key for heading, _ in groups for key in heading.types]
+    if np.sum(index.counts) == len(files) == len(groups) and len(set(keys)) == len(keys):
+        for heading, (file,) in groups:
+            if are_data(own := list(heading.types)) and not (_is_named_lines(file) or "array" in file.notes):
+                raise DataError(
+                    f"{file.name} is one object, whose keys look like data: {own[:3]!r:.200}. For a record of each "
+                    'key, use JsonLines(..., field="*"). If the file is one record, use field=".".'
+                )
 
 
 def _keys_of(files: list[DataFile]) -> set[str]:
