@@ -20,6 +20,7 @@ _HOMES = {
     "BadRecord": "base.errors",
     "BatchInfo": "stream.loader",
     "Block": "contract.files.file_layout",
+    "Cached": "sources.cached.source",
     "DataFile": "storage.datafile",
     "DataMonitor": "callbacks.monitor",
     "FileSource": "contract.files.source",
@@ -64,6 +65,7 @@ if TYPE_CHECKING:
     from .reading.hooks import Split as Split
     from .reading.images.options import Images as Images
     from .sources.aligned import Aligned as Aligned
+    from .sources.cached.source import Cached as Cached
     from .sources.from_dataset import FromDataset as FromDataset
     from .sources.from_iterable import FromIterable as FromIterable
     from .sources.holdout import Holdout as Holdout

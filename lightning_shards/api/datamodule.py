@@ -13,6 +13,7 @@ from ..batching.policy import Batching
 from ..contract import PathSource
 from ..reading.images.options import Images
 from ..sources import aligned, weighted  # noqa: F401
+from ..sources.cached.source import Cached  # noqa: F401
 from ..sources.holdout import DrawInUse
 from ..sources.windows import source  # noqa: F401
 from ..stream.state import FITTED_KEY
@@ -30,78 +31,73 @@ from .wiring import Ties, Wiring
 class ShardedDataModule(DefaultHooks, Inspection, SafeHyperparameters, LightningDataModule):
     r"""Streams files into any number of ranks and workers: each record once, equal steps, exact resume.
 
-        To turn records into batches, subclass it and override any of `keep`, `fit_data`, `transform_batch`,
-    <<<<<<< HEAD
-        `transform`, `sample_length`, `collate`, `count_targets` and `transform_on_device`. If you override one of
-        Lightning's hooks, such as `setup`, call `super()` in it. Give the Trainer the DataModule itself: a loader that you
-        take from it beforehand does not know its rank.
-    =======
-        `transform`, `sample_length`, `collate` and `transform_on_device`. If you override one of Lightning's hooks, such as
-        `setup`, call `super()` in it. Give the Trainer the DataModule itself: a loader that you take from it beforehand
-        does not know its rank. If you wrap the training loader, pass on its `batch_sampler`, which announces the epoch.
+    To turn records into batches, subclass it and override any of `keep`, `fit_data`, `transform_batch`,
+    `transform`, `sample_length`, `collate`, `count_targets` and `transform_on_device`. If you override one of
+    Lightning's hooks, such as `setup`, call `super()` in it. Give the Trainer the DataModule itself: a loader that you
+    take from it beforehand does not know its rank. If you wrap the training loader, pass on its `batch_sampler`, which
+    announces the epoch.
 
-        The constructor touches no file, so a subclass may download its data in `prepare_data`, or assign `self.train` and
-        the rest, before it calls the base method. `fit` passes over a split that was not given.
-    >>>>>>> core-docs
+    The constructor touches no file, so a subclass may download its data in `prepare_data`, or assign `self.train` and
+    the rest, before it calls the base method. `fit` passes over a split that was not given.
 
-        Args:
-            train: The training data: a path, glob, folder or URL, a list of those, a source such as `Csv(...)`, or a
-                map-style `Dataset` of torch or Hugging Face. For a plain path, the file extension decides the format.
-            val: The validation data, given like `train`. A number such as 0.1, or a `Holdout`, takes that share out of
-                `train`. A dict of named sets gives one loader for each.
-            test: The test data, given like `val`.
-            predict: The data for prediction, given like `val`. A `Holdout` here takes nothing out of `train`.
-            splits_from: A folder whose files or subfolders are named for their splits, such as train.csv and test.csv. It
-                supplies whichever of `train`, `val` and `test` you leave as None.
-            batch_size: The records in a batch, on each rank. The last two batches of a pass may be smaller.
-            eval_batch_size: The batch size for `val`, `test` and `predict`. None means `batch_size`.
-            images: An `Images`, to decode, crop and resize each sample's picture.
-            num_workers: "auto" starts as many workers as keep training from waiting, and gives the same batches as 0. A
-                number is the workers of each rank, and changing it changes the order of a shuffled epoch.
-            worker_type: With a number of workers: "process" or "thread". Threads suit only hooks that make long native
-                calls. In threads, random augmentations are reproducible only if they use `split.rng`.
-            pin_memory: Whether batches pass through pinned memory. None means that they do on their way to CUDA.
-            prefetch_factor: With a number of workers: how many batches each prepares ahead. None means 2. Cheap batches
-                are sent in groups, and a group counts as one.
-            persistent_workers: Whether workers stay alive, and read ahead into the next epoch.
-            multiprocessing_context: How worker processes start: "fork", "spawn" or "forkserver", as in `DataLoader`.
-            shuffle: Whether to shuffle the training data, anew for each pass. The other splits are never shuffled, and
-                `overfit_batches` turns it off.
-            seed: The seed for the shuffle and for random draws in hooks. None follows `seed_everything` or
-                `torch.manual_seed`, and is 0 without those. On a resume, None means the checkpoint's seed. Under a Trainer,
-                rank 0's seed holds for all.
-            shuffle_buffer: How many bytes of undecoded records each reader shuffles together. A record counts 64 extra.
-            drop_last: Whether to leave out the training records that do not fill a last batch on every rank.
-            sharding: How the data is divided among readers. "blocks" gives each its own parts of the files, and "stride"
-                every n-th batch of one common order. "auto" chooses one of those to suit the data. "files" gives each whole
-                files, which starts sooner but has no length and no ids. With "dispatch", rank 0 reads for all.
-            steps_per_epoch: Makes a training epoch this many steps. The next epoch continues where the last one stopped.
-                "auto" estimates the steps in one pass, which gives the loader a length with `keep` or `batching`.
-            batching: A `TokenBudget` or a `Packing`, to form batches by sample length, or a dict of those by split. Loaders
-                then have no length.
-            collate_in_workers: With `keep`, `batching` or on_error="skip", `collate` runs in the training process. True
-                moves it to the workers, which helps if it is slow.
-            on_error: What to do with a record that cannot be decoded, or for which a hook raises `BadRecord`. "raise" stops
-                the run. "skip" leaves it out and keeps batches full, so loaders have no length. "shrink" makes its batch
-                one record shorter, and keeps the length. Both warn of what they leave out.
-            max_bad_share: With "skip" or "shrink", the run still stops if more than this share of the records is bad, and
-                more than 10 of them.
-            canonical_ranks: Gives training the batches of a job with this many ranks, whatever the real world size, which
-                must divide it. For the same optimizer steps, set `accumulate_grad_batches` to the quotient.
-            on_change: What to do if the training data has changed. "raise" refuses to resume. "continue" lets a resume or a
-                reload go on with new files, or with other weights or parts in a `Mix`, but not with an edited file.
-            restore_position: False ignores a checkpoint's position in the data and starts the pass again, so records come
-                again. In `validate` and `test`, it skips the checks against the checkpoint.
-            cache_dir: The folder for cached indexes. None means the user's cache folder. Nothing goes beside the data.
+    Args:
+        train: The training data: a path, glob, folder or URL, a list of those, a source such as `Csv(...)`, or a
+            map-style `Dataset` of torch or Hugging Face. For a plain path, the file extension decides the format.
+        val: The validation data, given like `train`. A number such as 0.1, or a `Holdout`, takes that share out of
+            `train`. A dict of named sets gives one loader for each.
+        test: The test data, given like `val`.
+        predict: The data for prediction, given like `val`. A `Holdout` here takes nothing out of `train`.
+        splits_from: A folder whose files or subfolders are named for their splits, such as train.csv and test.csv. It
+            supplies whichever of `train`, `val` and `test` you leave as None.
+        batch_size: The records in a batch, on each rank. The last two batches of a pass may be smaller.
+        eval_batch_size: The batch size for `val`, `test` and `predict`. None means `batch_size`.
+        images: An `Images`, to decode, crop and resize each sample's picture.
+        num_workers: "auto" starts as many workers as keep training from waiting, and gives the same batches as 0. A
+            number is the workers of each rank, and changing it changes the order of a shuffled epoch.
+        worker_type: With a number of workers: "process" or "thread". Threads suit only hooks that make long native
+            calls. In threads, random augmentations are reproducible only if they use `split.rng`.
+        pin_memory: Whether batches pass through pinned memory. None means that they do on their way to CUDA.
+        prefetch_factor: With a number of workers: how many batches each prepares ahead. None means 2. Cheap batches
+            are sent in groups, and a group counts as one.
+        persistent_workers: Whether workers stay alive, and read ahead into the next epoch.
+        multiprocessing_context: How worker processes start: "fork", "spawn" or "forkserver", as in `DataLoader`.
+        shuffle: Whether to shuffle the training data, anew for each pass. The other splits are never shuffled, and
+            `overfit_batches` turns it off.
+        seed: The seed for the shuffle and for random draws in hooks. None follows `seed_everything` or
+            `torch.manual_seed`, and is 0 without those. On a resume, None means the checkpoint's seed. Under a Trainer,
+            rank 0's seed holds for all.
+        shuffle_buffer: How many bytes of undecoded records each reader shuffles together. A record counts 64 extra.
+        drop_last: Whether to leave out the training records that do not fill a last batch on every rank.
+        sharding: How the data is divided among readers. "blocks" gives each its own parts of the files, and "stride"
+            every n-th batch of one common order. "auto" chooses one of those to suit the data. "files" gives each whole
+            files, which starts sooner but has no length and no ids. With "dispatch", rank 0 reads for all.
+        steps_per_epoch: Makes a training epoch this many steps. The next epoch continues where the last one stopped.
+            "auto" estimates the steps in one pass, which gives the loader a length with `keep` or `batching`.
+        batching: A `TokenBudget` or a `Packing`, to form batches by sample length, or a dict of those by split. Loaders
+            then have no length.
+        collate_in_workers: With `keep`, `batching` or on_error="skip", `collate` runs in the training process. True
+            moves it to the workers, which helps if it is slow.
+        on_error: What to do with a record that cannot be decoded, or for which a hook raises `BadRecord`. "raise" stops
+            the run. "skip" leaves it out and keeps batches full, so loaders have no length. "shrink" makes its batch
+            one record shorter, and keeps the length. Both warn of what they leave out.
+        max_bad_share: With "skip" or "shrink", the run still stops if more than this share of the records is bad, and
+            more than 10 of them.
+        canonical_ranks: Gives training the batches of a job with this many ranks, whatever the real world size, which
+            must divide it. For the same optimizer steps, set `accumulate_grad_batches` to the quotient.
+        on_change: What to do if the training data has changed. "raise" refuses to resume. "continue" lets a resume or a
+            reload go on with new files, or with other weights or parts in a `Mix`, but not with an edited file.
+        restore_position: False ignores a checkpoint's position in the data and starts the pass again, so records come
+            again. In `validate` and `test`, it skips the checks against the checkpoint.
+        cache_dir: The folder for cached indexes. None means the user's cache folder. Nothing goes beside the data.
 
-        Example:
-            >>> _ = Path("train.jsonl").write_text("".join(f'{{"x": {x}}}\n' for x in range(5)))
-            >>> class Doubled(ShardedDataModule):
-            ...     def transform(self, record, split):
-            ...         return 2 * record["x"]
-            >>> data = Doubled("train.jsonl", batch_size=3, shuffle=False)  # for trainer.fit(model, data)
-            >>> list(data.loader("train"))
-            [tensor([0, 2, 4]), tensor([6, 8])]
+    Example:
+        >>> _ = Path("train.jsonl").write_text("".join(f'{{"x": {x}}}\n' for x in range(5)))
+        >>> class Doubled(ShardedDataModule):
+        ...     def transform(self, record, split):
+        ...         return 2 * record["x"]
+        >>> data = Doubled("train.jsonl", batch_size=3, shuffle=False)  # for trainer.fit(model, data)
+        >>> list(data.loader("train"))
+        [tensor([0, 2, 4]), tensor([6, 8])]
     """
 
     fitted: Any = Fitted(Wiring)

@@ -7,6 +7,7 @@ from .folder import (
     KINDS,
     LISTINGS,
     REMOTE_PAGES,
+    RESULTS,
     SEEK_TABLES,
     UNPACKED_COPIES,
     cache_path,

@@ -37,7 +37,8 @@ LISTINGS = Kind("listings", "listings", 3, "every process lists the files again"
 HOLDOUT_FIELDS = Kind("holdout_fields", "fields", 2, "every process reads the data once more for a holdout")
 UNPACKED_COPIES = Kind("unpacked_copies", "unpacked", 2, None)
 REMOTE_PAGES = Kind("remote_pages", "remote", 2, "remote data will be downloaded again")
-KINDS = (INDEXES, SEEK_TABLES, LISTINGS, HOLDOUT_FIELDS, UNPACKED_COPIES, REMOTE_PAGES)
+RESULTS = Kind("results", "results", 1, "the function of a Cached runs again each time that a record is read")
+KINDS = (INDEXES, SEEK_TABLES, LISTINGS, HOLDOUT_FIELDS, UNPACKED_COPIES, REMOTE_PAGES, RESULTS)
 
 
 class CachedFile(NamedTuple):

@@ -1,25 +1,27 @@
-"""A file of Python items that is read through a memory map, with no pickle.
+"""A file of Python items that can each be read alone, with no pickle.
 
 An item is the raw bytes of its arrays, then a MessagePack tree in which every list starts with a one-letter tag. An
 item whose tree equals the one before has none of its own. The file ends with each item's start and its tree's span,
-and the number of items. It never leaves its machine, so byte order is native.
+and the number of items.
 """
 
 import ast
 import hashlib
+import math
 import mmap
 import struct
 import sys
 from array import array
+from collections.abc import Callable
 from functools import lru_cache
 from itertools import repeat
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import msgspec
 import numpy as np
 
-_SPAN, _COUNT = struct.Struct("qqq"), struct.Struct("q")
+_SPAN, _COUNT = struct.Struct("<qqq"), struct.Struct("<q")
 _PLAIN = (type(None), bool, float, bytes)
 _CONTAINERS: dict[type, str] = {list: "l", tuple: "t"}
 
@@ -33,8 +35,8 @@ class UnstorableError(TypeError):
 
 
 class ItemWriter:
-    def __init__(self, file: BinaryIO) -> None:
-        self._file, self._size = file, 0
+    def __init__(self, write: Callable[[Any], object]) -> None:
+        self._append, self._size = write, 0
         self._spans = array("q")
         self._digest = hashlib.sha256()
         self._item_start, self._last_tree, self._tree_span = 0, b"", (0, 0)
@@ -48,14 +50,14 @@ class ItemWriter:
 
     def finish(self) -> str:
         """Returns the checksum of the whole file."""
-        self._write(self._spans)
+        self._write(np.array(self._spans, "<i8").view(np.uint8))
         self._write(_COUNT.pack(len(self._spans) // 3))
-        self._file.flush()
         return self._digest.hexdigest()
 
     def _write(self, data: Any) -> int:
         start = self._size
-        self._size += self._file.write(data)
+        self._append(data)
+        self._size += len(data)
         self._digest.update(data)
         return start
 
@@ -113,17 +115,26 @@ class ItemWriter:
 class ItemReader:
     """Every item is a fresh copy, so its user may change it."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, read: Callable[[int, int], Any], size: int) -> None:
+        """`read` takes an offset and a number of bytes."""
+        self._read = read
+        self.count: int = _COUNT.unpack(read(size - _COUNT.size, _COUNT.size))[0]
+        self._spans = size - _COUNT.size - self.count * _SPAN.size
+
+    @classmethod
+    def mapped(cls, path: Path) -> "ItemReader":
         with open(path, "rb") as file:
-            self._map = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-        self.count: int = _COUNT.unpack(self._map[-_COUNT.size :])[0]
-        self._spans = len(self._map) - _COUNT.size - self.count * _SPAN.size
+            content = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+        return cls(lambda offset, size: content[offset : offset + size], len(content))
 
     def read(self, number: int) -> Any:
         if not 0 <= number < self.count:
             raise IndexError(f"There is no item {number} among {self.count}.")
-        base, start, stop = _SPAN.unpack_from(self._map, self._spans + number * _SPAN.size)
-        return self._value(msgspec.msgpack.decode(self._map[start:stop]), base)
+        base, start, stop = _SPAN.unpack(self._read(self._spans + number * _SPAN.size, _SPAN.size))
+        return self._value(msgspec.msgpack.decode(self._read(start, stop - start)), base)
+
+    def _array(self, dtype: np.dtype[Any], shape: list[int], offset: int) -> Any:
+        return np.ndarray(shape, dtype, self._read(offset, math.prod(shape) * dtype.itemsize))
 
     def _value(self, tree: Any, base: int) -> Any:
         if type(tree) is not list:
@@ -134,14 +145,14 @@ class ItemReader:
                     zip(map(self._value, keys, repeat(base)), map(self._value, values, repeat(base)), strict=True)
                 )
             case ["a", dtype, shape, start]:
-                return np.ndarray(shape, _dtype(dtype), self._map, base + start).copy()
+                return self._array(_dtype(dtype), shape, base + start).copy()
             case ["n", dtype, shape, start]:
-                return np.ndarray(shape, _dtype(dtype), self._map, base + start).copy()[()]
+                return self._array(_dtype(dtype), shape, base + start).copy()[()]
             case ["T", dtype, shape, start]:
                 import torch
 
                 tensor = torch.empty(shape, dtype=getattr(torch, dtype), device="cpu")
-                _bytes_of(tensor)[:] = np.ndarray(tensor.nbytes, np.uint8, self._map, base + start)
+                _bytes_of(tensor)[:] = self._array(_dtype("u1"), [tensor.nbytes], base + start)
                 return tensor
             case ["l", parts]:
                 return list(map(self._value, parts, repeat(base)))

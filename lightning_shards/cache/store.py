@@ -84,18 +84,22 @@ class Store:
         _remove(draft.path for draft in self._drafts() if os.path.basename(draft.path).startswith(_hash(key)))
 
     @contextmanager
-    def lock(self, key: EntryKey, subject: str | None = None) -> Iterator[bool]:
+    def lock(self, key: EntryKey, subject: str | None = None, waits: bool = True) -> Iterator[bool]:
         """Keeps jobs from doing the same work at once, and gives whether it is held. Some folders have no locks.
 
         With a `subject`, which names long work in a message, it waits until that is done. Without, it soon gives up.
+        If it never `waits`, it gives False only where another has the lock.
         """
-        lock = None
+        lock, is_taken = None, False
         with suppress(OSError, NotImplementedError):
             locks = _subfolder(self.folder, "locks")
             lock = filelock.FileLock(f"{locks}/{_hash(key)}.lock", mode=os.stat(locks).st_mode & 0o666)
-            _acquire(lock, subject)
+            try:
+                _acquire(lock, subject) if waits else lock.acquire(blocking=False)
+            except filelock.Timeout:
+                is_taken = True
         try:
-            yield lock is not None and lock.is_locked
+            yield lock is not None and lock.is_locked if waits else not is_taken
         finally:
             if lock is not None:
                 lock.release()

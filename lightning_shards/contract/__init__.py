@@ -14,7 +14,8 @@ from .files.paths import PathSource, file_names_of, paths_of
 from .files.questions import first_columns_of, mixes_finely, unpacks
 from .files.source import FileSource
 from .files.unpacking import Written
-from .indexed import IndexedSource, Subset, Wrapped
+from .indexed import IndexedSource, Stored, Subset, Wrapped
 from .layout import FACTS_OF_FORM, HEADER_FACT, KEY_BYTES, KEY_CONTENT, PAIRS_FACT, ChangeOfPart, Fetchable, Layout
-from .rows import ColumnMap, Records, Rows, concat, pick
+from .ragged import Ragged
+from .rows import ColumnMap, Mixed, Records, Rows, concat, pick
 from .source import Data, Index, Paths, RawBlock, Source, decoder, decodes_randomly, given_leaves, is_built_in

@@ -6,7 +6,7 @@ from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -23,6 +23,16 @@ from .source import Index, Source, is_built_in
 _AT_ONCE = 32
 
 
+class Stored(Protocol):
+    """A wrapper's records, which it keeps in the cache and reads from there."""
+
+    @property
+    def stamp(self) -> str:
+        """It changes when they may have."""
+
+    def fill(self, cores: float) -> None: ...
+
+
 @dataclass(frozen=True)
 class Wrapped:
     """The `details` of a source that has the records of another, in the same places."""
@@ -35,6 +45,7 @@ class Wrapped:
     keeps_records: bool
     """Whether its decoded records are, too."""
     weights: Weights | None
+    stored: Stored | None = None
 
 
 def _as_ints(values: Any) -> Ints:
@@ -107,6 +118,12 @@ class IndexedSource:
         inside = [self._wrapped.inner] if self._wrapped else self.layout.parts().values()
         return is_built_in(type(self.source)) and all(one.is_built_in() for one in inside)
 
+    def stored(self) -> list[Stored]:
+        """What it reads in place of its data, or of some parts of that."""
+        if self._wrapped:
+            return [self._wrapped.stored] if self._wrapped.stored else self._wrapped.inner.stored()
+        return [one for part in self.layout.parts().values() for one in part.stored()]
+
     def keeps_records(self) -> bool:
         """Whether they are those of the `core`."""
         return self._wrapped is None or (self._wrapped.keeps_records and self._wrapped.inner.keeps_records())
@@ -144,7 +161,8 @@ class IndexedSource:
         if self._wrapped is None:
             return self.layout.identity(self)
         inner = self._wrapped.inner.identity()
-        return inner and (storable(self.source), inner)
+        stored = self._wrapped.stored
+        return inner and (storable(self.source), inner, *([stored.stamp] if stored else []))
 
     def picked(self, ids: Ints, on_open: Callable[[str], None]) -> Iterator[Rows] | None:
         if self._wrapped is None:

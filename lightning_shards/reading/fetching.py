@@ -28,7 +28,7 @@ def reader_of(
 ) -> Reader:
     if isinstance(source, Subset):
         windows, source = map(partial(partial, _in_the_whole, source), windows), source.whole
-    if source.layout.file_is_record:
+    if source.layout.file_is_record and not source.stored():
         return FetchingReader(source, map(ids_of, windows), buffer, part)
     return WindowReader(source, windows, part, threads)
 

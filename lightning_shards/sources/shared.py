@@ -108,7 +108,7 @@ class Shared(Source):
             if self._path is None:
                 raise OptionError(f"{self!r} has no items yet. Call index() before decode().")
             try:
-                self._reader = ItemReader(self._path)
+                self._reader = ItemReader.mapped(self._path)
             except FileNotFoundError:
                 raise DataError(
                     f"{self._path}, which held {self!r}, is gone. Leave cache_dir alone in a run."
@@ -136,7 +136,7 @@ class Shared(Source):
             ) from error
 
     def _write(self, file: BinaryIO) -> str:
-        writer = ItemWriter(file)
+        writer = ItemWriter(file.write)
         for number, item in enumerate(self._produce()):
             try:
                 writer.add(item)
@@ -145,7 +145,9 @@ class Shared(Source):
                     f"{self!r} cannot store item {number}{error.place}, {error}. Convert it in the factory to arrays, "
                     "tensors, strings, bytes, numbers, None, or plain dicts, lists and tuples, and back in transform."
                 ) from None
-        return writer.finish()
+        checksum = writer.finish()
+        file.flush()
+        return checksum
 
     def _produce(self) -> Iterator[Any]:
         try:

@@ -3,8 +3,8 @@
 import os
 import select
 from collections import deque
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from multiprocessing import get_context
@@ -14,10 +14,10 @@ from time import perf_counter
 from typing import Any
 from weakref import WeakValueDictionary
 
+from ..base.forks import open_descriptors, stop_sharing, tokenizers_told
 from ..batching.messages import Reducers
 from ..contract import IndexedSource
 from ..spec.spec import Spec
-from .forks import open_descriptors, stop_sharing
 from .pace import Reading
 from .process import Errand, Relay, WorkerError, WorkerProcess, stop
 from .ring import Parcel, Ring
@@ -27,7 +27,6 @@ MOST_SPARE_TASKS = 12
 """Beyond two for each process."""
 _NICE = 5
 _SECONDS_TO_END = 0.2
-_PARALLEL_TOKENIZERS = "TOKENIZERS_PARALLELISM"
 
 _IN_EVERY_FORK: WeakValueDictionary[int, Any] = WeakValueDictionary()
 
@@ -83,7 +82,7 @@ class Crew:
             reads_on = self._reading is Reading.BY_ONE and not self.processes
             prepare = partial(_prepare, self._worker, self._reading, reads_on, open_descriptors())
             in_flight = 3 + MOST_SPARE_TASKS // max(len(self.processes), 1)
-            with _tokenizers_told():
+            with tokenizers_told():
                 process = WorkerProcess(get_context("fork"), self._worker, in_flight, prepare, self._relay)
             self.processes.append(process)
             self._by_descriptor[process.fileno()] = process
@@ -150,14 +149,3 @@ def _prepare(worker: Worker, reading: Reading, reads_on: bool, descriptors: dict
         # Training comes first, for cores and for memory. If a worker is killed, the run goes on.
         os.nice(_NICE)
         Path("/proc/self/oom_score_adj").write_text("1000")
-
-
-@contextmanager
-def _tokenizers_told() -> Iterator[None]:
-    """A fast tokenizer's threads are gone in a fork. It would print five lines about that, or wait for them."""
-    before, os.environ[_PARALLEL_TOKENIZERS] = os.environ.get(_PARALLEL_TOKENIZERS), "false"
-    try:
-        yield
-    finally:
-        del os.environ[_PARALLEL_TOKENIZERS]
-        os.environ.update({} if before is None else {_PARALLEL_TOKENIZERS: before})

@@ -27,11 +27,11 @@ import torch
 
 from ..base.cancelling import ENDS, Unwanted
 from ..base.errors import OptionError, ShardsError
+from ..base.forks import keep_from_children
 from ..base.generators import seed_generators
 from ..base.torch_internals import set_worker_info
 from ..batching.messages import Reducers, pickled_apart, pickled_whole
 from ..storage.many_files import gc_paused
-from .forks import keep_from_children
 from .ring import Parcel, Ring
 from .worker import CollateTask, Result, Task, Worker
 

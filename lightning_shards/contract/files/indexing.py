@@ -60,11 +60,11 @@ def index_of(stored: list[StoredFile], scan: Scan, codec_of: CodecOf, cache: Ind
     )
 
 
-def progress_bar(label: str, total: int | None, quiet: bool) -> tqdm:
-    """Of bytes. A log file gets a line now and then, and quick work none at all."""
+def progress_bar(label: str, total: int | None, quiet: bool, unit: str = "B") -> tqdm:
+    """A log file gets a line now and then, and quick work none at all."""
     interval = 0.1 if sys.stderr.isatty() else 30
     return tqdm(
-        total=total, desc=label, unit="B", unit_scale=True, delay=1, leave=False, disable=quiet, mininterval=interval
+        total=total, desc=label, unit=unit, unit_scale=True, delay=1, leave=False, disable=quiet, mininterval=interval
     )
 
 

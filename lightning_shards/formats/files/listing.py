@@ -6,6 +6,7 @@ import threading
 import zlib
 from bisect import bisect_right
 from collections.abc import Hashable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import accumulate, groupby, pairwise
@@ -161,6 +162,16 @@ class FileListing(Layout):
 
     def name_hashes(self) -> Keys:
         return np.fromiter(map(zlib.crc32, self.names()), np.uint64, len(self))
+
+    def identity(self, data: IndexedSource) -> Any:
+        versions = hashlib.blake2b(digest_size=16)
+        for file in map(self.file, range(len(self))):
+            if not isinstance(file, str):
+                versions.update(ascii([file.name, file.size, file.version]).encode())
+                continue
+            with suppress(OSError):  # The reader names a file that is gone.
+                versions.update(ascii([file, (status := os.stat(file)).st_size, status.st_mtime_ns]).encode())
+        return data.label, data.fingerprint(), self.most_bytes, versions.hexdigest()
 
     def can_grow(self, data: IndexedSource) -> bool:
         return True

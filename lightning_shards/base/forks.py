@@ -4,11 +4,13 @@ import os
 import stat
 import sys
 import threading
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from multiprocessing.connection import Connection
 
 # These keep an object for each thread, which has native threads of its own. A fork has the object and not the threads.
 _KEEP_THREADS = ("av",)
+_PARALLEL_TOKENIZERS = "TOKENIZERS_PARALLELISM"
 _SET_ASIDE: list[object] = []
 
 
@@ -73,3 +75,14 @@ def _renew_thread_locals() -> None:
 # For every fork, since the ranks of `ddp_fork` and `ddp_notebook` run hooks too.
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_renew_thread_locals)
+
+
+@contextmanager
+def tokenizers_told() -> Iterator[None]:
+    """A fast tokenizer's threads are gone in a fork. It would print five lines about that, or wait for them."""
+    before, os.environ[_PARALLEL_TOKENIZERS] = os.environ.get(_PARALLEL_TOKENIZERS), "false"
+    try:
+        yield
+    finally:
+        del os.environ[_PARALLEL_TOKENIZERS]
+        os.environ.update({} if before is None else {_PARALLEL_TOKENIZERS: before})

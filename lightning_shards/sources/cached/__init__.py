@@ -1,0 +1,1 @@
+"""`Cached`: a function of each record, computed once and kept in the cache."""
