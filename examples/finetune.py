@@ -1,4 +1,4 @@
-"""Fine-tunes a Hugging Face model on prompts and answers, and then generates, from one DataModule.
+"""Fine-tunes a Hugging Face chat model on questions and answers, and then generates, from one DataModule.
 
 pip install transformers
 python examples/finetune.py fit --config examples/finetune.yaml
@@ -10,7 +10,7 @@ import torch
 from lightning.pytorch.cli import LightningCLI
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from lightning_shards import ShardedDataModule
+from lightning_shards import ShardedDataModule, chat_sample
 
 
 class Answers(ShardedDataModule):
@@ -19,12 +19,10 @@ class Answers(ShardedDataModule):
         self.tokenizer = AutoTokenizer.from_pretrained(tokenizer)
 
     def transform(self, record, split):
-        prompt = self.tokenizer(record["prompt"])["input_ids"]
+        question = [{"role": "user", "content": record["prompt"]}]
         if split == "predict":
-            return {"input_ids": prompt}
-        answer = self.tokenizer(f" {record['answer']}", add_special_tokens=False)["input_ids"]
-        answer.append(self.tokenizer.eos_token_id)
-        return {"input_ids": prompt + answer, "labels": [-100] * len(prompt) + answer}
+            return self.tokenizer.apply_chat_template(question, add_generation_prompt=True, return_dict=True)
+        return chat_sample(self.tokenizer, [*question, {"role": "assistant", "content": record["answer"]}])
 
 
 class Finetuning(L.LightningModule):
@@ -37,9 +35,7 @@ class Finetuning(L.LightningModule):
         return self.model(**batch).loss
 
     def validation_step(self, batch, batch_idx):
-        # The mean over all answers' tokens, whatever the batches and the ranks.
-        weight = self.trainer.datamodule.batch_info(batch_idx).weight_for((batch["labels"][:, 1:] != -100).sum())
-        self.log("val_loss", self.model(**batch).loss, prog_bar=True, sync_dist=True, batch_size=weight)
+        self.log("val_loss", self.model(**batch).loss, prog_bar=True, sync_dist=True)
 
     def predict_step(self, batch, batch_idx):
         tokenizer, length = self.trainer.datamodule.tokenizer, batch["input_ids"].shape[1]

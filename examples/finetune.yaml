@@ -13,20 +13,18 @@ trainer:
     - class_path: lightning_shards.PredictionWriter
       init_args: {path: sample_data/answered.jsonl}
 model:
-  name: distilbert/distilgpt2 # Or a folder.
+  name: HuggingFaceTB/SmolLM2-135M-Instruct # Or a folder.
 data:
   train: sample_data/answers.jsonl
   val: 0.1
   predict: sample_data/questions.jsonl
   batch_size: 2 # Packs.
-  eval_batch_size: 64 # The most samples within a budget.
+  eval_batch_size: 16 # Samples.
   batching:
     train:
       class_path: lightning_shards.Packing
-      init_args: {length: 64, style: hf}
+      init_args: {length: 64}
     val:
-      class_path: lightning_shards.TokenBudget
-      init_args: {max_tokens: 256}
+      class_path: lightning_shards.Pad
     predict:
-      class_path: lightning_shards.TokenBudget
-      init_args: {max_tokens: 256, padding_side: left}
+      class_path: lightning_shards.Pad

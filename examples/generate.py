@@ -14,13 +14,10 @@ from lightning_shards import ShardedDataModule
 class Prompts(ShardedDataModule):
     def __init__(self, tokenizer: str, **options):
         super().__init__(**options)
-        # The model goes on from the end of each row, so the padding must come first.
-        self.tokenizer = AutoTokenizer.from_pretrained(tokenizer, padding_side="left")
-        self.tokenizer.pad_token = self.tokenizer.pad_token or self.tokenizer.eos_token
+        self.tokenizer = AutoTokenizer.from_pretrained(tokenizer)
 
-    def collate(self, samples, split):
-        prompts = [sample["prompt"] for sample in samples]
-        return {"prompt": prompts, **self.tokenizer(prompts, padding=True, return_tensors="pt")}
+    def transform(self, record, split):
+        return {"prompt": record["prompt"], "input_ids": self.tokenizer(record["prompt"])["input_ids"]}
 
 
 class Generator(L.LightningModule):
@@ -34,7 +31,7 @@ class Generator(L.LightningModule):
             prompts,
             attention_mask=batch["attention_mask"],
             max_new_tokens=self.new_tokens,
-            pad_token_id=tokenizer.pad_token_id,
+            pad_token_id=tokenizer.eos_token_id,
         )
         completions = tokenizer.batch_decode(tokens[:, prompts.shape[1] :], skip_special_tokens=True)
         return {"prompt": batch["prompt"], "completion": completions}

@@ -14,4 +14,6 @@ model:
 data:
   predict: sample_data/prompts.jsonl
   batch_size: 8
+  batching:
+    class_path: lightning_shards.Pad # It pads prompts on the left.
 return_predictions: false

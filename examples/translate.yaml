@@ -23,4 +23,4 @@ data:
   batching:
     class_path: lightning_shards.TokenBudget
     init_args:
-      max_tokens: 2048
+      max_tokens: 4096 # Of both sides together.

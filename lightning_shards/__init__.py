@@ -37,6 +37,7 @@ _HOMES = {
     "Loader": "stream.loader",
     "Mix": "sources.mix",
     "Packing": "batching.packing",
+    "Pad": "batching.pad",
     "PredictionWriter": "callbacks.predictions",
     "Shared": "sources.shared",
     "ShardedDataModule": "api.datamodule",
@@ -48,6 +49,7 @@ _HOMES = {
     "Weighted": "sources.weighted",
     "Windows": "sources.windows.source",
     "Wrapper": "sources.wrapper",
+    "chat_sample": "batching.chat",
     "decoder": "contract.source",
     "read_files": "finding.whole_files",
 }
@@ -57,7 +59,9 @@ if TYPE_CHECKING:
     from .api.dataset import ShardedDataset as ShardedDataset
     from .base.errors import BadRecord as BadRecord
     from .base.errors import ShardsError as ShardsError
+    from .batching.chat import chat_sample as chat_sample
     from .batching.packing import Packing as Packing
+    from .batching.pad import Pad as Pad
     from .batching.token_budget import TokenBudget as TokenBudget
     from .callbacks.monitor import DataMonitor as DataMonitor
     from .callbacks.predictions import PredictionWriter as PredictionWriter

@@ -93,6 +93,9 @@ def small_model(family, **options):
     return kind.from_config(config, dtype=torch.float32).eval()
 
 
+WORD_CHAT = "{% for m in messages %}{{ m.content }} {{ '<end> ' if m.role == 'assistant' }}{% endfor %}"
+
+
 def word_tokenizer(words):
     """Token 0 is the end of a text, and any word that is not among these."""
     from tokenizers import Tokenizer, models, pre_tokenizers

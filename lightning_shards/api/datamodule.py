@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from lightning.pytorch import LightningDataModule
 
 from ..base.errors import OptionError
-from ..batching import packing, token_budget  # noqa: F401 - LightningCLI and checkpoints know only imported classes
+from ..batching import packing, pad, token_budget  # noqa: F401 - LightningCLI and checkpoints know only these
 from ..batching.policy import Batching
 from ..contract import PathSource
 from ..reading.images.options import Images
@@ -70,8 +70,8 @@ class ShardedDataModule(DefaultHooks, Inspection, SafeHyperparameters, Lightning
             chooses "blocks" or "stride" to suit the data, and `plan` says which.
         steps_per_epoch: Makes a training epoch this many steps. The next epoch continues where the last one stopped.
             "auto" estimates the steps in one pass, which gives the loader a length with `keep` or `batching`.
-        batching: A `TokenBudget` or a `Packing`, to form batches by sample length, or a dict of those by split. Loaders
-            then have no length.
+        batching: `Pad` to pad the batches, `TokenBudget` or `Packing` to form them by sample length, or a dict of those
+            by split. With the last two, loaders have no length.
         collate_in_workers: With `keep`, `batching` or on_error="skip", `collate` runs in the training process. True
             moves it to the workers, which helps if it is slow.
         on_error: What to do with a record that cannot be decoded, or for which a hook raises `BadRecord`. "raise" stops

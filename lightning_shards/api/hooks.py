@@ -63,7 +63,7 @@ class DefaultHooks:
 
         It runs after `keep` and before `transform`. One call is not always one batch: with `keep`, `batching`,
         `on_error="skip"` or a `Mix`, for example, a batch may hold rows from several calls. So do not pad to the
-        longest record here. Pad to a fixed length, or return lists and use `TokenBudget`.
+        longest record here. Pad to a fixed length, or return lists and use `Pad` or `TokenBudget`.
 
         Args:
             columns: If records are dicts, a mapping from field name to column. Otherwise, the one column. A column is a
@@ -113,7 +113,8 @@ class DefaultHooks:
         r"""Override it to say how long a sample is, for `batching`, `stats` and `Mix(by="tokens")`.
 
         The default is the length of a list, array or tensor, or of `sample["input_ids"]`. That is the first axis, so
-        audio of the shape [channels, time] needs an override. Yours may return a float, such as seconds.
+        audio of the shape [channels, time] needs an override. `TokenBudget` adds the other fields that have a length of
+        their own, unless you override this hook or `collate`. Yours may return a float, such as seconds.
 
         Args:
             sample: What `transform` returned for one record.

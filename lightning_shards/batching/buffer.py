@@ -9,6 +9,7 @@ import numpy as np
 from ..contract import Chunk, concat_chunks
 from ..plan import BufferState, Group, Item, PassPosition, Piece, key_of
 from .batcher import Batch, StepChunks
+from .fields import padded_size
 from .policy import Policy
 
 
@@ -148,7 +149,7 @@ class SampleBuffer:
         self._repacks = False
         if self._policy.takes_turns:
             lengths = self._lengths
-            self.queue.sort(key=lambda batch: -len(batch) * max(lengths[pack[0]] for pack in batch))
+            self.queue.sort(key=lambda batch: -padded_size([lengths[pack[0]] for pack in batch]))
         self.changed = True
 
     def _unbatch(self) -> None:

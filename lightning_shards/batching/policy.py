@@ -29,10 +29,11 @@ class Use(NamedTuple):
 
 
 class Batching(KeepsArguments, ABC):
-    """The base of `TokenBudget` and `Packing`, which are the options that users give."""
+    """The base of `Pad`, `TokenBudget` and `Packing`, which are the options that users give."""
 
-    too_long: str
     use = Use()
+    by_length = True
+    """Whether the samples' lengths decide which of them make a batch."""
 
     @abstractmethod
     def __init__(self) -> None:
@@ -65,6 +66,8 @@ class Policy(ABC):
     """Whether the ranks take batches of similar cost at each step, and not in the order in which they were formed."""
     repacks = False
     """Whether the samples of any of a pool's packs, grouped on their own, make those same packs."""
+    pads_fields = False
+    """Whether each field is padded to its own longest, so that a sample's length is that of all of them."""
 
     def __init__(self, batch_size: int) -> None:
         self.batch_size, self.kinds = batch_size, FieldKinds()
@@ -126,7 +129,7 @@ class ByCount(Policy):
 @singledispatch
 def policy_of(batching: Batching | None, batch_size: int) -> Policy:
     if batching is not None:
-        raise OptionError(f"batching takes TokenBudget(...) or Packing(...), not {batching!r}.")
+        raise OptionError(f"batching takes Pad(...), TokenBudget(...) or Packing(...), not {batching!r}.")
     return ByCount(batch_size)
 
 

@@ -13,10 +13,20 @@ from numpy.typing import NDArray
 from ..base.errors import OptionError
 from ..plan import offsets_of
 from .collate import CollateError, check_keys, collate
-from .fields import IGNORED_LABEL, FieldKinds, filler_of, is_target
-
-# The check for a dict is much quicker than that for the abstract class.
-_MAPPINGS = (dict, Mapping)
+from .fields import (
+    BESIDE_TOKENS,
+    IGNORED_LABEL,
+    LOSS_MASKS,
+    MAPPINGS,
+    FieldKinds,
+    filler_of,
+    is_target,
+    length_of,
+    may_be_tokens,
+    shape_of,
+    token_fields,
+    with_masked_labels,
+)
 
 
 class Padding(NamedTuple):
@@ -25,18 +35,18 @@ class Padding(NamedTuple):
     """The pad ids to use if the user has given none."""
     values: Mapping[str, float]
 
-    def of(self, key: str, values: torch.Tensor) -> float:
-        if key != "input_ids" or key in self.values:
+    def of(self, key: str, values: torch.Tensor, is_tokens: bool) -> float:
+        if not is_tokens or key in self.values:
             return filler_of(key, values, self.values)
         if self.pad_id is not None or not _are_tokens(values):
             return self.pad_id or 0
         if len(self.of_models) > 1:
-            raise OptionError(f"The models have the pad ids {self.of_models}. Say which: TokenBudget(..., pad_id=...).")
+            raise OptionError(f"The models have the pad ids {self.of_models}. Say which, with pad_id=.")
         return self.of_models[0] if self.of_models else 0
 
 
 def default_sample_length(sample: Any) -> int:
-    tokens = sample.get("input_ids") if isinstance(sample, _MAPPINGS) else sample
+    tokens = sample.get("input_ids") if isinstance(sample, MAPPINGS) else sample
     if isinstance(tokens, list) or getattr(tokens, "ndim", 0) > 0:
         return len(tokens)  # type: ignore[arg-type]
     raise OptionError(
@@ -45,34 +55,29 @@ def default_sample_length(sample: Any) -> int:
     )
 
 
-def fields_of_other_lengths(sample: Any) -> list[str]:
-    length = _length(sample.get("input_ids")) if isinstance(sample, _MAPPINGS) else -1
-    return [key for key, value in sample.items() if _length(value) != length] if length >= 0 else []
-
-
 def cut(sample: Any, length: float, start: int, stop: int, kinds: FieldKinds | None) -> Any:
     """A part of a sequence, or a dict with that part of each field that has a value per token. The rest stays."""
-    if not isinstance(sample, _MAPPINGS):
-        return sample[start:stop] if _length(sample) == length else sample
-    kinds = kinds if _length(sample.get("input_ids")) == length else None
+    if not isinstance(sample, MAPPINGS):
+        return sample[start:stop] if length_of(sample) == length else sample
+    kinds = kinds if length_of(sample.get("input_ids")) == length else None
     return {
         key: value
-        if kinds and _length(value) == length and not kinds.is_per_token(key, True)
+        if kinds and length_of(value) == length and not kinds.is_per_token(key, True)
         else cut(value, length, start, stop, None)
         for key, value in sample.items()
     }
 
 
 def can_be_cut(sample: Any, length: float) -> bool:
-    if isinstance(sample, _MAPPINGS):
+    if isinstance(sample, MAPPINGS):
         return any(can_be_cut(value, length) for value in sample.values())
-    return _length(sample) == length
+    return length_of(sample) == length
 
 
 def with_separator(sample: Any, separator: int, kinds: FieldKinds) -> Any:
     """It is one of the "labels", unless the last is ignored, and no other target. Other fields repeat their last."""
-    is_dict = isinstance(sample, _MAPPINGS)
-    length = _length(sample.get("input_ids") if is_dict else sample)
+    is_dict = isinstance(sample, MAPPINGS)
+    length = length_of(sample.get("input_ids") if is_dict else sample)
     if length < 0:
         raise OptionError(
             f"Packing cannot put a separator after this {type(sample).__name__}. Have `transform` return a list, array "
@@ -84,9 +89,9 @@ def with_separator(sample: Any, separator: int, kinds: FieldKinds) -> Any:
     for key, values in result.items():
         if key == "input_ids":
             result[key] = _appended(values, separator)
-        elif (own := _length(values)) >= 0 and kinds.is_per_token(key, own == length):
+        elif (own := length_of(values)) >= 0 and kinds.is_per_token(key, own == length):
             last = values[-1] if length else int(key == "attention_mask")
-            if is_target(key) and _length(last) < 0:
+            if is_target(key) and length_of(last) < 0:
                 values = values if isinstance(values, list) else values * 1  # Booleans become numbers.
                 last = separator if key == "labels" and last != IGNORED_LABEL else IGNORED_LABEL
             result[key] = _appended(values, last)
@@ -104,28 +109,65 @@ def _appended(values: Any, last: Any) -> Any:
     return np.concatenate([values, np.array([last], values.dtype)])
 
 
-def collate_padded(samples: list[Any], padding: Padding, side: str | None, generates: bool) -> dict[str, Any]:
-    """Pads each field that has a value per token, and adds `attention_mask`.
+def collate_padded(
+    samples: list[Any], padding: Padding, side: str | None, generates: bool, kinds: FieldKinds, within: str = ""
+) -> dict[str, Any]:
+    """Pads each field to its own longest, and gives each `*input_ids` its `*attention_mask`.
 
     A field of one length comes out the same whether or not that is the tokens' length, so its kind does not matter.
     """
-    fields, lengths = _fields(samples)
-    tokens = _joined(fields["input_ids"], "input_ids")
-    is_left = side == "left" or (side is None and generates and _are_tokens(tokens))
-    real = np.arange(max(lengths))[:: -1 if is_left else 1] < np.array(lengths)[:, None]
-    batch = {}
+    fields = _fields(samples, needs_tokens=False)[0]
+    lengths = {key: own for key, column in fields.items() if min(own := list(map(length_of, column))) >= 0}
+    names = token_fields([key for key in lengths if isinstance(key, str)])
+    tokens = {key: _joined(fields[key], key) for key in names}
+    is_left = side == "left" or (side is None and generates and any(map(_are_tokens, tokens.values())))
+    batch, masks = {}, {}
     for key, column in fields.items():
-        own = list(map(_length, column))
-        if key == "input_ids" or (own == lengths and not real.all()):
-            batch[key] = _spread(tokens if key == "input_ids" else _joined(column, key), real, key, padding)
+        name, own = str(key), lengths.get(key)
+        if own is None and isinstance(column[0], MAPPINGS) and _is_padded(column, f"{within}{key}.", kinds):
+            batch[key] = collate_padded(column, padding, side, generates, kinds, f"{within}{key}.")
             continue
-        if min(own) == max(own) >= 0:
+        if own and (name.endswith("input_ids") or min(own) < max(own)):
+            follows = key not in tokens and any(own == lengths[one] for one in tokens)
+            if follows and (may_be_tokens(name) or (is_left and name.endswith("labels"))):
+                # A few rows may be as long as their tokens by chance.
+                follows = kinds.habit_of(within + name) != (None, None)
+            is_tokens = name.endswith("input_ids") or (may_be_tokens(name) and not follows)
+            # A decoder starts at the left edge, wherever the encoder's padding is.
+            is_decoded = name.startswith("decoder_") or (name == "labels" and not follows)
+            real = np.arange(max(own))[:: -1 if is_left and not is_decoded else 1] < np.array(own)[:, None]
+            flat = tokens[key] if key in tokens else _joined(column, key)
+            batch[key] = _spread(flat, real, padding.of(key, flat, is_tokens))
+            if name.endswith("input_ids"):
+                prefix = name.removesuffix("input_ids")
+                masks[f"{prefix}attention_mask"] = torch.from_numpy(real.astype(np.int64))
+                _check_beside(prefix, lengths)
+            continue
+        if own:
             with suppress(CollateError):
                 flat = _joined(column, key)
                 batch[key] = flat.view(len(own), own[0], *flat.shape[1:])
                 continue
-        batch[key] = collate(column, f"sample[{key!r}]")
-    return batch if "attention_mask" in batch else {**batch, "attention_mask": torch.from_numpy(real.astype(np.int64))}
+        batch[key] = collate(column, f"sample[{within + name!r}]")
+    return with_masked_labels(batch | {key: mask for key, mask in masks.items() if key not in batch})
+
+
+def _is_padded(column: list[Any], within: str, kinds: FieldKinds) -> bool:
+    """A nested dict without a ragged field is collated as it is without `batching`."""
+    if not all(isinstance(one, MAPPINGS) for one in column):
+        return False
+    first, *others = (shape_of(one, within) for one in column)
+    if any(name.endswith("input_ids") for name in first) or any(other != first for other in others):
+        return True
+    return any(habit and habit.always is None for habit in map(kinds.habit_of, first))
+
+
+def _check_beside(prefix: str, lengths: dict[str, list[int]]) -> None:
+    # A mask may belong to other tokens, as "completion_mask" does to "completion_ids".
+    of_tokens = [own for name, own in lengths.items() if may_be_tokens(str(name))]
+    for name in lengths.keys() & {prefix + end for end in BESIDE_TOKENS}:
+        if lengths[name] not in of_tokens and (name.endswith(LOSS_MASKS) or len(set(lengths[name])) > 1):
+            raise CollateError(f"sample[{name!r}] must have a value for each token. Mend it in `transform`.")
 
 
 def collate_packs(packs: list[list[Any]], length: int, padding: Padding, kinds: FieldKinds) -> dict[str, Any]:
@@ -135,7 +177,7 @@ def collate_packs(packs: list[list[Any]], length: int, padding: Padding, kinds: 
     firsts, starts = offsets_of(counts), offsets_of(np.array(lengths))
     real = np.arange(length) < np.diff(starts[firsts])[:, None]
     batch = {
-        key: _spread(_joined(column, key), real, key, padding)
+        key: _spread(flat := _joined(column, key), real, padding.of(key, flat, key == "input_ids"))
         if _per_token(column, key, lengths, kinds)
         else [column[begin:end] for begin, end in pairwise(firsts.tolist())]
         for key, column in fields.items()
@@ -143,15 +185,15 @@ def collate_packs(packs: list[list[Any]], length: int, padding: Padding, kinds: 
     positions = np.arange(starts[-1]) - np.repeat(starts[:-1], lengths)
     segments = np.repeat(np.arange(1, len(lengths) + 1) - np.repeat(firsts[:-1], counts), lengths)
     for key, values in ("position_ids", positions), ("segment_ids", segments):
-        batch[key] = _spread(torch.from_numpy(values), real, key, padding)
-    return batch
+        batch[key] = _spread(torch.from_numpy(values), real, padding.values.get(key, 0))
+    return with_masked_labels(batch)
 
 
-def _fields(samples: list[Any]) -> tuple[dict[str, list[Any]], list[int]]:
-    records = [sample if isinstance(sample, _MAPPINGS) else {"input_ids": sample} for sample in samples]
+def _fields(samples: list[Any], needs_tokens: bool = True) -> tuple[dict[str, list[Any]], list[int]]:
+    records = [sample if isinstance(sample, MAPPINGS) else {"input_ids": sample} for sample in samples]
     check_keys(records, "sample")
-    lengths = [_length(record.get("input_ids")) for record in records]
-    if -1 in lengths:
+    lengths = [length_of(record.get("input_ids")) for record in records]
+    if -1 in lengths and (needs_tokens or "input_ids" in records[0]):
         raise CollateError(
             'The default collate pads and packs lists, arrays and tensors, and dicts with "input_ids". '
             f"For a {type(samples[lengths.index(-1)]).__name__} like this one, override the `collate` hook."
@@ -159,12 +201,8 @@ def _fields(samples: list[Any]) -> tuple[dict[str, list[Any]], list[int]]:
     return {key: [record[key] for record in records] for key in records[0]}, lengths
 
 
-def _length(value: Any) -> int:
-    return len(value) if isinstance(value, list) or getattr(value, "ndim", 0) > 0 else -1
-
-
 def _per_token(column: Sequence[Any], key: str, lengths: list[int], kinds: FieldKinds) -> bool:
-    own = list(map(_length, column))
+    own = list(map(length_of, column))
     return max(own) >= 0 and kinds.is_per_token(key, own == lengths, is_proof=min(lengths) < max(lengths))
 
 
@@ -191,7 +229,9 @@ def _joined(column: Sequence[Any], key: str) -> torch.Tensor:
     if is_target(key) and not flat.is_floating_point():
         return flat.long()
     # Such as a picture's bytes.
-    return flat if flat.ndim > 1 and flat.dtype is torch.uint8 and key != "input_ids" else _widened(flat)
+    return (
+        flat if flat.ndim > 1 and flat.dtype is torch.uint8 and not str(key).endswith("input_ids") else _widened(flat)
+    )
 
 
 def _widened(values: torch.Tensor) -> torch.Tensor:
@@ -199,9 +239,9 @@ def _widened(values: torch.Tensor) -> torch.Tensor:
     return values if values.is_floating_point() or values.dtype is torch.bool else values.long()
 
 
-def _spread(flat: torch.Tensor, real: NDArray[np.bool_], key: str, padding: Padding) -> torch.Tensor:
+def _spread(flat: torch.Tensor, real: NDArray[np.bool_], filler: float) -> torch.Tensor:
     """The values in the places where `real` is true, and padding elsewhere."""
-    spread = flat.new_full((*real.shape, *flat.shape[1:]), padding.of(key, flat))
+    spread = flat.new_full((*real.shape, *flat.shape[1:]), filler)
     if flat.dtype is torch.int64 and flat.is_cpu:
         # NumPy copies each stretch of the mask at once, where torch first lists every index.
         spread.numpy()[real] = flat.numpy()

@@ -11,6 +11,7 @@ import numpy as np
 
 from ..base.checks import check_choice, check_count
 from ..plan import Group, Item
+from .fields import Widths, widest, widths_of
 from .policy import Batching, Lengths, Policy, check_pad_values, longest_first, policy_of
 from .sequences import Padding, collate_padded
 
@@ -27,22 +28,25 @@ _ROUNDING = 1e-12
 class TokenBudget(Batching):
     r"""For `batching=`: puts samples of similar length together, as many as fit in a budget of tokens.
 
-    A sample is a list, array or tensor of tokens, or a dict with "input_ids". For anything else, override the hooks
-    `sample_length` and `collate`. `batch_size` still limits the samples in a batch, so raise it to let the budget
-    decide. The loader has no length, unless you set `steps_per_epoch`.
+    A sample is a list, array or tensor of tokens, or a dict with "input_ids". A dict may have several fields of uneven
+    length, such as "input_ids" and "labels", or "chosen_input_ids" and "rejected_input_ids", also in nested dicts. Each
+    is padded to its own longest. For anything else, override the hooks `sample_length` and `collate`. `batch_size`
+    still limits the samples in a batch, so raise it to let the budget decide. The loader has no length, unless you set
+    `steps_per_epoch`.
 
     Args:
-        max_tokens: The limit on a batch's size with padding: its number of samples times the longest one's length. It
-            is in the unit of `sample_length`, which may also be seconds.
+        max_tokens: The limit on a batch's size with padding: its number of samples times the longest one's length, or
+            times the sum of each field's longest. It is in the unit of `sample_length`, which may also be seconds.
         too_long: What to do with a single sample that is longer than `max_tokens`: "raise", "truncate" or "skip".
+            Of several fields, "truncate" cuts the longest first.
         pad_id: The token with which the default `collate` pads `input_ids`. None means the pad id of the
             LightningModule's Hugging Face model, or else 0.
         padding_side: Where the padding goes. None means "left" when a causal Hugging Face model predicts, since
             generation continues from the end of each row, and else "right".
         pool_size: How many samples a rank collects and sorts by length at a time. Fewer take less memory and give more
             padding. None means 2,048, or enough for 16 batches if that is more.
-        pad_values: What pads other fields that have a value for each token, by name. By default, targets such as
-            "labels" and "ner_tags" get -100, and masks, weights and ids get 0.
+        pad_values: What pads other fields, by name. By default, targets such as "labels" and "ner_tags" get -100, and
+            masks and weights get 0.
 
     Example:
         >>> _ = Path("tokens.jsonl").write_text("[1]\n[2, 2, 2, 2]\n[3, 3]\n")
@@ -72,7 +76,7 @@ class TokenBudget(Batching):
 
 class _BudgetPolicy(Policy):
     longest: int
-    by_cost = takes_turns = True
+    by_cost = takes_turns = pads_fields = True
 
     def __init__(self, options: TokenBudget, batch_size: int) -> None:
         super().__init__(batch_size)
@@ -96,6 +100,8 @@ class _BudgetPolicy(Policy):
         start = 0
         if self._may_warn and len(samples) > 4 * self.batch_size:
             self._warn_if_capped(lengths[samples[len(samples) // 2]])
+        if Widths in map(type, map(lengths.__getitem__, pool)):
+            return self._in_turn(self._by_shape(samples, lengths), lengths)
         while start < len(samples):
             count = min(self.batch_size, max(int(self.longest / (lengths[samples[start]] or 1) + _ROUNDING), 1))
             batch = tuple(zip(samples[start : start + count]))
@@ -105,10 +111,40 @@ class _BudgetPolicy(Policy):
             start += count
         return full, []
 
+    def _by_shape(self, samples: list[Item], lengths: Lengths) -> list[Item]:
+        """In strips by the field that varies most, and up and down each strip by the others.
+
+        By their sum alone, (9, 1) would lie beside (1, 9).
+        """
+        total = np.array([lengths[sample] for sample in samples], np.int64)
+        names = sorted(widest(map(lengths.__getitem__, samples)).fields)
+        widths = np.array([[widths_of(lengths[sample]).get(name, 0) for name in names] for sample in samples])
+        main = widths[:, widths.std(0).argmax()]
+        order = np.argsort(-main, kind="stable")
+        batches = np.cumsum(np.maximum(total[order] / self.longest, 1 / self.batch_size))
+        # So many strips that a batch spans as many tokens across one as along it.
+        strips = min(math.sqrt(batches[-1] * (main.std() + 1) / ((total - main).std() + 1)), batches[-1])
+        strip = (batches * (math.ceil(strips) / batches[-1]) - _ROUNDING).astype(np.int64)
+        along = (total - main)[order] * np.where(strip % 2, 1, -1)
+        return [samples[place] for place in order[np.lexsort((along, strip))].tolist()]
+
+    def _in_turn(self, samples: list[Item], lengths: Lengths) -> tuple[list[Group], list[Group]]:
+        """Each batch takes the next samples for as long as they fit."""
+        batches: list[list[tuple[Item]]] = []
+        row = 0
+        for sample in samples:
+            length = lengths[sample]
+            row = widest((row, length)) if Widths in (type(row), type(length)) else max(row, length)
+            if not batches or len(batches[-1]) >= min(self.batch_size, int(self.longest / (row or 1) + _ROUNDING)):
+                batches.append([])
+                row = length
+            batches[-1].append((sample,))
+        return list(map(tuple, batches[:-1])), list(map(tuple, batches[-1:]))
+
     def collate(self, samples: list[Any]) -> Any:
         options = self._options
         padding = Padding(options.pad_id, options.use.pad_ids, options.pad_values or {})
-        return collate_padded(samples, padding, options.padding_side, options.use.generates)
+        return collate_padded(samples, padding, options.padding_side, options.use.generates, self.kinds)
 
     def teams(self, samples: Sequence[int], batches: int) -> list[list[int]]:
         """Neighbours whose shards fit in one pool."""
@@ -141,7 +177,9 @@ class _BudgetPolicy(Policy):
         budgets: Sequence[float] = range(int(longest), int(most) + 1)
         if any(size % 1 for size in (*sizes, most)):
             budgets = [*np.linspace(longest, most, _BUDGETS_TRIED).tolist(), self.longest]
-        return within(budgets[bisect_left(budgets, True, key=lambda budget: steps(budget) <= fewest)])
+        best = bisect_left(budgets, True, key=lambda budget: steps(budget) <= fewest)
+        # Several fields may make a row wider than any sample.
+        return within(budgets[best] if best < len(budgets) else self.longest)
 
     def _warn_if_capped(self, median: float) -> None:
         if 2 * self.batch_size * median < self.longest:
@@ -157,15 +195,7 @@ class _BudgetInOrder(_BudgetPolicy):
     takes_turns = False
 
     def group(self, pool: list[Item], lengths: Lengths, key: int) -> tuple[list[Group], list[Group]]:
-        batches: list[list[tuple[Item]]] = []
-        most = 0
-        for sample in pool:
-            fitting = min(self.batch_size, int(self.longest / (lengths[sample] or 1) + _ROUNDING))
-            if not batches or len(batches[-1]) >= (most := min(most, fitting)):
-                batches.append([])
-                most = fitting
-            batches[-1].append((sample,))
-        return list(map(tuple, batches[:-1])), list(map(tuple, batches[-1:]))
+        return self._in_turn(pool, lengths)
 
     def teams(self, samples: Sequence[int], batches: int) -> list[list[int]]:
         return []

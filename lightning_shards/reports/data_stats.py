@@ -127,7 +127,7 @@ def stats_of(spec: Spec, records: int | None) -> DataStats:
     whole = _stats(f"{split} ({split.name})" if split.name else str(split), list(parts.values()), policy)
     steps = spec.steps_for(rows_of(spec, measured)) if spec.steps is None else spec.steps
     # How well samples fit together depends on their order.
-    is_exact = spec.steps is not None or not (whole.estimated or (spec.options.batching and not policy.splits))
+    is_exact = spec.steps is not None or not (whole.estimated or (spec.options.batches_by_length and not policy.splits))
     treated = {"raise": "refused", "truncate": "truncated", "skip": "skipped", "split": "split"}[policy.too_long]
     return replace(
         whole,
@@ -154,7 +154,7 @@ def _sample_length(spec: Spec) -> Callable[[Any], int]:
 def _stats(name: str, parts: list[tuple[Measured, int]], policy: Policy) -> DataStats:
     """Of sources that each give so many records."""
     records = sum(drawn for _, drawn in parts)
-    lengths = np.concatenate([part.lengths for part, _ in parts])
+    lengths = np.concatenate([part.lengths for part, _ in parts]).astype(float)
     weights = np.concatenate([part.shares * drawn for part, drawn in parts])
     kept, total, has_lengths = float(weights.sum()), float(lengths @ weights), bool(lengths.min(initial=0) >= 0)
     left = sum(part.fitted(policy).length_per_record * drawn for part, drawn in parts)

@@ -123,7 +123,9 @@ def summarize(spec: Spec, in_no_split: Iterable[LeftOut] = ()) -> Summary:
             ("classes", printable(f"{len(classes):,}: {', '.join(classes[:5])}{', ...' * (len(classes) > 5)}"))
         )
     if options.batching:
-        notes.append(("batching", f"{options.batching!r}, so the batch size is a limit"))
+        notes.append(
+            ("batching", repr(options.batching) + ", so the batch size is a limit" * options.batches_by_length)
+        )
     if options.canonical_ranks:
         each = f"{spec.batch_ranks}, of which each rank plays {spec.turns}"
         notes.append(("canonical ranks", f"{each}. Set accumulate_grad_batches={spec.turns}"))

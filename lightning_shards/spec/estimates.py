@@ -36,7 +36,7 @@ def with_estimates(spec: Spec, ranks: Agreement | None = None) -> Spec:
 
     @cache
     def measured() -> dict[str | None, Measured]:
-        sample_length = spec.measure.sample_length if weighs or spec.options.batching else None
+        sample_length = spec.measure.sample_length if weighs or spec.options.batches_by_length else None
         return measure_parts(spec, DEFAULT_RECORDS, sample_length, 'steps_per_epoch="auto"')
 
     if weighs and spec.estimates.lengths is None:
@@ -107,7 +107,7 @@ def _some_rows(spec: Spec, measured: dict[str | None, Measured]) -> int:
 
 def _weighs_what_is_kept(spec: Spec) -> bool:
     options = spec.options
-    skips_some = options.batching and (options.on_error != "raise" or options.batching.too_long == "skip")
+    skips_some = options.batches_by_length and (options.on_error != "raise" or spec.collator.policy.too_long == "skip")
     leaves_out = spec.hooks.keep or options.on_error == "skip" or skips_some
     return bool(spec.data.weighs_records and leaves_out and not spec.estimates.plain_weights)
 
@@ -116,7 +116,7 @@ def _kept_shares(spec: Spec) -> dict[str | None, float]:
     """A part of which nothing is kept is read as its weight says, and the others keep their proportions."""
     # `transform` too may find a record bad.
     sample_length = None if spec.options.on_error == "raise" else lambda sample: 1
-    if spec.options.batching and spec.options.batching.too_long == "skip":
+    if spec.collator.policy.too_long == "skip":
         sample_length = spec.measure.sample_length
     shares, measured = {}, measure_parts(spec, DEFAULT_RECORDS, sample_length, "Mix", _LEAST_KEPT)
     for name, part in measured.items():

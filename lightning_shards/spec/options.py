@@ -97,6 +97,11 @@ class Options:
         return cls(**{name: getattr(holder, name) for name in names}, **overrides)
 
     @property
+    def batches_by_length(self) -> bool:
+        """Whether `batching` regroups the samples, so that the plan does not know the batches."""
+        return self.batching is not None and self.batching.by_length
+
+    @property
     def chooses_workers(self) -> bool:
         return self.num_workers == "auto"
 

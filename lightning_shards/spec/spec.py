@@ -23,12 +23,12 @@ from ..reading.images.options import Images
 from ..reading.images.stage import DecodeImages
 from ..reading.reach import generators_in
 from ..reading.stages.decode import Decode, to_batch, to_columns, to_records
-from ..reading.stages.measure import Measure
+from ..reading.stages.measure import FieldLengths, Measure
 from ..reading.stages.runner import Skips, SkipsBad, Stage
 from ..reading.stages.transform import PerRecord, TransformBatch
 from ..sources.arrivals import keys_of
 from ..sources.holdout import Side
-from .field_kinds import fields_with_own_length
+from .field_kinds import sampled_shapes
 from .history import History, parts_of
 from .options import Options
 from .planned.changed import PlannedAfterChanges
@@ -44,8 +44,12 @@ _RECORDS_PER_STEP_IN_BULK = 512
 _RECORDS_AT_ONCE = 2048
 _SEVERAL_CALLS = (
     "A batch may hold rows from several calls of `transform_batch`. If that pads to its longest record, pad to a fixed "
-    "length, or return lists and use batching=TokenBudget(...)."
+    "length, or return lists and use batching=Pad() or TokenBudget(...)."
 )
+
+
+def _no_length(sample: Any) -> int:
+    return 0
 
 
 class Estimates(NamedTuple):
@@ -175,7 +179,7 @@ class Spec:
     def topology(self) -> Topology:
         """Of the readers, which is not that of the batches under dispatch or `batching`."""
         options, records = self.options, self.options.batch_size
-        if options.batching:
+        if options.batches_by_length:
             records = _RECORDS_PER_STEP_IN_BULK if self.hooks.transform_batch else _RECORDS_PER_STEP
             records = min(records, self.collator.policy.pool_size or records)
         if options.canonical_ranks:
@@ -202,7 +206,7 @@ class Spec:
     def has_length(self) -> bool:
         """Whether the number of batches is known beforehand."""
         leaves_out = self.hooks.keep or self.options.on_error == "skip"
-        return knows_its_length(self.opened) and not (leaves_out or self.options.batching)
+        return knows_its_length(self.opened) and not (leaves_out or self.options.batches_by_length)
 
     @cached_property
     def steps(self) -> int | None:
@@ -257,9 +261,12 @@ class Spec:
     @property
     def measure(self) -> Measure:
         policy, owner = self.collator.policy, type(self.options.batching).__name__
-        sample_length = self.hooks.sample_length or default_sample_length
-        longest = policy.longest or sys.maxsize
-        return Measure(sample_length, longest, policy.too_long, policy.separator, owner, policy.kinds)
+        default: Callable[[Any], int] = default_sample_length
+        if policy.pads_fields:
+            default = FieldLengths(policy.kinds, policy.by_cost, self.hooks.collate is not None)
+        length, longest = self.hooks.sample_length or default, policy.longest or sys.maxsize
+        needs_answers = self.hooks.split != "predict" and self.hooks.collate is None
+        return Measure(length, longest, policy.too_long, policy.separator, owner, policy.kinds, needs_answers)
 
     @staticmethod
     def stages_for(hooks: Hooks, measure: Measure | None, images: Images | None = None) -> tuple[Stage, ...]:
@@ -324,9 +331,9 @@ class Spec:
     def collator(self) -> Collator:
         policy, hooks = policy_of(self.options.batching, self.options.batch_size), self.hooks
         if self.options.batching:
-            stages = self.stages_for(hooks, Measure(hooks.sample_length or default_sample_length), self.options.images)
-            policy.kinds = FieldKinds(partial(fields_with_own_length, self.opened, stages, self.skips))
-        locate = None if self.options.batching else locator_of(self.opened)
+            stages = self.stages_for(hooks, Measure(hooks.sample_length or _no_length), self.options.images)
+            policy.kinds = FieldKinds(partial(sampled_shapes, self.opened, stages))
+        locate = None if self.options.batches_by_length else locator_of(self.opened)
         return Collator(policy, hooks.collate, hooks.split, _SEVERAL_CALLS if hooks.transform_batch else None, locate)
 
     @property

@@ -93,6 +93,6 @@ def batching_of(spec: Spec) -> list[Any]:
     batching, policy = spec.options.batching, spec.collator.policy
     return [
         policy.batch_size,
-        *([type(batching).__name__, policy.longest or 0, batching.too_long] if batching else []),
+        *([type(batching).__name__, policy.longest or 0, policy.too_long] if spec.options.batches_by_length else []),
         *([] if policy.separator is None else [policy.separator]),
     ]

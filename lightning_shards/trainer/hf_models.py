@@ -14,6 +14,7 @@ from lightning.pytorch.callbacks import BasePredictionWriter
 from ..base.errors import OptionError
 from ..base.torch_internals import is_compiled
 from ..batching.packing import Packing
+from ..batching.pad import Pad
 from ..batching.policy import Batching, Use
 from ..batching.token_budget import TokenBudget
 from ..spec.spec import Spec
@@ -48,7 +49,7 @@ def try_models_in_first_step(spec: Spec, trainer: Trainer, wrappers: Wrappers) -
     own_collate = spec.hooks.collate is not None
     if isinstance(batching, Packing) and batching.style != "segments":
         check = partial(_check_packs, batching.length, own_collate)
-    elif isinstance(batching, TokenBudget) and batching.padding_side is None and batching.use.generates:
+    elif isinstance(batching, TokenBudget | Pad) and batching.padding_side is None and batching.use.generates:
         check = partial(_check_left_padding, spec.options.batch_size > 1 and not own_collate)
     else:
         return
@@ -146,7 +147,7 @@ def _check_left_padding(will_pad: bool, model: Any, arguments: dict[str, Any]) -
     if Trial(model, arguments).minds_left_padding() and is_left:
         raise OptionError(
             f"Prompts are padded on the left, for generation. But in this call, that changes {type(model).__name__}'s "
-            'outputs. Pass TokenBudget(..., padding_side="right"), or "left" if that is meant.'
+            'outputs. Give TokenBudget or Pad padding_side="right", or "left" if that is meant.'
         )
     return True
 

@@ -116,7 +116,7 @@ class Prefetcher:
         self._collators, self._closes = cycle(range(count)), 0
         self._workers = {rank: [(n * each + k) % count for k in range(each)] for n, rank in enumerate(ranks)}
         # With `batching`, a rank takes a whole pool at once, so each needs as much ready as if it were the only one.
-        ahead = factor * (count if options.batching else each)
+        ahead = factor * (count if options.batches_by_length else each)
         stats.status = WorkerStatus(count, bool(options.num_workers) and not options.uses_threads)
         self.tasks = Tasks(spec.data, inline=not options.workers, is_alone=spec.world_size == 1)
         if len(ranks) > 1 and not options.workers:

@@ -85,6 +85,7 @@ CLASSES = {
         {"max_tokens": 100, "too_long": "skip", "pad_id": 1, "padding_side": "left", "pool_size": 9}
         | {"pad_values": {"upos": -100}},
     ),
+    "Pad": ("data.batching", {"pad_id": 1, "padding_side": "left", "pad_values": {"upos": -100}}),
     "Packing": (
         "data.batching",
         {"length": 100, "too_long": "split", "pad_id": 1, "separator": 2, "style": "hf", "pad_values": {"upos": -100}},

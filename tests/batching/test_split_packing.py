@@ -234,5 +234,5 @@ def test_each_split_has_its_own_policy():
     assert len(data.loader("val")) == 1 and next(iter(data.loader("val"))).shape == (4, 2)
     with pytest.raises(ShardsError, match="has the key 'validation'"):
         ShardedDataModule(batching={"validation": Packing(8)})
-    with pytest.raises(ShardsError, match="batching takes TokenBudget"):
+    with pytest.raises(ShardsError, match=r"batching takes Pad.*TokenBudget"):
         ShardedDataModule(batching={"val": 8})

@@ -14,7 +14,7 @@ import torch
 from lightning.pytorch import cli  # noqa: F401  (Imported once here, not in every rank.)
 
 from tests.ranks import on_ranks, run_command, write_records
-from tests.tiny_models import word_tokenizer
+from tests.tiny_models import WORD_CHAT, word_tokenizer
 
 ROOT = Path(__file__).parents[2]
 EXAMPLES = ROOT / "examples"
@@ -128,6 +128,7 @@ def tiny(run, monkeypatch):
 
     texts = (text for record in read("answers.jsonl") for text in record.values())
     tokenizer = word_tokenizer({word for text in texts for word in re.findall(r"\w+|[.:]", text)})
+    tokenizer.chat_template = WORD_CHAT
     tokenizer.save_pretrained("tiny")
 
     def save(**sizes):

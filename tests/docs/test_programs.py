@@ -18,7 +18,7 @@ from lightning.pytorch import cli  # noqa: F401  (Imported once here, not in eve
 
 from tests.docs.manual import ROOT, blocks, script
 from tests.ranks import on_ranks, run_command
-from tests.tiny_models import word_tokenizer
+from tests.tiny_models import WORD_CHAT, word_tokenizer
 
 SCRIPTS = ["README.md", "docs/getting-started.md", "docs/reference/writing-a-source.md"]
 JOBS = ["pretraining", "finetuning", "tables", "forecasting", "images", "audio-video", "clusters", "science"]
@@ -89,6 +89,7 @@ def save_stand_in(name):
     from transformers import GPT2Config, GPT2LMHeadModel
 
     tokenizer = word_tokenizer({word for page in GUIDES[:2] for word in re.findall(r"\w+", blocks(page)[0][1])})
+    tokenizer.chat_template = WORD_CHAT
     tokenizer.save_pretrained(name)
     sizes = {"vocab_size": len(tokenizer), "n_positions": 64, "n_layer": 1, "n_embd": 8, "n_head": 1}
     GPT2LMHeadModel(GPT2Config(**sizes, bos_token_id=0, eos_token_id=0)).save_pretrained(name)
@@ -128,9 +129,10 @@ def test_pretraining(follow):
 
 
 def test_finetuning(follow):
-    save_stand_in("distilbert/distilgpt2")
+    save_stand_in("HuggingFaceTB/SmolLM2-135M-Instruct")
     follow("finetuning")
-    assert len(logged("val_loss")) == 2
+    (loss,) = logged("val_loss")
+    assert 0 < loss < 10
     rows = list(map(json.loads, Path("answers.jsonl").read_text().splitlines()))
     assert [row["record_id"] for row in rows] == list(range(7)) and all("answer" in row for row in rows)
 

@@ -7,8 +7,18 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ...base.errors import BadRecord, DataError, OptionError
-from ...batching.fields import FieldKinds
-from ...batching.sequences import cut
+from ...batching.fields import (
+    BESIDE_TOKENS,
+    IGNORED_LABEL,
+    MAPPINGS,
+    FieldKinds,
+    Shape,
+    Widths,
+    length_of,
+    shape_of,
+    token_fields,
+)
+from ...batching.sequences import cut, default_sample_length
 from ...batching.skips import SkipCounts
 
 _MOST_CHANNELS, _FEWEST_FRAMES = 2, 256
@@ -25,6 +35,12 @@ class Measure:
     owner: str = ""
     """The name of the `batching` object's class."""
     kinds: FieldKinds = field(default_factory=FieldKinds)
+    needs_answers: bool = False
+    """Whether a sample's "assistant_masks" will become its labels."""
+
+    @property
+    def by_first_axis(self) -> bool:
+        return self.sample_length is default_sample_length or isinstance(self.sample_length, FieldLengths)
 
     def fit(
         self, sample: Any, length: float, counts: SkipCounts, locate: Callable[[], str]
@@ -35,7 +51,10 @@ class Measure:
             raise self._refusal(locate(), length, f'pass too_long="truncate" or "skip"{more}')
         fitted = None
         if self.too_long == "truncate":
-            sample = cut(sample, length, 0, int(self.longest), self.kinds)
+            if isinstance(length, Widths):
+                sample = _cut_fields(sample, length.fields, _most_of_each(length.fields, self.longest), self.kinds)
+            else:
+                sample = cut(sample, length, 0, int(self.longest), self.kinds)
             fitted = sample, as_length(self.sample_length(sample))
             if fitted[1] > self.longest:
                 raise self._refusal(locate(), fitted[1], "it cannot be cut here")
@@ -50,8 +69,91 @@ class Measure:
         )
 
 
+@dataclass(frozen=True)
+class FieldLengths:
+    """The default `sample_length` where each field is padded on its own: the sum of those with a length of their own.
+
+    One sample cannot tell which those are. Its labels may be as long as its tokens by chance, or be a fixed number of
+    classes.
+    """
+
+    kinds: FieldKinds
+    has_budget: bool
+    has_own_collate: bool
+    """Then it is unknown what becomes of the fields beside "input_ids"."""
+    _first_seen: Shape = field(default_factory=dict)
+
+    def __call__(self, sample: Any) -> int:
+        if not isinstance(sample, MAPPINGS) or (self.has_own_collate and "input_ids" in sample):
+            # Without a budget, a sample needs no length.
+            is_needless = not self.has_budget and not isinstance(sample, MAPPINGS) and length_of(sample) < 0
+            return 0 if is_needless else default_sample_length(sample)
+        shape = shape_of(sample)
+        widths = {name: shape[name] for name in token_fields(shape)}
+        if self.has_budget and not widths:
+            return default_sample_length(sample)
+        of_tokens = list(widths.values())
+        for name, length in shape.items():
+            # The commonest fields show what they are, which spares a look at the data.
+            is_plain = name.endswith(BESIDE_TOKENS) or (name == "labels" and _starts_ignored(sample.get(name)))
+            if name in widths or (is_plain and length in of_tokens):
+                continue
+            if (habit := self.kinds.habit_of(name)) is None:
+                if self.has_budget and length not in of_tokens and self._first_seen.setdefault(name, length) != length:
+                    raise OptionError(
+                        f"sample[{name!r}] has a length of its own. TokenBudget counts such a field only if a sample "
+                        'of numbered records shows it. Give the source its length=, use sharding="auto" or Pad(), or '
+                        "override `sample_length`."
+                    )
+            elif length not in (habit.always, shape.get(habit.as_long_as or "")):
+                if habit.as_long_as and habit.always is None:
+                    raise BadRecord(
+                        f"sample[{name!r}] has {length:,} values, though in other samples it has one for each of "
+                        f"sample[{habit.as_long_as!r}]. Mend it in `transform`."
+                    )
+                widths[name] = max(length, habit.always or 0)
+        return widths["input_ids"] if widths.keys() == {"input_ids"} else Widths.of(widths)
+
+
+def _starts_ignored(labels: Any) -> bool:
+    return length_of(labels) > 0 and length_of(labels[0]) < 0 and bool(labels[0] == IGNORED_LABEL)
+
+
+def _most_of_each(widths: Shape, budget: float) -> int:
+    """The longest fields are cut first."""
+    ascending = sorted(widths.values())
+    return max((int(budget) - sum(ascending[:whole])) // (len(ascending) - whole) for whole in range(len(ascending)))
+
+
+def _cut_fields(sample: Any, widths: Shape, most: int, kinds: FieldKinds, within: str = "") -> dict[Any, Any]:
+    """Those that count, and those that have a value for each of their tokens."""
+    result = dict(sample)
+    for key, value in sample.items():
+        name = f"{within}{key}"
+        if isinstance(value, MAPPINGS):
+            result[key] = _cut_fields(value, widths, most, kinds, f"{name}.")
+        elif name in widths or (length_of(value) in widths.values() and _follows(name, kinds)):
+            result[key] = value[:most]
+    return result
+
+
+def _follows(name: str, kinds: FieldKinds) -> bool:
+    return (habit := kinds.habit_of(name)) is None or habit.as_long_as is not None
+
+
+def check_has_answer(sample: Any) -> None:
+    """transformers gives a mask of zeros for every template that does not mark the turns, and few do."""
+    if isinstance(sample, MAPPINGS) and length_of(mask := sample.get("assistant_masks")) > 0 and 1 not in mask:
+        raise BadRecord(
+            'sample["assistant_masks"] is 0 throughout, so nothing would be learned. If the chat template has no '
+            "{% generation %} block, use chat_sample(tokenizer, messages), which needs none."
+        )
+
+
 def as_length(value: Any) -> float:
     """An int, if it is whole."""
+    if isinstance(value, Widths):
+        return value
     length = math.nan if value is None else float(value)
     if not 0 <= length < math.inf:
         raise BadRecord(f"`sample_length` gave {value}, which is no length")

@@ -8,11 +8,12 @@ from typing import Any
 import numpy as np
 
 from ...base.errors import BadRecord, BadValuesError, ShardsError
+from ...batching.fields import Widths
 from ...batching.sequences import can_be_cut, default_sample_length, with_separator
 from ...contract import Chunk, ColumnMap, Records, Rows, as_rows, is_arrow_table
 from ..hooks import Split
 from .blame import describe_records, record_at_fault
-from .measure import Measure, as_length, check_time_comes_first
+from .measure import Measure, as_length, check_has_answer, check_time_comes_first
 from .runner import Skips, Stage
 
 
@@ -53,6 +54,8 @@ class PerRecord(Stage):
                     sample = transform(sample, split)
                 if measure:
                     hook = "sample_length"
+                    if measure.needs_answers:
+                        check_has_answer(sample)
                     if separator is not None:
                         sample = with_separator(sample, separator, measure.kinds)
                     length = measure.sample_length(sample)
@@ -82,9 +85,10 @@ class PerRecord(Stage):
             chunk = chunk.take(np.array(kept, np.int64), None if self.keeps_form else Records(samples))
         elif not self.keeps_form:
             chunk = chunk.with_rows(Records(samples))
-        if measure and measure.sample_length is default_sample_length:
+        if measure and measure.by_first_axis:
             check_time_comes_first(samples)
-        return replace(chunk, lengths=np.array(lengths, None if lengths else np.int64)) if measure else chunk
+        dtype = object if Widths in map(type, lengths) else None if lengths else np.int64
+        return replace(chunk, lengths=np.array(lengths, dtype)) if measure else chunk
 
 
 def _cannot_be_split(place: str, sample: Any, length: float) -> HookError:
