@@ -54,6 +54,12 @@ def token_fields(names: Collection[str]) -> list[str]:
     return [name for name in names if name.endswith("input_ids")] or list(filter(may_be_tokens, names))
 
 
+@lru_cache(256)
+def tokens_beside(name: str) -> str | None:
+    """The field that this one describes, if its name says so."""
+    return next((f"{name.removesuffix(end)}input_ids" for end in BESIDE_TOKENS if name.endswith(end)), None)
+
+
 class Widths(int):
     """The length of a sample with several ragged fields. It is their sum, and knows its parts."""
 
@@ -157,7 +163,7 @@ def with_masked_labels(batch: dict[Any, Any]) -> dict[Any, Any]:
     """Where a mask says which tokens to learn, the others' "labels" are ignored. Other kinds of labels stay."""
     for name, mask in list(batch.items()):
         for prefix in (name.removesuffix(end) for end in LOSS_MASKS if str(name).endswith(end)):
-            tokens = batch.get(f"{prefix}input_ids")
+            tokens: Any = batch.get(f"{prefix}input_ids")
             labels = batch.get(f"{prefix}labels", tokens)
             if all(isinstance(one, torch.Tensor) and one.shape == mask.shape for one in (mask, tokens, labels)):
                 batch[f"{prefix}labels"] = labels.masked_fill(mask == 0, IGNORED_LABEL)

@@ -123,8 +123,8 @@ def collate_padded(
     is_left = side == "left" or (side is None and generates and any(map(_are_tokens, tokens.values())))
     batch, masks = {}, {}
     for key, column in fields.items():
-        name, own = str(key), lengths.get(key)
-        if own is None and isinstance(column[0], MAPPINGS) and _is_padded(column, f"{within}{key}.", kinds):
+        name, own = str(key), lengths.get(key, [])
+        if not own and isinstance(column[0], MAPPINGS) and _is_padded(column, f"{within}{key}.", kinds):
             batch[key] = collate_padded(column, padding, side, generates, kinds, f"{within}{key}.")
             continue
         if own and (name.endswith("input_ids") or min(own) < max(own)):

@@ -31,12 +31,17 @@ def nested(query, passage):
     return {"query": {"input_ids": query}, "passage": {"input_ids": passage, "token_type_ids": [1] * len(passage)}}
 
 
+def masked_target(source, target):
+    return {"input_ids": source, "labels": target, "decoder_attention_mask": [1] * len(target)}
+
+
 def named(source, target):
     return {"source_ids": source, "target_ids": target}
 
 
 SIDES = {
     translation: lambda one: (one["input_ids"], one["labels"]),
+    masked_target: lambda one: (one["input_ids"], one["labels"]),
     preference: lambda one: (one["chosen_input_ids"], one["rejected_input_ids"]),
     nested: lambda one: (one["query"]["input_ids"], one["passage"]["input_ids"]),
     named: lambda one: (one["source_ids"], one["target_ids"]),
@@ -66,6 +71,12 @@ def test_the_padded_batch_keeps_the_budget(form, split, ranks):
             for padded, own in zip(SIDES[form](step.value), SIDES[form](samples[i]), strict=True):
                 filler = -100 if padded is step.value.get("labels") else 0
                 assert padded[row].tolist() == [*own] + [filler] * (padded.shape[1] - len(own))
+
+
+def test_workers_give_each_sample_the_same_length():
+    samples = pairs(200, translation)
+    alone, by_workers = (batches_of(samples, TokenBudget(60), num_workers=count) for count in (0, 1))
+    assert alone == by_workers and sum(len(batch["labels"]) for batch in alone) == 200
 
 
 def test_unrelated_lengths_are_sorted_by_both_and_stats_foresee_the_steps():

@@ -8,7 +8,6 @@ from typing import Any
 
 from ...base.errors import BadRecord, DataError, OptionError
 from ...batching.fields import (
-    BESIDE_TOKENS,
     IGNORED_LABEL,
     MAPPINGS,
     FieldKinds,
@@ -17,6 +16,7 @@ from ...batching.fields import (
     length_of,
     shape_of,
     token_fields,
+    tokens_beside,
 )
 from ...batching.sequences import cut, default_sample_length
 from ...batching.skips import SkipCounts
@@ -81,7 +81,7 @@ class FieldLengths:
     has_budget: bool
     has_own_collate: bool
     """Then it is unknown what becomes of the fields beside "input_ids"."""
-    _first_seen: Shape = field(default_factory=dict)
+    _first: Shape = field(default_factory=dict)
 
     def __call__(self, sample: Any) -> int:
         if not isinstance(sample, MAPPINGS) or (self.has_own_collate and "input_ids" in sample):
@@ -92,14 +92,14 @@ class FieldLengths:
         widths = {name: shape[name] for name in token_fields(shape)}
         if self.has_budget and not widths:
             return default_sample_length(sample)
-        of_tokens = list(widths.values())
+        tokens = dict(widths)
         for name, length in shape.items():
             # The commonest fields show what they are, which spares a look at the data.
-            is_plain = name.endswith(BESIDE_TOKENS) or (name == "labels" and _starts_ignored(sample.get(name)))
-            if name in widths or (is_plain and length in of_tokens):
+            beside = "input_ids" if name == "labels" and _starts_ignored(sample[name]) else tokens_beside(name)
+            if name in tokens or length == tokens.get(beside or ""):
                 continue
             if (habit := self.kinds.habit_of(name)) is None:
-                if self.has_budget and length not in of_tokens and self._first_seen.setdefault(name, length) != length:
+                if self.has_budget and length not in tokens.values() and self._first.setdefault(name, length) != length:
                     raise OptionError(
                         f"sample[{name!r}] has a length of its own. TokenBudget counts such a field only if a sample "
                         'of numbered records shows it. Give the source its length=, use sharding="auto" or Pad(), or '
@@ -143,7 +143,7 @@ def _follows(name: str, kinds: FieldKinds) -> bool:
 
 def check_has_answer(sample: Any) -> None:
     """transformers gives a mask of zeros for every template that does not mark the turns, and few do."""
-    if isinstance(sample, MAPPINGS) and length_of(mask := sample.get("assistant_masks")) > 0 and 1 not in mask:
+    if isinstance(sample, MAPPINGS) and length_of(mask := sample.get("assistant_masks", ())) > 0 and 1 not in mask:
         raise BadRecord(
             'sample["assistant_masks"] is 0 throughout, so nothing would be learned. If the chat template has no '
             "{% generation %} block, use chat_sample(tokenizer, messages), which needs none."
