@@ -121,7 +121,7 @@ def collate_padded(
     names = token_fields([key for key in lengths if isinstance(key, str)])
     tokens = {key: _joined(fields[key], key) for key in names}
     is_left = side == "left" or (side is None and generates and any(map(_are_tokens, tokens.values())))
-    batch, masks = {}, {}
+    batch, masks = dict[str, Any](), dict[str, Any]()
     for key, column in fields.items():
         name, own = str(key), lengths.get(key, [])
         if not own and isinstance(column[0], MAPPINGS) and _is_padded(column, f"{within}{key}.", kinds):
