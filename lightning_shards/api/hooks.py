@@ -77,7 +77,7 @@ class DefaultHooks:
 
         It runs after `keep` and before `transform`. One call is not always one batch: with `keep`, `batching`,
         `on_error="skip"`, a `Mix`, or `sharding="files"` or `"dispatch"`, a batch may hold rows from several calls. So
-        do not pad to the longest record here. Pad to a fixed length, or return lists and use `TokenBudget`.
+        do not pad to the longest record here. Pad to a fixed length, or return lists and use `Pad`.
 
         After an error it is called again on parts of the same records, to name the record that causes it.
 
@@ -131,7 +131,8 @@ class DefaultHooks:
         r"""Override it to say how long a sample is, for `batching`, `stats` and `Mix(by="tokens")`.
 
         The default is the length of a list, array or tensor, or of `sample["input_ids"]`. That is the first axis, so
-        audio of the shape [channels, time] needs an override. Yours may return a float, such as seconds.
+        audio of the shape [channels, time] needs an override. `TokenBudget` adds the other fields that have a length of
+        their own, unless you override this hook or `collate`. Yours may return a float, such as seconds.
 
         Args:
             sample: What `transform` returned for one record.

@@ -2,10 +2,11 @@
 
 from bisect import bisect_left, insort
 from dataclasses import KW_ONLY, dataclass, field
-from itertools import islice
+from itertools import chain, islice
 from typing import Any, Literal
 
 from ..base.checks import check_choice, check_count
+from ..contract import Records, Rows
 from ..plan import Group, Item, shuffled
 from .hf_packs import for_transformers
 from .policy import Batching, Lengths, Policy, check_pad_values, in_batches, longest_first, policy_of
@@ -103,9 +104,12 @@ class _PackingPolicy(Policy):
         return [list(islice(rest, len(pack))) for pack in group]
 
     def collate(self, samples: list[Any]) -> Any:
+        return self.collate_rows(Records(list(chain.from_iterable(samples))), tuple(samples))
+
+    def collate_rows(self, rows: Rows, group: Group) -> Any:
         options, use = self._options, self._options.use
         padding = Padding(options.pad_id, use.pad_ids[:1], options.pad_values or {})
-        batch = collate_packs(samples, self.longest, padding, self.kinds)
+        batch = collate_packs(rows, list(map(len, group)), self.longest, padding, self.kinds)
         return for_transformers(batch) if options.style == "hf" or (not options.style and use.is_causal) else batch
 
 

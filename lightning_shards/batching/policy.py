@@ -14,6 +14,7 @@ from .collate import collate, collate_rows
 from .fields import FieldKinds
 
 Lengths = Mapping[Item, int]
+_SMALL_POOL = 12
 
 
 class Use(NamedTuple):
@@ -29,10 +30,11 @@ class Use(NamedTuple):
 
 
 class Batching(KeepsArguments, ABC):
-    """The base of `TokenBudget` and `Packing`, which are the options that users give."""
+    """The base of `Pad`, `TokenBudget` and `Packing`, which are the options that users give."""
 
-    too_long: str
     use = Use()
+    by_length = True
+    """Whether the samples' lengths decide which of them make a batch."""
 
     @abstractmethod
     def __init__(self) -> None:
@@ -65,6 +67,10 @@ class Policy(ABC):
     """Whether the ranks take batches of similar cost at each step, and not in the order in which they were formed."""
     repacks = False
     """Whether the samples of any of a pool's packs, grouped on their own, make those same packs."""
+    pads_fields = False
+    """Whether each field is padded to its own longest, so that a sample's length is that of all of them."""
+    has_small_pools = False
+    """Whether a few batches make a pool, though more would waste less."""
 
     def __init__(self, batch_size: int) -> None:
         self.batch_size, self.kinds = batch_size, FieldKinds()
@@ -78,6 +84,12 @@ class Policy(ABC):
     def capacity(self) -> int:
         """The records or tokens in a full batch."""
         return self.batch_size * (self.longest or 1)
+
+    def has_pool(self, samples: int, tokens: int) -> bool:
+        if self.has_small_pools and not self.pool_size:
+            batches = max(tokens / self.capacity, samples / self.batch_size if self.by_cost else 0)
+            return batches >= _SMALL_POOL or self.is_pool(samples, tokens)
+        return self.is_pool(samples, tokens)
 
     @abstractmethod
     def is_pool(self, samples: int, tokens: int) -> bool:
@@ -126,7 +138,7 @@ class ByCount(Policy):
 @singledispatch
 def policy_of(batching: Batching | None, batch_size: int) -> Policy:
     if batching is not None:
-        raise OptionError(f"batching takes TokenBudget(...) or Packing(...), not {batching!r}.")
+        raise OptionError(f"batching takes Pad(...), TokenBudget(...) or Packing(...), not {batching!r}.")
     return ByCount(batch_size)
 
 

@@ -11,7 +11,7 @@ from ..plan import Group, Item, Piece, index_of_item, rejoined, shuffled
 from .batcher import Batch
 from .buffer import SampleBuffer, items_in
 from .policy import Lengths, Policy, in_batches
-from .sequences import cut
+from .sequences import cut, token_runs, with_runs
 
 
 def cut_into_rows(pool: list[Item], lengths: Lengths, length: int, batch_size: int) -> tuple[list[Group], list[Group]]:
@@ -41,11 +41,20 @@ class PieceBuffer(SampleBuffer):
     """It holds a sample whole for as long as it has any piece of it, and cuts it when a batch is taken."""
 
     def samples(self, items: list[Item]) -> Chunk:
-        chunk = super().samples(list(map(index_of_item, items)))
-        samples, lengths = list(chunk.rows.records()), np.array(list(map(self._lengths.__getitem__, items)))
-        for row, item in enumerate(items):
-            if isinstance(item, tuple):
-                samples[row] = cut(samples[row], item[3], item[1], item[2], self._policy.kinds)
+        pieces = {row: item for row, item in enumerate(items) if type(item) is tuple}
+        indexes = items.copy()
+        for row, piece in pieces.items():
+            indexes[row] = piece[0]
+        chunk = super().samples(indexes)
+        assert chunk.lengths is not None
+        starts, lengths = np.zeros_like(chunk.lengths), chunk.lengths.copy()
+        for row, (_, start, stop, _) in pieces.items():
+            starts[row], lengths[row] = start, stop - start
+        if (runs := token_runs(chunk.rows)) and all(self._policy.kinds.is_per_token(key, True) for key in runs):
+            return replace(chunk, rows=with_runs(chunk.rows, lambda one: one.cut(starts, lengths)), lengths=lengths)
+        samples = list(chunk.rows.records())
+        for row, (_, start, stop, whole) in pieces.items():
+            samples[row] = cut(samples[row], whole, start, stop, self._policy.kinds)
         return replace(chunk, rows=Records(samples), lengths=lengths)
 
     @staticmethod

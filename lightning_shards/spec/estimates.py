@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable, Mapping
 from fractions import Fraction
 from functools import cache
+from operator import truediv
 from typing import Any
 
 import numpy as np
@@ -19,7 +20,7 @@ from ..sources.mix import WEIGHTS_BY_FACT
 from .sampling import DEFAULT_RECORDS, Measured, measure_parts
 from .spec import Spec
 
-_MOST_TRIED, _TRIED_OF_A_PART = 20_000, 5000
+_MOST_TRIED, _TRIED_OF_A_MIXTURE = 20_000, 10_000
 # So many kept records tell a part's kept share to about 3% of it.
 _LEAST_KEPT = 1000
 # By this factor, a part's share moves by 3 points at most.
@@ -37,7 +38,7 @@ def with_estimates(spec: Spec, ranks: Agreement | None = None) -> Spec:
 
     @cache
     def measured() -> dict[str | None, Measured]:
-        sample_length = spec.measure.sample_length if weighs or spec.options.batching else None
+        sample_length = spec.measure.sample_length if weighs or spec.options.batches_by_length else None
         return measure_parts(spec, DEFAULT_RECORDS, sample_length, 'steps_per_epoch="auto"')
 
     if weighs and spec.estimates.lengths is None:
@@ -57,17 +58,20 @@ def with_estimates(spec: Spec, ranks: Agreement | None = None) -> Spec:
 
 def course_of(spec: Spec, accumulate: int) -> Course:
     """That of a `Mix`'s schedule from step 0, with these ranks and batches."""
-    names, schedule = list(spec.data.drawn_per_pass()), spec.data.weights_by_step
-    lengths: Mapping[Any, float] = spec.estimates.lengths or {}
-    rows: Mapping[Any, float] = spec.estimates.part_rows or {}
+    weights = _weights_in_records(spec)
+    rows = spec.estimates.part_rows or [[1.0] * len(its) for its in weights]
     # The last batches of a pass may be short, and so may an epoch's last accumulation.
     in_turn = Fraction(spec.data.plan.records, spec.steps) if spec.steps else spec.world_size * spec.options.batch_size
     epoch = spec.steps if spec.options.steps_per_epoch in (None, "auto") else spec.steps_per_epoch
     in_step = float(in_turn * (Fraction(epoch, -(-epoch // accumulate)) if epoch else accumulate))
-    weights = (
-        tuple(one / lengths.get(name, 1) for name, one in zip(names, its, strict=True)) for its in schedule.values()
-    )
-    return Course(tuple(schedule), tuple(weights), tuple(rows.get(name, 1) / in_step for name in names))
+    costs = tuple(tuple(one / in_step for one in its) for its in rows)
+    return Course(tuple(spec.data.weights_by_step), weights, costs)
+
+
+def _weights_in_records(spec: Spec) -> tuple[tuple[float, ...], ...]:
+    lengths: Mapping[Any, float] = spec.estimates.lengths or {}
+    sizes = [lengths.get(name, 1) for name in spec.data.drawn_per_pass()]
+    return tuple(tuple(map(truediv, its, sizes)) for its in spec.data.weights_by_step.values())
 
 
 def with_saved_estimates(spec: Spec, saved: Mapping[str, Any]) -> Spec:
@@ -109,26 +113,27 @@ def has_other_length(spec: Spec, saved: Mapping[str, Any], part: str) -> bool:
     return bool(then and now and max(then / now, now / then) > _MOST_DRIFT)
 
 
-def rows_of(spec: Spec, measured: dict[str | None, Measured]) -> int:
-    policy, drawn = spec.collator.policy, spec.data.drawn_per_pass()
+def rows_of(spec: Spec, measured: dict[str | None, Measured], drawn: Mapping[str | None, float] | None = None) -> int:
+    """That so many records of each part make, or else those of a pass."""
+    policy, drawn = spec.collator.policy, drawn or spec.data.drawn_per_pass()
     parts = {name: part.fitted(policy) for name, part in measured.items()}
     lengths = np.concatenate([part.lengths for part in parts.values()])
     weights = np.concatenate([part.shares * drawn[name] for name, part in parts.items()])
     return rows_in_pass(policy, lengths, weights, spec.topology.batch_size)
 
 
-def _part_rows(spec: Spec, measured: dict[str | None, Measured]) -> dict[str | None, float]:
-    """Short samples fill the gaps that another part's leave in a pack, so packs go by tokens."""
-    policy, drawn, sizes = spec.collator.policy, spec.data.drawn_per_pass(), {}
-    for name, part in measured.items():
-        part = part.fitted(policy)
-        if policy.by_cost:
-            rows = rows_in_pass(policy, part.lengths, part.shares * _TRIED_OF_A_PART, spec.topology.batch_size)
-            sizes[name] = max(rows, 1) / _TRIED_OF_A_PART
-        else:
-            sizes[name] = (part.length_per_record if policy.longest else float(part.shares.sum())) or 1 / part.sampled
-    scale = max(rows_of(spec, measured), 1) / sum(size * drawn[name] for name, size in sizes.items())
-    return {name: float(f"{size * scale:.9g}") for name, size in sizes.items()}
+def _part_rows(spec: Spec, measured: dict[str | None, Measured]) -> list[list[float]]:
+    """How well samples fill a batch depends on those of the other parts, so the rows are tried for each mixture."""
+    policy, names, rows = spec.collator.policy, list(spec.data.drawn_per_pass()), []
+    sizes = np.ones(len(names))
+    for name, whole in measured.items():
+        part = whole.fitted(policy)
+        sizes[names.index(name)] = (part.length_per_record if policy.longest else part.shares.sum()) or 1 / part.sampled
+    for weights in _weights_in_records(spec):
+        drawn = np.array(weights) * (_TRIED_OF_A_MIXTURE / sum(weights))
+        scale = max(rows_of(spec, measured, dict(zip(names, drawn, strict=True))), 1) / (sizes @ drawn)
+        rows.append([float(f"{size * scale:.9g}") for size in sizes])
+    return rows
 
 
 def _some_rows(spec: Spec, measured: dict[str | None, Measured]) -> int:
@@ -142,7 +147,7 @@ def _some_rows(spec: Spec, measured: dict[str | None, Measured]) -> int:
 
 def _weighs_what_is_kept(spec: Spec) -> bool:
     options = spec.options
-    skips_some = options.batching and (options.on_error != "raise" or options.batching.too_long == "skip")
+    skips_some = options.batches_by_length and (options.on_error != "raise" or spec.collator.policy.too_long == "skip")
     leaves_out = spec.hooks.keep or options.on_error == "skip" or skips_some
     return bool(spec.data.weighs_records and leaves_out and not spec.estimates.plain_weights)
 
@@ -151,7 +156,7 @@ def _kept_shares(spec: Spec) -> dict[str | None, float]:
     """A part of which nothing is kept is read as its weight says, and the others keep their proportions."""
     # `transform` too may find a record bad.
     sample_length = None if spec.options.on_error == "raise" else lambda sample: 1
-    if spec.options.batching and spec.options.batching.too_long == "skip":
+    if spec.collator.policy.too_long == "skip":
         sample_length = spec.measure.sample_length
     shares, measured = {}, measure_parts(spec, DEFAULT_RECORDS, sample_length, "Mix", _LEAST_KEPT)
     for name, part in measured.items():
@@ -213,7 +218,7 @@ def _batches_of(policy: Policy, tried: Ints, per_step: int) -> list[Group]:
     pool: list[Item] = []
     for start in range(0, len(tried), per_step):
         pool += range(start, min(start + per_step, len(tried)))
-        if policy.is_pool(len(pool), sum(map(lengths.__getitem__, pool))):
+        if policy.has_pool(len(pool), sum(map(lengths.__getitem__, pool))):
             full, rest = policy.group(pool, lengths, 0)
             batches, pool = batches + full, items_in(rest)
     return [*batches, *(batch for some in policy.group(pool, lengths, 0) for batch in some)]

@@ -22,14 +22,14 @@ from ..reading.hooks import Hooks
 from ..reading.images.options import Images
 from ..reading.images.stage import DecodeImages
 from ..reading.reach import generators_in
-from ..reading.stages.decode import Decode, to_batch, to_columns, to_records
-from ..reading.stages.measure import Measure
+from ..reading.stages.decode import Decode, to_batch, to_columns, to_records, to_samples
+from ..reading.stages.measure import FieldLengths, Measure
 from ..reading.stages.runner import Skips, SkipsBad, Stage
 from ..reading.stages.transform import PerRecord, TransformBatch
 from ..sources.arrivals import keys_of
 from ..sources.holdout import Side
 from ..sources.mix import mixture_of
-from .field_kinds import fields_with_own_length
+from .field_kinds import sampled_shapes
 from .history import History, parts_of
 from .options import Options
 from .planned.changed import PlannedAfterChanges
@@ -45,8 +45,12 @@ _RECORDS_PER_STEP_IN_BULK = 512
 _RECORDS_AT_ONCE = 2048
 _SEVERAL_CALLS = (
     "A batch may hold rows from several calls of `transform_batch`. If that pads to its longest record, pad to a fixed "
-    "length, or return lists and use batching=TokenBudget(...)."
+    "length, or return lists and use batching=Pad() or TokenBudget(...)."
 )
+
+
+def _no_length(sample: Any) -> int:
+    return 0
 
 
 class Estimates(NamedTuple):
@@ -58,8 +62,8 @@ class Estimates(NamedTuple):
     """For `steps_per_epoch="auto"`: those of all batches in a pass."""
     rows_under: list[Any] | None = None
     """The batching for which that holds."""
-    part_rows: dict[str, float] | None = None
-    """For a `Mix`'s schedule: the rows of a batch that a record of each part fills, on average."""
+    part_rows: list[list[float]] | None = None
+    """At each step of a `Mix`'s schedule: the rows of a batch that a record of each part fills, on average."""
     course: list[Any] | None = None
     """The `Course` with which the run began to follow that."""
     plain_weights: bool | None = None
@@ -188,12 +192,19 @@ class Spec:
     def topology(self) -> Topology:
         """Of the readers, which is not that of the batches under dispatch or `batching`."""
         options, records = self.options, self.options.batch_size
-        if options.batching:
-            records = _RECORDS_PER_STEP_IN_BULK if self.hooks.transform_batch else _RECORDS_PER_STEP
+        if options.batches_by_length:
+            is_stored = not self.dispatches and isinstance(self.opened, IndexedSource) and self.opened.stored()
+            in_bulk = self.hooks.transform_batch or is_stored
+            records = _RECORDS_PER_STEP_IN_BULK if in_bulk and not self._follows_schedule else _RECORDS_PER_STEP
             records = min(records, self.collator.policy.pool_size or records)
         if options.canonical_ranks:
             return Topology(options.canonical_ranks, 1, records)
         return Topology(1 if self.dispatches else self.world_size, max(options.workers, 1), records)
+
+    @property
+    def _follows_schedule(self) -> bool:
+        """Then samples must not wait for long between being read and being trained on."""
+        return self.hooks.split == "train" and bool((mix := mixture_of(self.opened)) and mix.schedule)
 
     @property
     def dispatches(self) -> bool:
@@ -215,7 +226,7 @@ class Spec:
     def has_length(self) -> bool:
         """Whether the number of batches is known beforehand."""
         leaves_out = self.hooks.keep or self.options.on_error == "skip"
-        return knows_its_length(self.opened) and not (leaves_out or self.options.batching)
+        return knows_its_length(self.opened) and not (leaves_out or self.options.batches_by_length)
 
     @cached_property
     def steps(self) -> int | None:
@@ -271,9 +282,12 @@ class Spec:
     @property
     def measure(self) -> Measure:
         policy, owner = self.collator.policy, type(self.options.batching).__name__
-        sample_length = self.hooks.sample_length or default_sample_length
-        longest = policy.longest or sys.maxsize
-        return Measure(sample_length, longest, policy.too_long, policy.separator, owner, policy.kinds)
+        default: Callable[[Any], int] = default_sample_length
+        if policy.pads_fields:
+            default = FieldLengths(policy.kinds, policy.by_cost, self.hooks.collate is not None)
+        length, longest = self.hooks.sample_length or default, policy.longest or sys.maxsize
+        needs_answers = self.hooks.split != "predict" and self.hooks.collate is None
+        return Measure(length, longest, policy.too_long, policy.separator, owner, policy.kinds, needs_answers)
 
     @staticmethod
     def stages_for(hooks: Hooks, measure: Measure | None, images: Images | None = None) -> tuple[Stage, ...]:
@@ -283,7 +297,7 @@ class Spec:
             before = [PerRecord(split, keep, keeps_form=True)] if keep else []
             stages, keep = [Decode(to_columns), *before, TransformBatch(split, hooks.transform_batch)], None
         else:
-            stages = [Decode(to_records if hooks.any_overridden or measure or images else to_batch)]
+            stages = [Decode(to_records if hooks.any_overridden or images else to_samples if measure else to_batch)]
         if keep or hooks.transform or measure:
             stages.append(PerRecord(split, keep, hooks.transform, measure))
         return (*stages, DecodeImages(images, split, hooks.collate is not None)) if images else tuple(stages)
@@ -338,11 +352,10 @@ class Spec:
     def collator(self) -> Collator:
         policy, hooks = policy_of(self.options.batching, self.options.batch_size), self.hooks
         if self.options.batching:
-            stages = self.stages_for(hooks, Measure(hooks.sample_length or default_sample_length), self.options.images)
-            policy.kinds = FieldKinds(
-                partial(fields_with_own_length, (self.unbroken or self).opened, stages, self.skips)
-            )
-        locate = None if self.options.batching else locator_of(self.opened)
+            stages = self.stages_for(hooks, Measure(hooks.sample_length or _no_length), self.options.images)
+            policy.kinds = FieldKinds(partial(sampled_shapes, (self.unbroken or self).opened, stages))
+        policy.has_small_pools = self._follows_schedule
+        locate = None if self.options.batches_by_length else locator_of(self.opened)
         return Collator(policy, hooks.collate, hooks.split, _SEVERAL_CALLS if hooks.transform_batch else None, locate)
 
     @property

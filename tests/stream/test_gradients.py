@@ -1,6 +1,7 @@
 """With `loss_scale` or `num_items_in_batch`, each optimizer step has the gradient of one big batch."""
 
 import json
+import os
 import random
 
 import lightning as L
@@ -9,7 +10,7 @@ import torch
 from lightning.pytorch.callbacks import GradientAccumulationScheduler, ModelCheckpoint
 from torch.nn.functional import cross_entropy
 
-from lightning_shards import Packing, ShardedDataModule, ShardsError, TokenBudget
+from lightning_shards import Packing, Pad, ShardedDataModule, ShardsError, TokenBudget
 from tests.ranks import make_trainer, on_ranks
 from tests.tiny_models import small_model
 
@@ -94,6 +95,7 @@ def fit(world_size, kind, make_data, ckpt_path=None, **options):
 CASES = {
     "packs": ("packs", ShardedDataModule, {"batching": Packing(WIDTH), "batch_size": 1}),
     "budget": ("causal", ShardedDataModule, {"batching": TokenBudget(WIDTH, pad_id=0), "batch_size": 4}),
+    "padded": ("causal", ShardedDataModule, {"batching": Pad(pad_id=0), "batch_size": 2}),
     "planned": ("plain", Padded, {"batch_size": 1}),
     "records": ("plain", OneLabel, {"batch_size": 1}),
     "records in twos": ("plain", OneLabel, {"batch_size": 2}),
@@ -178,12 +180,10 @@ def test_a_bad_count_is_an_error_and_another_attribute_of_that_name_is_left_alon
 
 
 def test_without_a_trainer_planned_ranks_talk_only_if_told_the_accumulation(tmp_path):
-    write_examples(tmp_path / "a.jsonl", 2)
-    data = Padded(tmp_path / "a.jsonl", batch_size=1)
+    (tmp_path / "a.jsonl").write_text("".join(f'{{"input_ids": {x}, "labels": {x}}}\n' for x in ([1], [1, 2, 3])))
+    data = Padded(tmp_path / "a.jsonl", batch_size=1, shuffle=False)
 
     def on_rank():
-        import os
-
         rank = int(os.environ["LOCAL_RANK"])
         torch.distributed.init_process_group("gloo", rank=rank, world_size=2)
         if rank == 0:
@@ -191,5 +191,4 @@ def test_without_a_trainer_planned_ranks_talk_only_if_told_the_accumulation(tmp_
                 scales_of(data.loader("train", rank=rank, world_size=2))
         return scales_of(data.loader("train", rank=rank, world_size=2, accumulate=1))
 
-    (first,), (second,) = on_ranks(2, on_rank)
-    assert first != second and first + second == pytest.approx(2)
+    assert on_ranks(2, on_rank) == [[0.5], [1.5]]

@@ -19,8 +19,8 @@ class Course(NamedTuple):
     steps: tuple[int, ...]
     weights: tuple[tuple[float, ...], ...]
     """At each of those, in records of each part."""
-    costs: tuple[float, ...]
-    """The share of an optimizer step that a record of each part fills."""
+    costs: tuple[tuple[float, ...], ...]
+    """At each too: the share of an optimizer step that a record of each part fills."""
     first_step: float = 0
     """The one that has the first slot."""
 
@@ -32,15 +32,18 @@ class Course(NamedTuple):
         return float(np.interp(slot, pattern.starts, steps))
 
     def has_pace_of(self, other: "Course") -> bool:
-        mine, others = ([*one.weights, one.costs] for one in (self, other))
+        mine, others = (one.weights + one.costs for one in (self, other))
         return self.steps == other.steps and np.allclose(mine, others, _SAME_WITHIN, 0)
 
     def dump(self) -> list[Any]:
-        return [list(self.steps), list(map(list, self.weights)), list(self.costs), self.first_step]
+        return [list(self.steps), list(map(list, self.weights)), list(map(list, self.costs)), self.first_step]
 
     @classmethod
     def load(cls, values: list[Any] | None) -> "Course | None":
-        return cls(tuple(values[0]), tuple(map(tuple, values[1])), tuple(values[2]), values[3]) if values else None
+        if not values:
+            return None
+        steps, weights, costs, first_step = values
+        return cls(tuple(steps), tuple(map(tuple, weights)), tuple(map(tuple, costs)), first_step)
 
 
 @lru_cache(4)
@@ -51,8 +54,11 @@ def _laid_out(course: Course) -> tuple[Pattern, NDArray[np.float64]]:
     steps = np.array([*(low + span * n / count for low, span, count in spans for n in range(count)), marks[-1]], float)
     # The slots from step s to s + 1 have the weights of s.
     middles = np.append((steps[:-1] + steps[1:] - 1) / 2, steps[-1])
-    weights = [np.interp(middles, course.steps, of_part) for of_part in zip(*course.weights, strict=True)]
-    per_step = np.stack(weights, 1) / sum(map(np.multiply, weights, course.costs), middles * 0)[:, None]
+    weights, costs = (
+        [np.interp(middles, course.steps, of_part) for of_part in zip(*table, strict=True)]
+        for table in (course.weights, course.costs)
+    )
+    per_step = np.stack(weights, 1) / sum(map(np.multiply, weights, costs), middles * 0)[:, None]
     lengths = np.append(np.diff(steps), ENDLESS / sum(per_step[-1].tolist()))
     drawn = (per_step * lengths[:, None]).cumsum(0).round().astype(np.int64)
     return Pattern(np.diff(drawn, axis=0, prepend=0)), np.append(steps, steps[-1] + lengths[-1])

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ...base.errors import DataError, OptionError
-from ...base.generators import borrowed_generators
+from ...base.generators import borrowed_generators, seed_generators
 from ...cache import RESULTS, EntryKey, ItemReader, ItemWriter, Store
 from ...contract import IndexedSource, Rows, concat
 from ...finding.listings import remembered
@@ -66,9 +66,10 @@ class Results:
         """Whether each is fetched when its step comes, and not with its block."""
         return self.data.index.random_access or self.trial.size > _MOST_GROWTH * self._size + 64
 
-    def try_out(self) -> Trial:
+    def try_out(self, seed: int = 0) -> Trial:
         digests, sizes, seconds = [], [0], [0.0]
         with closing(self.computing()) as computing, borrowed_generators():
+            seed_generators(seed)
             for number in self._sampled:
                 began, result = perf_counter(), computing.result(number)
                 seconds.append(perf_counter() - began)
@@ -77,7 +78,7 @@ class Results:
         return Trial(digests, sum(sizes) / max(len(digests), 1), float(np.median(seconds)))
 
     def check_repeats(self) -> None:
-        for number, first, second in zip(self._sampled, self.trial.digests, self.try_out().digests, strict=True):
+        for number, first, second in zip(self._sampled, self.trial.digests, self.try_out(1).digests, strict=True):
             if first != second:
                 raise OptionError(
                     f"{self.data.locate(number)}: {self.label} gets another result each time, and would keep one for "

@@ -46,11 +46,8 @@ class Cached(Wrapper):
 
     def index(self, cache_dir: Path) -> Index:
         index = super().index(cache_dir)
-        inner, before = index.details.inner, self._in_its_place and self._results.data
-        # Another form of the same files, such as an unpacked copy, has the same records.
-        if not (
-            before and before.records == inner.records and list(before.layout.names()) == list(inner.layout.names())
-        ):
+        inner = index.details.inner
+        if not (self._in_its_place and _have_same_records(inner, self._results.data)):
             self._results: Results = Results(inner, self.function, self.version, repr(self))
         details = replace(index.details, stored=self._results)
         return replace(index, details=details, concurrency=1)
