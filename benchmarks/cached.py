@@ -1,7 +1,7 @@
 """Packing from `Cached` tokens, beside tokenising on the fly and a Hugging Face dataset that was tokenised first.
 
 All three give the same batch: `input_ids`, `position_ids` and `segment_ids` in 32 rows of 1,024, from shuffled
-documents of about 150 tokens. The build is timed beside the tokenizer's own calls, one for each text. Run it in the
+documents of about 300 tokens. The build is timed beside the tokenizer's own calls, one for each text. Run it in the
 environment of `make bench`, which has `datasets`. It downloads GPT-2's tokenizer.
 """
 

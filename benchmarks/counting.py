@@ -5,7 +5,7 @@ A step sleeps, and then reduces a tensor over the ranks, as DDP does. Epochs wit
 
 import tempfile
 import time
-from itertools import islice, pairwise
+from itertools import islice
 from statistics import median
 
 import numpy as np
@@ -17,7 +17,7 @@ from ranks import on_ranks
 from lightning_shards import Packing, ShardedDataModule
 from lightning_shards.stream import chain
 
-RANKS, STEP, STEPS, ROUNDS = 3, 0.01, 80, 5
+RANKS, STEP, STEPS, ROUNDS = 3, 0.01, 160, 5
 CASES = {"Planned, with labels": {}, "Packs": {"batching": Packing(1024, style="hf")}}
 
 
@@ -27,14 +27,15 @@ class Labelled(ShardedDataModule):
 
 
 def seconds_a_step(data, rank, accumulate):
-    """The median over optimizer steps."""
+    """The mean, after the first steps."""
     times = []
     for number, _ in enumerate(islice(data.loader("train", rank=rank, world_size=RANKS, accumulate=accumulate), STEPS)):
         time.sleep(STEP)
         if (number + 1) % accumulate == 0:
             dist.all_reduce(torch.zeros(1))
             times.append(time.perf_counter())
-    return median(later - earlier for earlier, later in pairwise(times)) / accumulate
+    times = times[32 // accumulate :]
+    return (times[-1] - times[0]) / (len(times) - 1) / accumulate
 
 
 def measure(folder, rank):

@@ -1,6 +1,6 @@
 """How many things a batch's loss is a mean over."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any
 
@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from ..base.errors import OptionError
-from .fields import IGNORED_LABEL, is_target
+from .fields import IGNORED_LABEL, MAPPINGS, is_target
 
 # While the hook runs, for its call of `super()`.
 _DEFAULTS: ContextVar[tuple[int, bool]] = ContextVar("counting")
@@ -16,14 +16,13 @@ _DEFAULTS: ContextVar[tuple[int, bool]] = ContextVar("counting")
 
 def token_labels(batch: Any) -> torch.Tensor | None:
     """The batch's "labels", or else its only field of targets, or the last of a tuple, if that has rows of integers."""
-    found: Any = None
-    if isinstance(batch, Mapping):
-        keys = ["labels"] if "labels" in batch else list(filter(is_target, batch))
-        found = [batch[key] for key in keys if _are_rows_of_integers(batch[key])]
-        found = found[0] if len(found) == 1 else None
+    found: list[Any] = []
+    if isinstance(batch, MAPPINGS):
+        found = [batch["labels"]] if "labels" in batch else [batch[key] for key in batch if is_target(key)]
     elif isinstance(batch, list | tuple) and len(batch) > 1:
-        found = batch[-1]
-    return found if _are_rows_of_integers(found) else None
+        found = [batch[-1]]
+    found = list(filter(_are_rows_of_integers, found))
+    return found[0] if len(found) == 1 else None
 
 
 def _are_rows_of_integers(value: Any) -> bool:
@@ -34,7 +33,7 @@ def count_targets(batch: Any, records: int, is_causal: bool, hook: Callable[[Any
     if hook is None:
         if (labels := token_labels(batch)) is None:
             return records
-        return int(np.count_nonzero(labels.numpy(force=True)[:, is_causal:] != IGNORED_LABEL))
+        return int(np.count_nonzero(labels.cpu().numpy()[:, is_causal:] != IGNORED_LABEL))
     outer = _DEFAULTS.set((records, is_causal))
     try:
         count = hook(batch)

@@ -16,6 +16,7 @@ class Ragged(Rows):
     def __init__(self, values: NDArray[Any], lengths: Ints, are_lists: bool, starts: Ints | None = None) -> None:
         """Without `starts`, the records lie end to end and fill the values. Those of lists may have a narrow type."""
         self._values, self.lengths, self.are_lists, self._starts = values, lengths, are_lists, starts
+        self._offsets = starts
 
     def __len__(self) -> int:
         return len(self.lengths)
@@ -31,10 +32,9 @@ class Ragged(Rows):
         """All records end to end."""
         if self._starts is None:
             return self._values
-        offsets = offsets_of(self.lengths)
-        places = np.repeat(self._starts - offsets[:-1], self.lengths)
-        places += np.arange(offsets[-1])
-        return self._values.take(places)
+        # Copying each record at once is several times quicker than an index for each number.
+        spans = map(slice, self._starts.tolist(), (self._starts + self.lengths).tolist())
+        return np.frombuffer(b"".join(map(self._values.data.__getitem__, spans)), self.dtype)
 
     def take(self, rows: Ints) -> "Ragged":
         return Ragged(self.take_lazily(rows).flat(), self.lengths[rows], self.are_lists)
@@ -43,8 +43,8 @@ class Ragged(Rows):
         return Ragged(self._values, self.lengths[rows], self.are_lists, self.starts()[rows])
 
     def starts(self) -> Ints:
-        if "_offsets" not in vars(self):
-            self._offsets = offsets_of(self.lengths)[:-1] if self._starts is None else self._starts
+        if self._offsets is None:
+            self._offsets = offsets_of(self.lengths)[:-1]
         return self._offsets
 
     def cut(self, skipped: Ints, lengths: Ints) -> "Ragged":

@@ -20,6 +20,9 @@ def index_of_item(item: Item) -> int:
 
 def rejoined(items: Iterable[Item]) -> list[Item]:
     """Neighbours that follow each other in one sample become one item."""
+    items = list(items)
+    if list(map(type, items)).count(tuple) < 2:
+        return items
     result: list[Item] = []
     last: Item = 0
     for item in items:

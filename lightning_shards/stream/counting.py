@@ -5,22 +5,35 @@ batch's mean loss needs the factor: its targets, divided by those of an average 
 """
 
 from collections import deque
-from collections.abc import Callable, MutableMapping
+from collections.abc import Callable, Mapping, MutableMapping
+from dataclasses import dataclass
+from itertools import islice, zip_longest
 from time import perf_counter
 from typing import Any
 
 from ..batching.batcher import Batch, PlannedWindow
 from ..batching.targets import count_targets, token_labels
 from ..plan import PassPosition
-from ..ranks.group import SingleRank
+from ..ranks.group import RankGroup, SingleRank
 from ..spec.spec import Spec
 from ..workers.prefetcher import Prefetcher
 from .link import Batches, Link, Pull, Stepping
 from .target import Target
 
+Average = float | PlannedWindow | None
+_MOST_AHEAD, _MOST_BYTES_AHEAD = 15, 32 << 20
+
+
+@dataclass(slots=True)
+class _Count:
+    own: float
+    of_all: float | None = None
+
 
 class CountTargets(Link):
     """It holds the batches of one optimizer step, its *window*, and adds up their targets with the other ranks.
+
+    An exchange takes about half a millisecond, so where batches are small it holds more, and one serves several steps.
 
     Where the targets are the records of planned batches, the plan has that sum. Then it holds nothing, no rank waits,
     and the factor is worked out only if `batch_info` is asked.
@@ -29,7 +42,8 @@ class CountTargets(Link):
     def __init__(self, spec: Spec, workers: Prefetcher, target: Target) -> None:
         super().__init__(spec, workers, target)
         self._stepping = Stepping()
-        self._counts: deque[float] = deque()
+        self._group: RankGroup | None = SingleRank() if spec.world_size == 1 else None
+        self._held: deque[_Count] = deque()
         """Of the batch in hand and those that are started, after any that were dropped."""
         # The first batch shows whether there are labels. It has the same fields on all ranks.
         is_unplanned = spec.synced or spec.hooks.count_targets or spec.options.on_error == "shrink"
@@ -40,55 +54,81 @@ class CountTargets(Link):
         return spec.hooks.split == "train"
 
     def lead(self, given: int) -> int:
-        return self._stepping.accumulate - 1 if self._must_count else 0
+        return self._stepping.accumulate - 1 + super().lead(given) if self._must_count else 0
 
     def start(self, batch: Batch) -> Callable[[], Batch]:
         if self._must_count is None:
             self._must_count = token_labels(batch.value) is not None
         if self._must_count:
             hook, is_causal = self.spec.hooks.count_targets, self._stepping.is_causal
-            self._counts.append(0 if batch.is_padding else count_targets(batch.value, len(batch.ids), is_causal, hook))
+            own = 0 if batch.is_padding else count_targets(batch.value, len(batch.ids), is_causal, hook)
+            self._held.append(_Count(own))
         return lambda: batch
 
     def batches(self, before: Callable[[PassPosition], Batches], chain: Pull, position: PassPosition) -> Batches:
         steps, left, expected = super().batches(before, chain, position), 0, -1
-        average: float | PlannedWindow | None = None
+        average: Average = None
         while True:
             number = self.number(chain)
             if opens := not left or number != expected:
                 self._stepping = chain.find_stepping()
             if (step := next(steps, None)) is None:
                 return
+            while len(self._held) > len(self.started) + 1:
+                self._held.popleft()
             if opens:
-                left, average = self._open(chain, number, position)
+                left, average = self._open(chain, number, position, step[0])
             (batch, position), left, expected = step, left - 1, number + 1
             yield self._weighed(batch, average), position
 
-    def _open(self, chain: Pull, number: int, position: PassPosition) -> tuple[int, float | PlannedWindow | None]:
+    def _open(
+        self, chain: Pull, number: int, position: PassPosition, first: Batch
+    ) -> tuple[int, float | PlannedWindow | None]:
         """The batches of the window that starts here, and the targets of an average one if those can be known."""
         spec, (accumulate, limit, carried, _, may_talk) = self.spec, self._stepping
         size = int(max(min(accumulate - (number + (carried or 0)) % accumulate, min(limit, chain.end) - number), 1))
         if not self._must_count:
             return size, PlannedWindow(position, size, accumulate if carried is None else size)
-        while len(self._counts) > len(self.started) + 1:
-            self._counts.popleft()
-        counts = list(self._counts)[:size]
-        group = SingleRank() if spec.world_size == 1 else chain.find_group() if spec.synced or may_talk else None
-        if group is None:
-            return len(counts), None
-        began, total = perf_counter(), group.reduce(sum(counts), sum)
-        self.workers.waited_for_ranks(perf_counter() - began)
+        window = list(islice(self._held, size))
+        if self._group is None and (spec.synced or may_talk):
+            self._group = chain.find_group()
+        if (group := self._group) is None:
+            return len(window), None
+        if window[-1].of_all is None:
+            self._exchange(group, first)
+        total = sum(count.of_all or 0 for count in window)
         # A window that goes on in the next epoch counts for its share of the batches.
-        return len(counts), total / (group.size * (accumulate if carried is None else len(counts))) or 1.0
+        return len(window), total / (group.size * (accumulate if carried is None else len(window))) or 1.0
 
-    def _weighed(self, batch: Batch, average: float | PlannedWindow | None) -> Batch:
+    def _exchange(self, group: RankGroup, first: Batch) -> None:
+        new, began = [count for count in self._held if count.of_all is None], perf_counter()
+        size = _bytes_of(first.value) if group.size > 1 else 0
+        totals, size = group.reduce(([count.own for count in new], size), _merged)
+        self.workers.waited_for_ranks(perf_counter() - began)
+        for count, total in zip(new, totals, strict=False):
+            count.of_all = total
+        self.ahead = min(_MOST_BYTES_AHEAD // max(size, 1), _MOST_AHEAD) * (group.size > 1)
+
+    def _weighed(self, batch: Batch, average: Average) -> Batch:
         if not isinstance(average, float):
             return Batch(*batch[:-1], average)
         if _is_pack_for_transformers(batch.value):
             # Not a tensor, which Lightning would round or overflow under half precision.
             batch.value["num_items_in_batch"] = average
             return batch
-        return batch._replace(loss_scale=self._counts[-len(self.started) - 1] / average)
+        return batch._replace(loss_scale=self._held[0].own / average)
+
+
+def _merged(reports: list[tuple[list[float], int]]) -> tuple[list[float], int]:
+    """A rank that has met an error has fewer counts."""
+    counts, sizes = zip(*reports, strict=True)
+    return list(map(sum, zip_longest(*counts, fillvalue=0))), max(sizes)
+
+
+def _bytes_of(value: Any) -> int:
+    if isinstance(value, Mapping | list | tuple):
+        return sum(map(_bytes_of, value.values() if isinstance(value, Mapping) else value))
+    return len(value) if isinstance(value, str | bytes) else getattr(value, "nbytes", 0)
 
 
 def _is_pack_for_transformers(value: Any) -> bool:

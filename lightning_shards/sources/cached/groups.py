@@ -45,7 +45,7 @@ def _as_column(values: Sequence[Any]) -> Any:
     kinds = set(map(type, values))
     if kinds == {np.ndarray}:
         forms = {(one.ndim, one.dtype) for one in values}
-        if forms == {(1, values[0].dtype)} and values[0].dtype.kind in "biuf":
+        if forms == {(1, values[0].dtype)} and values[0].dtype.kind in "biuf" and values[0].dtype.isnative:
             return np.concatenate(values), np.fromiter(map(len, values), np.int64), False
     elif kinds == {list} and (numbers := _numbers_in(values)) is not None:
         return numbers, np.fromiter(map(len, values), np.int64), True

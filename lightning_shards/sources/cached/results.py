@@ -18,7 +18,7 @@ from ...base.generators import borrowed_generators, seed_generators
 from ...cache import RESULTS, EntryKey, ItemReader, ItemWriter, Store
 from ...contract import IndexedSource, Rows, concat
 from ...finding.listings import remembered
-from ...plan import find, sample_of_records
+from ...plan import find, key_of, sample_of_records
 from .computing import Computing
 from .filling import fill
 from .groups import as_item, rows_of_item
@@ -69,7 +69,7 @@ class Results:
     def try_out(self, seed: int = 0) -> Trial:
         digests, sizes, seconds = [], [0], [0.0]
         with closing(self.computing()) as computing, borrowed_generators():
-            seed_generators(seed)
+            seed_generators(key_of("sample", seed))
             for number in self._sampled:
                 began, result = perf_counter(), computing.result(number)
                 seconds.append(perf_counter() - began)
