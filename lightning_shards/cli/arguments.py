@@ -87,7 +87,7 @@ def parser() -> ArgumentParser:
     cache = command("cache", "show or clear the cache folder")
     cache.add_argument("action", nargs="?", choices=["show", "clear"], default="show", help="(default: show)")
     _add_cache_dir(cache)
-    command("doctor", "check this machine's cores, shared memory, limits and package versions")
+    command("doctor", "check this machine's cores, limits and package versions")
     return root
 
 

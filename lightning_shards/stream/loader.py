@@ -60,8 +60,7 @@ class BatchInfo:
     def weight_for(self, count: Any) -> int:
         """Returns the weight for a value that is a mean over tokens, or over anything else but records.
 
-        Use it in place of `weight`: `self.log(..., sync_dist=True, batch_size=info.weight_for(tokens))`. A mean over no
-        tokens is NaN, and a weight of 0 does not remove a NaN, so log 0 for such a batch.
+        Use it in place of `weight`: `self.log(..., batch_size=info.weight_for(tokens))`.
 
         Args:
             count: How many things the value is a mean over, in this batch. An int, or a tensor with one element.

@@ -15,6 +15,7 @@ from lightning.pytorch.cli import LightningCLI
 
 import lightning_shards as shards
 from lightning_shards import ShardedDataModule
+from lightning_shards.contract import restored, storable
 from tests.ranks import Trains
 
 OPTIONS = {
@@ -76,7 +77,11 @@ CLASSES = {
     "Wrapper": ("data.train", {"source": "a.txt"}),
     "Windows": ("data.train", {"source": "a.csv", "length": 9, "stride": 2, "by": "shop"}),
     "Aligned": ("data.train", {"parts": {"source": "a.en", "target": ["a.de"]}, "by": "position"}),
-    "Mix": ("data.train", {"parts": {"a": "a.txt"}, "weights": {"a": 0.5}, "length": 10, "by": "tokens"}),
+    "Mix": (
+        "data.train",
+        {"parts": {"a": "a.txt"}, "weights": {"a": 0.5}, "length": 10, "by": "tokens", "batches": "one_part"},
+    ),
+    "Cached": ("data.train", {"source": "a.txt", "function": "json.loads", "version": 2}),
     "FromDataset": ("data.train", {"dataset": FACTORY}),
     "FromIterable": ("data.train", {"factory": FACTORY, "length": 4, "buffer_records": 2}),
     "Shared": ("data.train", {"factory": FACTORY}),
@@ -290,3 +295,10 @@ def test_the_saved_config_holds_no_credential_and_a_run_from_it_says_what_to_sup
 @pytest.mark.parametrize("name", CLASSES)
 def test_a_class_given_by_its_name_is_saved_by_its_public_path(name):
     assert get_import_path(getattr(shards, name)) == f"lightning_shards.{name}"
+
+
+def test_a_schedule_survives_yaml_and_a_checkpoint():
+    schedule = {0: {"a": 1, "b": 0}, 9000: {"a": 0.5, "b": 2}}
+    config = {"data": {"train": spec("Mix", parts={"a": "a.txt", "b": "b.txt"}, weights=schedule)}}
+    mix = build(*saved(config)).datamodule.train
+    assert mix.weights == schedule == restored(storable(mix), "train").weights

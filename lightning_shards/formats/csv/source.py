@@ -24,7 +24,8 @@ _HEAD = 1 << 16
 class Csv(LineSource):
     r"""Reads CSV and TSV files. A record is one row, as a dict by column name.
 
-    Every cell is a `str`, even one that looks like a number, unless you give `types`. Blank lines are ignored.
+    Every cell is a `str`, even one that looks like a number, unless you give `types`.
+    Blank lines are ignored, but between the rows of a single column they are empty cells.
 
     Args:
         paths: A path, glob, folder or URL, or a list of those.
