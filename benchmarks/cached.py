@@ -90,7 +90,7 @@ def main():
 
             rounds.append(
                 {
-                    "Build, s": seconds(cached().plan),
+                    "Build, s": seconds(lambda: next(iter(cached().loader("train")))),
                     "The tokenizer alone, s": seconds(lambda: sum(len(tokenizer.encode(one).ids) for one in texts)),
                     "Cached, M tokens/s": rate(cached().loader("train")),
                     "On the fly": rate(OnTheFly(path, cache_dir=folder, **OPTIONS).loader("train"), 200),

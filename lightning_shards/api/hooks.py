@@ -176,7 +176,7 @@ class DefaultHooks:
 
         The default counts the token labels that are not -100, without the first of each row under a causal Hugging Face
         model. They are the batch's "labels", or its only field of targets, or the last item of a tuple, if that is an
-        int64 tensor with two axes. Without such labels, it counts the records.
+        integer tensor with two axes. Without such labels, it counts the records.
 
         Args:
             batch: What `collate` returned, on the CPU.

@@ -34,8 +34,8 @@ class PlannedWindow(NamedTuple):
     start: PassPosition
     batches: int
     """On each rank, unless the pass ends sooner."""
-    divisor: int
-    """What the loop divides each loss by."""
+    divisor: int | None
+    """What the loop divides each loss by. None if the step has other batches too, and these count as so many."""
 
 
 class Batch(NamedTuple):

@@ -10,6 +10,7 @@ import torch
 from ..base.errors import OptionError
 from .fields import IGNORED_LABEL, MAPPINGS, is_target
 
+_INTEGERS = torch.int64, torch.int32, torch.int16
 # While the hook runs, for its call of `super()`.
 _DEFAULTS: ContextVar[tuple[int, bool]] = ContextVar("counting")
 
@@ -26,7 +27,7 @@ def token_labels(batch: Any) -> torch.Tensor | None:
 
 
 def _are_rows_of_integers(value: Any) -> bool:
-    return isinstance(value, torch.Tensor) and value.dtype is torch.int64 and value.ndim == 2 and not value.is_nested
+    return isinstance(value, torch.Tensor) and value.dtype in _INTEGERS and value.ndim == 2 and not value.is_nested
 
 
 def count_targets(batch: Any, records: int, is_causal: bool, hook: Callable[[Any], Any] | None = None) -> float:

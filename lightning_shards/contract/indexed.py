@@ -26,10 +26,6 @@ _AT_ONCE = 32
 class Stored(Protocol):
     """A wrapper's records, which it keeps in the cache and reads from there."""
 
-    @property
-    def stamp(self) -> str:
-        """It changes when they may have."""
-
     def fill(self, cores: float) -> None: ...
 
 
@@ -124,6 +120,15 @@ class IndexedSource:
             return [self._wrapped.stored] if self._wrapped.stored else self._wrapped.inner.stored()
         return [one for part in self.layout.parts().values() for one in part.stored()]
 
+    def before_stored(self) -> "IndexedSource":
+        """The data from which its stored records were made, or else itself."""
+        wrapped = self._wrapped
+        if not (wrapped and (wrapped.stored or wrapped.keeps_records) and self.stored()):
+            return self
+        inner = copy.copy(wrapped.inner.before_stored())
+        inner.first_id = self.first_id
+        return inner
+
     def keeps_records(self) -> bool:
         """Whether they are those of the `core`."""
         return self._wrapped is None or (self._wrapped.keeps_records and self._wrapped.inner.keeps_records())
@@ -161,8 +166,7 @@ class IndexedSource:
         if self._wrapped is None:
             return self.layout.identity(self)
         inner = self._wrapped.inner.identity()
-        stored = self._wrapped.stored
-        return inner and (storable(self.source), inner, *([stored.stamp] if stored else []))
+        return (storable(self.source), inner) if inner and not self._wrapped.stored else None
 
     def picked(self, ids: Ints, on_open: Callable[[str], None]) -> Iterator[Rows] | None:
         if self._wrapped is None:

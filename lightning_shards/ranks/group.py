@@ -24,6 +24,10 @@ class RankError(ShardsError):
     """Another rank has failed."""
 
 
+class RankLostError(RankError):
+    """It has gone without a word, so no further step can be taken."""
+
+
 class RankGroup(ABC):
     rank: int
     size: int
@@ -144,7 +148,7 @@ class GlooGroup(RankGroup):
         except RuntimeError as error:
             # Only a dead rank's neighbours in the tree notice it. This passes the news on.
             self.close()
-            raise RankError(
+            raise RankLostError(
                 "Another rank has failed or stopped answering while the ranks agreed on the next batch. Its own output "
                 f"has the cause. ({error})"
             ) from error

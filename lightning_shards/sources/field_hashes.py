@@ -27,7 +27,7 @@ _IN_MEMORY: WeakKeyDictionary[Source, dict[Any, Keys]] = WeakKeyDictionary()
 
 def field_hashes(data: IndexedSource, fields: Sequence[Field | None]) -> list[Keys | None]:
     """None for a field that is None, and two rows for one that is `Ordered`."""
-    wanted = [field for field in fields if field is not None]
+    data, wanted = data.before_stored(), [field for field in fields if field is not None]
     listed = [_listed(data, field) for field in wanted]
     if all(hashes is not None for hashes in listed):
         table: Any = listed

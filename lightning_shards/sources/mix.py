@@ -35,7 +35,7 @@ class MixLayout(Layout):
     has_weights: bool
     one_part: bool
     schedule: Mapping[int, Sequence[float]]
-    """The weights by step, in ascending order. Empty if they are constant."""
+    """The shares by step, in ascending order. Empty if they are constant."""
 
     def names_of(self, ids: Ints) -> list[str]:
         """Of the part that has each record."""
@@ -95,7 +95,7 @@ class Mix(Source):
         parts: A dict of paths or sources, by name. Each needs a known length, and none can be a `Mix`.
         weights: Each part's share, by name. They need not add up to 1. An empty part's share goes to the others. None
             means in proportion to size, so that each record comes once. A dict of those by optimizer step, such as
-            `{0: {...}, 9000: {...}}`, is a schedule: linear between those steps, and constant outside them.
+            `{0: {...}, 9000: {...}}`, is a schedule: the shares are linear between those steps, else constant.
         length: The number of records in a pass. None means the total of the parts whose weight is above 0.
         by: Whether the weights are shares of "records" or of "tokens". Both count what reaches the batches, after the
             hooks and `too_long`, and tokens go by `sample_length`. What a part's records add is estimated from some of
@@ -168,9 +168,11 @@ def _by_step(weights: Any) -> dict[int, Mapping[str, float]]:
     """Empty unless they are a schedule. JSON gives its steps as text."""
     if not (isinstance(weights, Mapping) and any(isinstance(one, Mapping) for one in weights.values())):
         return {}
-    if not all(str(step).isdecimal() for step in weights):
-        raise OptionError(f"The keys of Mix's schedule are optimizer steps, from 0, and not {list(weights)}.")
-    return {int(step): weights[step] for step in sorted(weights, key=int)}
+    if not all(str(step).removesuffix(".0").isdecimal() for step in weights):
+        raise OptionError(
+            f"The keys of Mix's schedule are optimizer steps, whole numbers from 0, and not {list(weights)}."
+        )
+    return {int(float(step)): weights[step] for step in sorted(weights, key=float)}
 
 
 def shares_of(weights: Weights) -> Mapping[str, float]:
@@ -188,7 +190,8 @@ def index_of_mix(mix: Mix, parts: dict[str, IndexedSource], weights: Weights | N
         return shares
 
     shares = of_parts(shares_of(weights) if weights else None)
-    schedule = {step: list(map(float, of_parts(its))) for step, its in _by_step(weights).items()}
+    given = {step: list(map(float, of_parts(its))) for step, its in _by_step(weights).items()}
+    schedule = {step: [one / sum(its) for one in its] for step, its in given.items()}
     sizes = [part.records for part, share in zip(parts.values(), shares, strict=True) if share]
     counts = apportion(shares, int(length or sum(sizes)))
     facts = facts_of_parts(parts)

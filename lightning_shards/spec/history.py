@@ -2,6 +2,7 @@
 
 import ast
 import copy
+import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -137,7 +138,7 @@ def records_in(facts: Mapping[str, Any]) -> int:
 
 def _counts_in(state: Mapping[str, Any]) -> dict[str, int]:
     try:
-        counts = ast.literal_eval(state["data"][COUNTS_FACT])
+        counts = ast.literal_eval(re.sub(r"np\.\w+\((.*?)\): ", r"\1: ", state["data"][COUNTS_FACT]))
     except (ValueError, SyntaxError):
         raise ResumeError(
             f"The checkpoint's Mix has parts whose names are not text, so they cannot be found again. {START_AFRESH}"

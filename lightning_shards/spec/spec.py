@@ -22,8 +22,8 @@ from ..reading.hooks import Hooks
 from ..reading.images.options import Images
 from ..reading.images.stage import DecodeImages
 from ..reading.reach import generators_in
-from ..reading.stages.decode import Decode, to_batch, to_columns, to_records, to_samples
-from ..reading.stages.measure import FieldLengths, Measure
+from ..reading.stages.decode import Decode, to_batch, to_columns, to_records
+from ..reading.stages.measure import FieldLengths, Measure, to_samples
 from ..reading.stages.runner import Skips, SkipsBad, Stage
 from ..reading.stages.transform import PerRecord, TransformBatch
 from ..sources.arrivals import keys_of
@@ -271,7 +271,9 @@ class Spec:
     # The stages.
 
     def fit_first(self) -> None:
-        """Before a hook runs or a worker starts."""
+        """Before a hook runs or a worker starts. Not in `setup`, after which a model's weights may yet be loaded."""
+        for stored in self.opened.stored() if isinstance(self.opened, IndexedSource) else ():
+            stored.fill(self.options.cores)
         if self.fitting:
             self.fitting.text()
 

@@ -6,7 +6,6 @@ batch's mean loss needs the factor: its targets, divided by those of an average 
 
 from collections import deque
 from collections.abc import Callable, Mapping, MutableMapping
-from dataclasses import dataclass
 from itertools import islice, zip_longest
 from time import perf_counter
 from typing import Any
@@ -15,6 +14,7 @@ from ..batching.batcher import Batch, PlannedWindow
 from ..batching.targets import count_targets, token_labels
 from ..plan import PassPosition
 from ..ranks.group import RankGroup, SingleRank
+from ..sources.mix import mixture_of
 from ..spec.spec import Spec
 from ..workers.prefetcher import Prefetcher
 from .link import Batches, Link, Pull, Stepping
@@ -22,12 +22,6 @@ from .target import Target
 
 Average = float | PlannedWindow | None
 _MOST_AHEAD, _MOST_BYTES_AHEAD = 15, 32 << 20
-
-
-@dataclass(slots=True)
-class _Count:
-    own: float
-    of_all: float | None = None
 
 
 class CountTargets(Link):
@@ -42,11 +36,14 @@ class CountTargets(Link):
     def __init__(self, spec: Spec, workers: Prefetcher, target: Target) -> None:
         super().__init__(spec, workers, target)
         self._stepping = Stepping()
-        self._group: RankGroup | None = SingleRank() if spec.world_size == 1 else None
-        self._held: deque[_Count] = deque()
-        """Of the batch in hand and those that are started, after any that were dropped."""
-        # The first batch shows whether there are labels. It has the same fields on all ranks.
-        is_unplanned = spec.synced or spec.hooks.count_targets or spec.options.on_error == "shrink"
+        self._own: deque[float] = deque()
+        """The targets of the batch in hand and of those that are started."""
+        self._of_all: deque[float] = deque()
+        """Their means over the ranks, as far as known. A rank that has met an error knows as many as the others."""
+        # Otherwise the first batch shows whether there are labels, since all have the same fields.
+        mix = mixture_of(spec.opened)
+        may_differ = mix and (mix.one_part or spec.options.batch_size == 1)
+        is_unplanned = may_differ or spec.synced or spec.hooks.count_targets or spec.options.on_error == "shrink"
         self._must_count: bool | None = True if is_unplanned else None
 
     @staticmethod
@@ -62,10 +59,13 @@ class CountTargets(Link):
         if self._must_count:
             hook, is_causal = self.spec.hooks.count_targets, self._stepping.is_causal
             own = 0 if batch.is_padding else count_targets(batch.value, len(batch.ids), is_causal, hook)
-            self._held.append(_Count(own))
+            self._own.append(own)
         return lambda: batch
 
     def batches(self, before: Callable[[PassPosition], Batches], chain: Pull, position: PassPosition) -> Batches:
+        if not self.goes_on_at(position):
+            self._own.clear()
+            self._of_all.clear()
         steps, left, expected = super().batches(before, chain, position), 0, -1
         average: Average = None
         while True:
@@ -74,49 +74,44 @@ class CountTargets(Link):
                 self._stepping = chain.find_stepping()
             if (step := next(steps, None)) is None:
                 return
-            while len(self._held) > len(self.started) + 1:
-                self._held.popleft()
             if opens:
                 left, average = self._open(chain, number, position, step[0])
             (batch, position), left, expected = step, left - 1, number + 1
             yield self._weighed(batch, average), position
 
-    def _open(
-        self, chain: Pull, number: int, position: PassPosition, first: Batch
-    ) -> tuple[int, float | PlannedWindow | None]:
+    def _open(self, chain: Pull, number: int, position: PassPosition, first: Batch) -> tuple[int, Average]:
         """The batches of the window that starts here, and the targets of an average one if those can be known."""
         spec, (accumulate, limit, carried, _, may_talk) = self.spec, self._stepping
         size = int(max(min(accumulate - (number + (carried or 0)) % accumulate, min(limit, chain.end) - number), 1))
+        divisor = accumulate if carried is None else None
         if not self._must_count:
-            return size, PlannedWindow(position, size, accumulate if carried is None else size)
-        window = list(islice(self._held, size))
-        if self._group is None and (spec.synced or may_talk):
-            self._group = chain.find_group()
-        if (group := self._group) is None:
-            return len(window), None
-        if window[-1].of_all is None:
+            return size, PlannedWindow(position, size, divisor)
+        if len(self._of_all) < size:
+            group = SingleRank() if spec.world_size == 1 else chain.find_group() if spec.synced or may_talk else None
+            if group is None:
+                self._of_all.clear()
+                return size, None
             self._exchange(group, first)
-        total = sum(count.of_all or 0 for count in window)
-        # A window that goes on in the next epoch counts for its share of the batches.
-        return len(window), total / (group.size * (accumulate if carried is None else len(window))) or 1.0
+        size = min(size, len(self._of_all))
+        return size, sum(islice(self._of_all, size)) / (divisor or size) or 1.0
 
     def _exchange(self, group: RankGroup, first: Batch) -> None:
-        new, began = [count for count in self._held if count.of_all is None], perf_counter()
-        size = _bytes_of(first.value) if group.size > 1 else 0
-        totals, size = group.reduce(([count.own for count in new], size), _merged)
+        new, size = list(self._own)[len(self._of_all) :], _bytes_of(first.value) if group.size > 1 else 0
+        began, (totals, size) = perf_counter(), group.reduce((new, size), _merged)
         self.workers.waited_for_ranks(perf_counter() - began)
-        for count, total in zip(new, totals, strict=False):
-            count.of_all = total
+        self._of_all.extend(total / group.size for total in totals)
         self.ahead = min(_MOST_BYTES_AHEAD // max(size, 1), _MOST_AHEAD) * (group.size > 1)
 
     def _weighed(self, batch: Batch, average: Average) -> Batch:
+        own = self._own.popleft() if self._own else 0
         if not isinstance(average, float):
             return Batch(*batch[:-1], average)
+        self._of_all.popleft()
         if _is_pack_for_transformers(batch.value):
             # Not a tensor, which Lightning would round or overflow under half precision.
             batch.value["num_items_in_batch"] = average
             return batch
-        return batch._replace(loss_scale=self._held[0].own / average)
+        return batch._replace(loss_scale=own / average)
 
 
 def _merged(reports: list[tuple[list[float], int]]) -> tuple[list[float], int]:
@@ -142,11 +137,12 @@ def loss_scale_of(spec: Spec, batch: Batch) -> float | None:
     if not isinstance(batch.loss_scale, PlannedWindow):
         return batch.loss_scale
     (position, batches, divisor), ranks = batch.loss_scale, spec.world_size
-    records, wanted = 0, batches * ranks
+    records, wanted, found = 0, batches * ranks, 0
     while wanted:
         schedule, first = spec.data.schedule(position), position.step * spec.batch_ranks + position.played
         # Batches that were played before a resume come again as padding.
         some = min(wanted, schedule.steps * spec.batch_ranks - first // ranks * ranks)
         records += schedule.records_in(first, first // ranks * ranks + some)
+        found += some
         position, wanted = position.next_pass(), wanted - some if spec.steps_per_epoch or not records else 0
-    return len(batch.ids) * ranks * divisor / records
+    return len(batch.ids) * (ranks * divisor if divisor else found) / records

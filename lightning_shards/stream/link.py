@@ -10,7 +10,7 @@ from typing import Literal, NamedTuple
 
 from ..batching.batcher import Batch, Batcher
 from ..plan import PassPosition
-from ..ranks.group import RankGroup
+from ..ranks.group import RankGroup, RankLostError
 from ..spec.spec import Spec
 from ..workers.prefetcher import Prefetcher
 from .target import Target
@@ -25,7 +25,7 @@ class Stepping(NamedTuple):
     limit: float = math.inf
     """The epoch has no more batches than this."""
     carried: int | None = None
-    """Where the accumulation runs on across epochs, as DeepSpeed's does: its batches at this one's start."""
+    """Where an accumulation may go on past this loader's end: the batches that it had at the epoch's start."""
     is_causal: bool = False
     """Whether the model shifts the first label of each row out."""
     may_talk: bool = False
@@ -77,6 +77,9 @@ class Link(ABC):
         """Drops what it has started."""
         self._expected = None
 
+    def goes_on_at(self, position: PassPosition) -> bool:
+        return position is self._expected
+
     def number(self, chain: Pull) -> int:
         """In the epoch, of the batch that it gives next."""
         return chain.done + sum([len(link.started) for link in self.later]) if self.later else chain.done
@@ -88,7 +91,7 @@ class Link(ABC):
     def batches(self, before: Callable[[PassPosition], Batches], chain: Pull, position: PassPosition) -> Batches:
         """Asked for the position at which it left off, it goes on with what it has started."""
         started = self.started
-        if position is not self._expected:
+        if not self.goes_on_at(position):
             started.clear()
             self._coming, self._end = before(position), None
         for given in count():
@@ -117,6 +120,6 @@ class Link(ABC):
                 self.started.append((self.start(step[0]), step[1]))
         except Exception as error:
             # The batches before it come first, unless the other ranks would be waiting for this one.
-            if not batcher.errors_can_wait:
+            if not batcher.errors_can_wait or isinstance(error, RankLostError):
                 raise
             self._end = error

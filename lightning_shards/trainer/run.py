@@ -3,7 +3,7 @@
 import uuid
 import warnings
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, suppress
 from functools import cached_property
 from itertools import compress
@@ -34,6 +34,7 @@ from .agreement import TrainerAgreement
 from .hf_models import has_causal_model, try_models_in_first_step
 from .internals.fetching import loaders_in_use
 from .internals.loops import batches_begun
+from .internals.methods import training_epoch
 from .internals.quirks import accumulated_by_strategy, has_process_group, sees_batches_before_transfer
 from .internals.wrappers import Wrappers
 
@@ -53,7 +54,8 @@ class Run:
         self._opened: dict[tuple[str, str | None], tuple[Any, Opened]] = {}
         self._loaders: WeakSet[Loader] = WeakSet()
         self._dispatches = self._has_told_of_files = False
-        self._wrappers, self._tried_for = wrappers, set[str]()
+        self._wrappers, self._tried_for, self._is_in_epoch = wrappers, set[str](), False
+        wrappers.wrap(training_epoch(trainer), self._in_epoch)
 
     def opened(self, split: Split, data: Data | Side, options: Options) -> Opened:
         """Indexed once in a run, unless the split is given other data."""
@@ -169,7 +171,18 @@ class Run:
         trainer, accumulate = self.trainer, self.trainer.accumulate_grad_batches
         carried = accumulated_by_strategy(trainer) if accumulate > 1 else None
         carried = None if carried is None else (carried - batches_begun(trainer)) % accumulate
-        return Stepping(accumulate, trainer.num_training_batches, carried, *self._of_model_and_strategy)
+        if carried is None and len(loaders_in_use(trainer)["train"]) > 1:
+            carried = 0
+        is_causal, has_group = self._of_model_and_strategy
+        return Stepping(accumulate, trainer.num_training_batches, carried, is_causal, has_group and self._is_in_epoch)
+
+    def _in_epoch(self, train: Callable[[], None]) -> None:
+        """Outside of this, it is the user who takes batches, perhaps on one rank."""
+        self._is_in_epoch = True
+        try:
+            train()
+        finally:
+            self._is_in_epoch = False
 
     def _target_of(self, stream: BatchStream) -> Target:
         """Code of the user's that gets a batch before Lightning moves it still gets it on the CPU."""

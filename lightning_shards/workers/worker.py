@@ -23,6 +23,7 @@ from ..reading.reach import Watch
 from ..reading.reader import Reader
 from ..reading.stages.runner import RecordTimes, Skips, run_stages
 from ..reading.stats import Seconds, WorkerStatus, decoding_status, set_status_writer
+from ..sources.mix import mixture_of
 from ..spec.planned.data import PlannedData
 from ..spec.spec import Spec
 
@@ -266,7 +267,7 @@ class Worker:
         skips.seed_record = self._seed_record if self._seeds_records else None
         chunks, is_padding = self._samples(chunks, skips), not size
         if self._pads and not chunks:
-            chunks, is_padding = [self._stand_in(at, rank, skips)], True
+            chunks, is_padding = [self._stand_in(at, rank, skips, read.chunks[0].part)], True
         step = StepChunks(chunks, skips.counts if size else SkipCounts(), is_padding, read.ended)
         if spec.unbroken and spec.synced:
             others = {*skips.bad_ids}.union(*(chunk.ids.tolist() for chunk in chunks))
@@ -284,10 +285,12 @@ class Worker:
     def _samples(self, chunks: list[Chunk], skips: Skips) -> list[Chunk]:
         return [done for chunk in chunks if len((done := self._through_stages(chunk, skips)).ids)]
 
-    def _stand_in(self, own: PassPosition, own_rank: int, skips: Skips) -> Chunk:
+    def _stand_in(self, own: PassPosition, own_rank: int, skips: Skips, part: str | None) -> Chunk:
         """A good sample for a batch whose records are all bad: the reader's next, or else one of the next pass."""
+        needs_part = (mix := mixture_of(self._spec.opened)) and mix.one_part
         data, topology, later = (self._spec.unbroken or self._spec).data, own.topology, own.next_pass()
         steps, most = data.schedule(later).steps, _RECORDS_SEARCHED // topology.batch_size + 1
+        most += _RECORDS_SEARCHED * bool(needs_part)
         ranks = range(0, topology.world_size, -(-topology.world_size // _RANKS_SEARCHED))
         others = ((later.at(first), rank) for first in (0, steps // 2, steps - 1) for rank in (own_rank, *ranks))
         for start, rank in (own.at(own.step + topology.workers), own_rank), *others:
@@ -295,6 +298,7 @@ class Worker:
                 for at in range(start.step, reader.schedule.steps, topology.workers)[:most]:
                     size = reader.schedule.size(at, rank)
                     raws = self._read(reader, range(at, at + 1), size) if size else []
+                    raws = [raw for raw in raws if raw.part == part or not needs_part]
                     for chunk in self._samples(raws, self._skips()):
                         return chunk.slice(0, 1)
         raise DataError(

@@ -300,5 +300,5 @@ def test_a_class_given_by_its_name_is_saved_by_its_public_path(name):
 def test_a_schedule_survives_yaml_and_a_checkpoint():
     schedule = {0: {"a": 1, "b": 0}, 9000: {"a": 0.5, "b": 2}}
     config = {"data": {"train": spec("Mix", parts={"a": "a.txt", "b": "b.txt"}, weights=schedule)}}
-    mix = build(*saved(config)).datamodule.train
+    mix = build(saved(config)).datamodule.train
     assert mix.weights == schedule == restored(storable(mix), "train").weights

@@ -53,6 +53,7 @@ def test_the_batch():
         "cu_seq_lens_k": [0, 2, 6, 8, 12],
         "max_length_q": 4,
         "max_length_k": 4,
+        "num_items_in_batch": 5,
     }
     assert only_batch([{"input_ids": [1, 2, 3], "labels": [1, -100, 3]}])["labels"] == [
         [-100, -100, 3, -100, -100, -100]

@@ -31,6 +31,7 @@ from lightning_shards.cache import store
 from lightning_shards.sources.cached import filling
 from lightning_shards.testing import check
 from tests.ranks import Trains, ids_of, make_trainer, on_ranks, warnings_from, write_records
+from tests.tiny_models import word_tokenizer
 
 COUNT, SAMPLE = 2000, 80
 
@@ -112,6 +113,60 @@ def test_another_function_version_or_file_builds_anew(path, tmp_path):
     assert records(Cached(path, tokens_of), tmp_path) == expected(path)
 
 
+def test_a_rare_difference_between_two_functions_or_two_tokenizers_is_noticed(path, tmp_path):
+    def plain(record):
+        return record["id"]
+
+    def rare(record):
+        return record["id"] * (record["id"] != 1234)
+
+    assert (
+        sum(records(Mix({"a": Cached(path, plain), "b": Cached(path, rare)}), tmp_path)) == 2 * sum(range(COUNT)) - 1234
+    )
+    tokenizer = word_tokenizer(["record"])
+    source = Cached(path, lambda record: tokenizer(record["text"])["input_ids"])
+    assert records(source, tmp_path)[1999] == [1, 0]
+    tokenizer.add_tokens(["1999"])
+    assert records(source, tmp_path)[1999] == [1, 2]
+
+
+def test_the_function_gets_the_weights_that_training_has(path, tmp_path):
+    class Frozen(Trains):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("shift", torch.tensor(float(os.getpid())))
+
+        def embed(self, record):
+            return {"id": record["id"], "shift": self.shift}
+
+        def training_step(self, batch, batch_idx):
+            assert (batch["shift"] == self.shift).all()
+            return super().training_step(batch, batch_idx)
+
+    def fit(steps, **options):
+        model, trainer = Frozen(), make_trainer(max_steps=steps)
+        data = ShardedDataModule(Cached(path, model.embed), val=Holdout(0.1, group="text"))
+        trainer.fit(model, data, **options)
+        trainer.save_checkpoint(tmp_path / f"{steps}.ckpt")
+        return len(model.steps)
+
+    assert on_ranks(2, partial(fit, 2)) == [2, 2]
+    assert on_ranks(1, partial(fit, 3, ckpt_path=tmp_path / "2.ckpt")) == [1]
+
+
+def test_holdouts_go_by_the_sources_records_and_a_loader_keeps_its_files(tmp_path):
+    for number in range(60):
+        (folder := tmp_path / "clips" / "ab"[number % 2]).mkdir(parents=True, exist_ok=True)
+        (folder / f"{number}.wav").write_text(str(number))
+    files, holdout = Files(tmp_path / "clips", label="folder"), Holdout(0.2, stratify="label")
+    (plain,) = ShardedDataModule(files, val=holdout).loader("val")
+    data = ShardedDataModule(Cached(files, lambda record: record["bytes"]), val=holdout)
+    loader = data.loader("val")
+    (tmp_path / "clips/a/-1.wav").write_text("new")
+    data.plan()
+    assert list(loader) == [plain["bytes"]]
+
+
 def test_a_change_in_one_file_of_a_folder_or_one_item_of_a_dataset_is_noticed(tmp_path):
     (folder := tmp_path / "clips").mkdir()
     items = [b"%d" % number for number in range(500)]
@@ -147,8 +202,10 @@ def test_an_error_in_the_function_names_the_record(path, tmp_path):
 
 
 def test_bad_records_go_by_on_error_in_every_run(path, tmp_path):
+    broken = [5]
+
     def picky(record):
-        if record["id"] == 5:
+        if record["id"] in broken:
             raise BadRecord("it is five")
         return tokens_of(record)
 
@@ -160,6 +217,9 @@ def test_bad_records_go_by_on_error_in_every_run(path, tmp_path):
         assert got == wanted and "line 6" in told[0]
     with pytest.raises(ShardsError, match="line 6: it is five"):
         records(Cached(path, picky), tmp_path)
+    broken.clear()
+    with pytest.warns(match="line 10"):
+        assert len(records(Cached(path, picky), tmp_path, on_error="skip")) == COUNT - 1
 
 
 def in_a_fork(function):

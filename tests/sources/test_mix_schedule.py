@@ -11,22 +11,29 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from lightning.pytorch.callbacks import GradientAccumulationScheduler, ModelCheckpoint
+from lightning.pytorch.callbacks import GradientAccumulationScheduler, LambdaCallback, ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger
 
-from lightning_shards import DataMonitor, FromDataset, Mix, Packing, ShardedDataModule, ShardsError, TokenBudget
+from lightning_shards import (
+    BadRecord,
+    DataMonitor,
+    FromDataset,
+    Mix,
+    Packing,
+    ShardedDataModule,
+    ShardsError,
+    TokenBudget,
+)
 from lightning_shards.testing._job import play
 from tests.ranks import make_trainer, on_ranks, warnings_from
 
-SCHEDULE = {0: {"a": 9, "b": 1, "c": 0}, 200: {"a": 2, "b": 8, "c": 0}, 300: {"a": 1, "b": 1, "c": 8}}
+SCHEDULE = {0: {"a": 9, "b": 1, "c": 0}, 200: {"a": 0.2, "b": 0.8, "c": 0}, 300: {"a": 1, "b": 1, "c": 8}}
 LENGTHS = {"a": (2, 6), "b": (8, 24), "c": (4, 12)}
 
 
 def shares_at(steps, schedule=SCHEDULE):
-    weights = np.stack(
-        [np.interp(steps, list(schedule), [its[name] for its in schedule.values()]) for name in "abc"], 1
-    )
-    return weights / weights.sum(1, keepdims=True)
+    shares = [[its[name] / sum(its.values()) for its in schedule.values()] for name in "abc"]
+    return np.stack([np.interp(steps, list(schedule), of_part) for of_part in shares], 1)
 
 
 @pytest.fixture(scope="module")
@@ -109,6 +116,7 @@ def test_shares_follow_the_schedule_and_a_resume_on_other_ranks_has_the_same_bat
     "options",
     [
         {"limit_train_batches": 30},
+        {"callbacks": [LambdaCallback(on_train_epoch_start=lambda one, _: setattr(one, "accumulate_grad_batches", 2))]},
         {"callbacks": [GradientAccumulationScheduler({0: 3, 1: 1})]},
         pytest.param({"accumulate_grad_batches": 4}, marks=pytest.mark.long),
     ],
@@ -197,6 +205,24 @@ def test_one_part_from_files_on_real_ranks_keeps_the_shares(parts, tmp_path, wor
     assert ((by_step > 0).sum(1) == 1).all() and by_step.sum(0).tolist() == [330, 825, 495]
     seen = Counter(i for _, ids, _, _ in batches for i in ids)
     assert max(seen[i] for i in range(900)) == 1 and {seen[i] for i in range(900, 1650)} == {1, 2}
+
+
+@pytest.mark.filterwarnings("ignore:A bad")
+def test_the_stand_in_for_a_batch_of_bad_records_is_of_the_steps_part():
+    class Picky(ShardedDataModule):
+        def transform(self, record, split):
+            if split.ids[0] % 3 == 0:
+                raise BadRecord("a third")
+            return record
+
+    played = play(Picky(numbered([60, 60]), batch_size=1, on_error="shrink", max_bad_share=1), (2, 0))
+    assert sum(map(len, ids_by_step(played))) == 80
+
+
+def test_a_schedule_takes_names_and_steps_that_were_computed(parts):
+    schedule = {np.int64(0): SCHEDULE[0], 0.8 * 10: SCHEDULE[300]}
+    batches = fit(1, First(Mix({np.str_(name): part for name, part in parts.items()}, schedule)), max_steps=12)
+    assert worst_miss(batches, schedule=schedule, span=4) < 0.02
 
 
 def test_one_part_goes_on_with_other_weights():

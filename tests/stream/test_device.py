@@ -59,7 +59,7 @@ def test_it_runs_ahead_but_not_into_the_next_epoch():
 
     loader = Notes(FromDataset(range(99)), batch_size=1, shuffle=False, steps_per_epoch=6).loader("train")
     ahead = [
-        loader.stream._chain._links[0]._mover._threads.submit(len, started).result() - int(batch) - 1
+        loader.stream._chain._links[-1]._mover._threads.submit(len, started).result() - int(batch) - 1
         for batch in loader
     ]
     assert ahead == [0, 2, 2, 2, 1, 0] and len(list(loader)) == 6

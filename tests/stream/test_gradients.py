@@ -7,10 +7,10 @@ import random
 import lightning as L
 import pytest
 import torch
-from lightning.pytorch.callbacks import GradientAccumulationScheduler, ModelCheckpoint
+from lightning.pytorch.callbacks import GradientAccumulationScheduler, LambdaCallback, ModelCheckpoint
 from torch.nn.functional import cross_entropy
 
-from lightning_shards import Packing, Pad, ShardedDataModule, ShardsError, TokenBudget
+from lightning_shards import FromDataset, Mix, Packing, Pad, ShardedDataModule, ShardsError, TokenBudget
 from tests.ranks import make_trainer, on_ranks
 from tests.tiny_models import small_model
 
@@ -192,3 +192,54 @@ def test_without_a_trainer_planned_ranks_talk_only_if_told_the_accumulation(tmp_
         return scales_of(data.loader("train", rank=rank, world_size=2, accumulate=1))
 
     assert on_ranks(2, on_rank) == [[0.5], [1.5]]
+
+
+@pytest.mark.parametrize(
+    "bad", [34, pytest.param(35, marks=pytest.mark.long), pytest.param(36, marks=pytest.mark.long)]
+)
+def test_an_error_on_one_rank_ends_the_job_with_that_error(tmp_path, bad):
+    write_examples(tmp_path / "a.jsonl", 120)
+
+    class Failing(Padded):
+        def transform(self, record, split):
+            assert split.ids != [60 + bad], "on purpose"
+            return super().transform(record, split)
+
+    def on_rank():
+        data = Failing(tmp_path / "a.jsonl", batch_size=1, shuffle=False, num_workers=0)
+        make_trainer(accumulate_grad_batches=4).fit(Notes("plain"), data)
+
+    first, second = on_ranks(2, on_rank, may_fail=True)
+    assert "on purpose" in second.text and first.text
+
+
+def test_one_rank_may_peek_at_planned_batches(tmp_path):
+    examples = write_examples(tmp_path / "a.jsonl", 19)
+    peek = LambdaCallback(on_train_epoch_end=lambda one, _: one.global_rank or next(iter(one.train_dataloader)))
+    ranks = fit(2, "plain", lambda: Padded(tmp_path / "a.jsonl", batch_size=2), callbacks=[peek], max_epochs=2)
+    check_steps(ranks, "plain", examples)
+
+
+def test_parts_with_and_without_token_labels_are_counted_alike_on_all_ranks():
+    tagged, plain = ([{"labels": labels}] * 4 for labels in (torch.tensor([1, 2, 3]), 1))
+    data = ShardedDataModule(Mix({"a": FromDataset(tagged), "b": FromDataset(plain)}), batch_size=1, shuffle=False)
+
+    def on_rank():
+        rank = int(os.environ["LOCAL_RANK"])
+        torch.distributed.init_process_group("gloo", rank=rank, world_size=2)
+        return scales_of(data.loader("train", rank=rank, world_size=2, accumulate=1))
+
+    assert on_ranks(2, on_rank) == [[1.5] * 4, [0.5] * 4]
+
+
+@pytest.mark.parametrize("labels", [1, torch.ones(3, dtype=torch.int32)], ids=["records", "tokens"])
+def test_beside_a_longer_loader_a_step_that_spans_our_end_is_not_too_large(labels):
+    ours, scales = ShardedDataModule(FromDataset([{"labels": labels}] * 10), batch_size=2).loader("train"), []
+
+    class Model(Notes):
+        def training_step(self, batch, batch_idx):
+            scales.append(ours.batch_info(batch_idx).loss_scale)
+            return self.net.weight.sum()
+
+    make_trainer(accumulate_grad_batches=4).fit(Model("plain"), [ours, torch.utils.data.DataLoader(range(12))])
+    assert scales == [1] * 12

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 import numpy as np
 
 from ...base.errors import cause_of
-from ...batching.sequences import token_runs
 from ...contract import BulkError, Chunk, Records, Rows, concat, decode_rows
 from ...contract.source import decodes_randomly, decoding_of
 from .runner import Skips, Stage
@@ -15,11 +14,6 @@ from .runner import Skips, Stage
 
 def to_records(rows: Rows) -> Rows:
     return rows if type(rows) is Records else Records(rows.records())
-
-
-def to_samples(rows: Rows) -> Rows:
-    """Tokens that lie in arrays are measured and packed as they are."""
-    return rows if token_runs(rows) else to_records(rows)
 
 
 def to_columns(rows: Rows) -> Rows:

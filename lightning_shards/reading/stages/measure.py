@@ -22,7 +22,8 @@ from ...batching.fields import (
 )
 from ...batching.sequences import cut, default_sample_length, token_runs, with_runs
 from ...batching.skips import SkipCounts
-from ...contract import Chunk
+from ...contract import Chunk, Rows
+from .decode import to_records
 
 _MOST_CHANNELS, _FEWEST_FRAMES = 2, 256
 
@@ -196,3 +197,8 @@ def check_time_comes_first(samples: list[Any]) -> None:
                 "looks like time. Return it as [time] or [time, channels]. Or override `sample_length` to say which "
                 "axis counts, and for the last one, `collate` to pad it."
             )
+
+
+def to_samples(rows: Rows) -> Rows:
+    """Tokens that lie in arrays are measured and packed as they are."""
+    return rows if token_runs(rows) else to_records(rows)

@@ -71,7 +71,7 @@ class Computing:
             if isinstance(error, MemoryError) or (isinstance(error, ShardsError) and not isinstance(error, BadRecord)):
                 raise
             if len(raws) == 1:
-                return [Failure(cause_of(error), may_pass=True)]
+                return [Failure(cause_of(error))]
         return [self._records(raws.slice(row, row + 1))[0] for row in range(len(raws))]
 
     def _result(self, number: int, record: Any) -> Any:

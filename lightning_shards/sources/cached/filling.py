@@ -27,7 +27,7 @@ def fill(results: "Results", cores: float) -> None:
     if store.get(is_done) is not None:
         return
     results.check_repeats()
-    forks = min(int(cores) - 1, int(results.trial.seconds * results.data.records / _SECONDS_FOR_EACH_FORK))
+    forks = min(int(cores) - 1, int(results.sample.seconds * results.data.records / _SECONDS_FOR_EACH_FORK))
     is_quiet = os.environ.get("LOCAL_RANK", "0") != "0"
     with (
         _helped(results, forks),
@@ -78,7 +78,7 @@ def _help(results: "Results", descriptors: dict[int, os.stat_result], parent: in
         if torch := sys.modules.get("torch"):
             torch.set_num_threads(1)
         signal.signal(signal.SIGALRM, signal.SIG_DFL)
-        signal.alarm(_PATIENCE + int(_PATIENCE * results.trial.seconds * len(results.trial.digests)))
+        signal.alarm(_PATIENCE + int(_PATIENCE * results.sample.seconds * len(results.sample.digests)))
         results.check_repeats()
         signal.alarm(0)
         _make_entries(results, False, lambda _: os.getppid() == parent or sys.exit())

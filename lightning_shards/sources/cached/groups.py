@@ -15,11 +15,9 @@ from ...contract import Columns, Mixed, Ragged, Records, Rows, concat
 
 
 class Failure(NamedTuple):
-    """In place of a bad record's result."""
+    """In place of a bad record's result. It is never stored, since its cause may be mended."""
 
     cause: str
-    may_pass: bool = False
-    """True if the record could not be decoded, which a later attempt may manage. That is never stored."""
 
 
 class _Failures(Records):
@@ -33,7 +31,7 @@ class _Failures(Records):
 
 
 def as_item(results: Sequence[Any]) -> list[Any]:
-    bad = {row: None if one.may_pass else one.cause for row, one in enumerate(results) if type(one) is Failure}
+    bad = [row for row, one in enumerate(results) if type(one) is Failure]
     good = [one for one in results if type(one) is not Failure] if bad else results
     if good and all(type(one) is dict and list(one) == list(good[0]) for one in good):
         return [bad, len(good), {name: _as_column([one[name] for one in good]) for name in good[0]}]
@@ -69,14 +67,14 @@ def _numbers_in(lists: Sequence[list[Any]]) -> Any:
 
 
 def rows_of_item(item: list[Any], again: Callable[[int], Any]) -> Rows:
-    """`again` gives the result of the record in a row, for those that could not be decoded."""
+    """`again` gives the result of the record in a row, for those that were bad."""
     bad, count, stored = item
     rows = _rows_of(stored) if type(stored) is not dict else Columns({k: _rows_of(v) for k, v in stored.items()}, count)
     if not bad:
         return rows
-    others = [again(row) if cause is None else Failure(cause) for row, cause in bad.items()]
+    others = list(map(again, bad))
     rest = concat([(_Failures if type(one) is Failure else Records)([one]) for one in others])
-    is_bad = np.isin(np.arange(count + len(bad)), list(bad))
+    is_bad = np.isin(np.arange(count + len(bad)), bad)
     return Mixed([rows, rest], np.argsort(np.argsort(is_bad, kind="stable"))) if count else rest
 
 

@@ -1,7 +1,7 @@
 """The results of one function on one source, as entries of the cache.
 
 Each entry has a fixed stretch of ids, so any process can make any entry, and one that is missing or damaged is made
-again when it is read. Their names hold a digest of the data and of a sample of the results, so none is stale.
+again when it is read. Their names hold a digest of the data, the function's traits and a sample of its results.
 """
 
 import hashlib
@@ -17,11 +17,11 @@ from ...base.errors import DataError, OptionError
 from ...base.generators import borrowed_generators, seed_generators
 from ...cache import RESULTS, EntryKey, ItemReader, ItemWriter, Store
 from ...contract import IndexedSource, Rows, concat
-from ...finding.listings import remembered
 from ...plan import find, key_of, sample_of_records
 from .computing import Computing
 from .filling import fill
 from .groups import as_item, rows_of_item
+from .traits import traits_of
 
 _SAMPLED = 64
 # Many entries share the work evenly, and lose little in a kill. Large data gets more, of about so many bytes of it.
@@ -30,7 +30,7 @@ _ENTRIES, _FEWEST_RECORDS, _MOST_BYTES, _SIZE_IF_UNKNOWN = 256, 32, 16 << 20, 40
 _MOST_GROWTH = 8
 
 
-class Trial(NamedTuple):
+class Sampled(NamedTuple):
     """Of the function, on the sample."""
 
     digests: list[str]
@@ -43,7 +43,7 @@ class Trial(NamedTuple):
 class Results:
     def __init__(self, data: IndexedSource, function: Callable[[Any], Any], version: object, label: str) -> None:
         self.data, self.label, self._function, self._version = data, label, function, version
-        self.store, self._can_save = Store(data.cache_dir, RESULTS), True
+        self.store, self._can_save, self._is_filled = Store(data.cache_dir, RESULTS), True, False
         self._size = _SIZE_IF_UNKNOWN if data.sizes is None else max(int(data.sizes.sum()) / max(data.records, 1), 1)
         self.per_entry = max(int(min(max(data.records / _ENTRIES, _FEWEST_RECORDS), _MOST_BYTES / self._size)), 1)
         self.entries = -(-data.records // self.per_entry)
@@ -52,33 +52,31 @@ class Results:
 
     @cached_property
     def stamp(self) -> str:
-        facts = self._identity, self._version, self.per_entry, self.trial.digests
+        facts = self._identity(), self._version, traits_of(self._function), self.per_entry, self.sample.digests
         return hashlib.blake2b(ascii(facts).encode(), digest_size=16).hexdigest()
 
     @cached_property
-    def trial(self) -> Trial:
-        """Once for each start, though every split opens the data."""
-        data = self._files or id(self.data.core.source)
-        return remembered(["trial", id(self._function), data, self.label], self.try_out)
+    def sample(self) -> Sampled:
+        return self.try_out()
 
     @cached_property
     def go_by_id(self) -> bool:
         """Whether each is fetched when its step comes, and not with its block."""
-        return self.data.index.random_access or self.trial.size > _MOST_GROWTH * self._size + 64
+        return self.data.index.random_access or self.sample.size > _MOST_GROWTH * self._size + 64
 
-    def try_out(self, seed: int = 0) -> Trial:
+    def try_out(self, seed: int = 0) -> Sampled:
         digests, sizes, seconds = [], [0], [0.0]
         with closing(self.computing()) as computing, borrowed_generators():
             seed_generators(key_of("sample", seed))
-            for number in self._sampled:
+            for number in self._sampled_ids:
                 began, result = perf_counter(), computing.result(number)
                 seconds.append(perf_counter() - began)
                 computing.write(writer := ItemWriter(lambda data: sizes.append(len(data))), number, [result])
                 digests.append(writer.finish())
-        return Trial(digests, sum(sizes) / max(len(digests), 1), float(np.median(seconds)))
+        return Sampled(digests, sum(sizes) / max(len(digests), 1), float(np.median(seconds)))
 
     def check_repeats(self) -> None:
-        for number, first, second in zip(self._sampled, self.trial.digests, self.try_out(1).digests, strict=True):
+        for number, first, second in zip(self._sampled_ids, self.sample.digests, self.try_out(1).digests, strict=True):
             if first != second:
                 raise OptionError(
                     f"{self.data.locate(number)}: {self.label} gets another result each time, and would keep one for "
@@ -92,23 +90,16 @@ class Results:
         return EntryKey(f"{self.stamp} {entry}")
 
     @cached_property
-    def _sampled(self) -> list[int]:
+    def _sampled_ids(self) -> list[int]:
         data = self.data
         if data.records <= _SAMPLED:
             return list(range(data.records))
         ids: list[int] = sample_of_records(data.counts, data.sizes, data.joined, _SAMPLED).ids.tolist()
         return ids
 
-    @cached_property
-    def _files(self) -> Any:
-        return self.data.identity()
-
-    @cached_property
     def _identity(self) -> Any:
         """Data in no file shows a change only in its records."""
-        if self._files or self._version is not None:
-            return self._files or self.data.fingerprint()
-        return remembered(["records", id(self.data.core.source), self.label], self._digest_of_records)
+        return self.data.identity() or (self._digest_of_records() if self._version is None else self.data.fingerprint())
 
     def _digest_of_records(self) -> str:
         writer = ItemWriter(len)
@@ -126,7 +117,12 @@ class Results:
     # Writing.
 
     def fill(self, cores: float) -> None:
-        fill(self, cores)
+        if not self._is_filled:
+            # What was asked of the function during set-up may no longer hold.
+            for name in "sample", "stamp", "go_by_id":
+                vars(self).pop(name, None)
+            fill(self, cores)
+            self._is_filled = True
 
     def has(self, entry: int) -> bool:
         with suppress(OSError), closing(self.store.open(self.key(entry))):

@@ -1,5 +1,6 @@
 """The source."""
 
+import copy
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from itertools import pairwise
@@ -10,22 +11,23 @@ from ...base.errors import OptionError
 from ...contract import Data, Index, IndexedSource, Records, Source, as_rows, concat, decoder
 from ..wrapper import Wrapper
 from .results import Results
+from .traits import name_of
 
 
 class Cached(Wrapper):
     r"""Has `function(record)` in place of each record. That is computed once, and kept in `cache_dir` for later runs.
 
-    All ranks and their spare cores share the work before the first step, and a build that was stopped goes on. Ids,
-    order and holdouts are those of the source. Each start calls the function on about 64 records. If their results, the
-    data or `version` have changed, it builds anew. A function whose results are random is an error.
+    All ranks and their spare cores share the work before the first step, and a build that was stopped goes on. Ids
+    and holdouts are those of the source. Each start calls the function on about 64 records. It builds anew if their
+    results have changed, or the data, `version`, the function's name or the vocabulary of a tokenizer that it uses. A
+    function whose results are random is an error.
 
     Args:
         source: Paths, or any source with a length but a `Mix`. For that, wrap the parts.
         function: It takes one record, and returns arrays, tensors, strings, bytes, numbers, None, or plain dicts, lists
-            and tuples of those. It may raise `BadRecord`. Lists of tokens, alone or in a dict, are the quickest to
-            pack, if no hook comes between.
-        version: A number or text. Change it after a change that the sample may miss, such as one to rare records.
-            Data in no file, such as a `FromDataset`, is read whole at each start, unless this is set.
+            and tuples of those. It may raise `BadRecord`, and is then called again whenever that record is read.
+        version: A number or text. Change it after a change that the sample may miss, such as one to rare records, or to
+            files that the function opens. Data in no file is read whole at each start, unless this is set.
 
     Example:
         >>> _ = Path("words.txt").write_text("ab\ncd\n")
@@ -67,8 +69,12 @@ class Cached(Wrapper):
     def decode(self, raw: Any) -> Any:
         return as_rows(self._decode_all(Records([raw])))[0]
 
+    def _to_open(self, cache_dir: Path) -> Source:
+        """A copy, since `decode` goes by the last index, and an earlier loader may have other files."""
+        return copy.copy(self)
+
     def __repr__(self) -> str:
-        name = getattr(getattr(self.function, "func", self.function), "__name__", type(self.function).__name__)
+        name = name_of(self.function)
         return f"{type(self).__name__}({repr(self.source) if isinstance(self.source, Source) else 'paths'}, {name})"
 
 

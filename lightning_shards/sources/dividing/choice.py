@@ -41,6 +41,7 @@ def choose(
 def _cached(holdout: "Holdout", parts: Sequence[IndexedSource], starts: Ints, is_taken: Any, before: list[str]) -> Any:
     """Whether each record is held. That takes a bit to keep, and a sort and a hundred bytes to work out."""
     # The user may edit a `decode` of their own. And where a file is a record, its listing is quicker than its identity.
+    parts = [part.before_stored() for part in parts]
     identities = [part.identity() if part.is_built_in() and not part.layout.file_is_record else None for part in parts]
     store = None if None in identities else Store(parts[0].cache_dir, HOLDOUT_FIELDS)
     key = EntryKey(ascii([identities, starts.tolist(), holdout, before, _CHOICE_VERSION]))

@@ -63,7 +63,7 @@ class OnRankZero(PlannedData):
 Opened = IndexedSource | FileList | OnRankZero
 
 
-def open_data(data: Data | Side, options: Options, fills: bool = True) -> Opened:
+def open_data(data: Data | Side, options: Options) -> Opened:
     with listing_once():
         if isinstance(data, Side):
             if options.sharding == "files":
@@ -75,8 +75,6 @@ def open_data(data: Data | Side, options: Options, fills: bool = True) -> Opened
         if options.shuffle and isinstance(opened, IndexedSource):
             opened = for_shuffle(opened, options.buffer_bytes)
         order_columns(opened, options.columns_from, options.cache_path)
-        for stored in opened.stored() if fills and isinstance(opened, IndexedSource) else ():
-            stored.fill(options.cores)
         return opened
 
 
@@ -89,9 +87,9 @@ def in_saved_form(opened: Opened, facts: Mapping[str, Any], may_have_grown: bool
 
 
 def prepare(data: Data | Side, options: Options) -> None:
-    """Builds the indexes. What all ranks can compute together is left for them."""
+    """Fills the cache."""
     if not isinstance(data, Side) or data.data is not None:
-        open_data(data, options, fills=False)
+        open_data(data, options)
 
 
 def open_on_rank_zero(data: Data | Side, options: Options, split: Split, ranks: Agreement) -> Opened:

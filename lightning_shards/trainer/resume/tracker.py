@@ -131,10 +131,6 @@ class Tracker:
         if not resumes:
             self._end_with_pass_if_last(loader, epoch)
         start, resumed = self._resume(loader, epoch) if resumes else (self._follow(loader, epoch), None)
-        if loader.stream.spec.data.weights_by_step:
-            schedulers = accumulation_schedulers(trainer)
-            steps = schedulers[-1].get_accumulate_grad_batches(epoch) if schedulers else trainer.accumulate_grad_batches
-            start = loader.stream.keep_in_step(with_all_buffers(self._ranks, start), steps, loops.logged_step(trainer))
         self._attach(loader, start, resumed)
 
     def rejoin(self, loader: TrainLoader) -> bool:
@@ -166,6 +162,12 @@ class Tracker:
         """The hooks at the epoch's start have run, and may have changed the DataModule or the accumulation."""
         if (epoch := self._epoch) is not None and self._is_training:
             stream, saved, self._saved_pace = epoch.loader.stream, self._saved_pace, None
+            if (spec := stream.spec).data.weights_by_step:
+                steps = self.trainer.accumulate_grad_batches, loops.logged_step(self.trainer)
+                start = stream.keep_in_step(with_all_buffers(self._ranks, epoch.start), *steps)
+                if stream.spec is not spec:
+                    assert isinstance(epoch.loader, TrainLoader)
+                    self._attach(epoch.loader, start, epoch.resumed)
             assert self._guard.pace is not None
             self._guard.pace.begin_epoch(stream.spec, epoch.start.done, saved, stream.ends_with_pass)
             if stream.epoch_steps is None:
