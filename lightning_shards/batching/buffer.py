@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ..contract import Chunk, concat_chunks
-from ..plan import BufferState, Group, Item, PassPosition, Piece, key_of
+from ..plan import BufferState, Group, Ints, Item, PassPosition, Piece, key_of
 from .batcher import Batch, StepChunks
 from .fields import padded_size
 from .policy import Policy
@@ -47,10 +47,14 @@ class SampleBuffer:
 
     def samples(self, items: list[Item]) -> Chunk:
         """Ask for them before anything more is read or received, which frees those that have left the buffer."""
+        held, rows = self._find(items)
+        return held.take(rows)
+
+    def _find(self, items: list[Item]) -> tuple[Chunk, Ints]:
         if self._rows is None:
             self._chunks = [concat_chunks(self._chunks)]
             self._rows = dict(zip(self._chunks[0].plan_index.tolist(), count()))
-        return self._chunks[0].take(np.fromiter(map(self._rows.__getitem__, items), np.int64, len(items)))
+        return self._chunks[0], np.fromiter(map(self._rows.__getitem__, items), np.int64, len(items))
 
     @staticmethod
     def batch_of(value: Any, chunk: Chunk, is_padding: bool) -> Batch:

@@ -45,7 +45,8 @@ class PieceBuffer(SampleBuffer):
         indexes = items.copy()
         for row, piece in pieces.items():
             indexes[row] = piece[0]
-        chunk = super().samples(indexes)
+        held, rows = self._find(indexes)
+        chunk = held.take(rows, held.rows.take_lazily(rows))
         assert chunk.lengths is not None
         starts, lengths = np.zeros_like(chunk.lengths), chunk.lengths.copy()
         for row, (_, start, stop, _) in pieces.items():

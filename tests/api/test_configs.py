@@ -81,7 +81,7 @@ CLASSES = {
         "data.train",
         {"parts": {"a": "a.txt"}, "weights": {"a": 0.5}, "length": 10, "by": "tokens", "batches": "one_part"},
     ),
-    "Cached": ("data.train", {"source": "a.txt", "function": "json.loads", "version": 2}),
+    "Cached": ("data.train", {"source": "a.txt", "function": FACTORY, "version": 2}),
     "FromDataset": ("data.train", {"dataset": FACTORY}),
     "FromIterable": ("data.train", {"factory": FACTORY, "length": 4, "buffer_records": 2}),
     "Shared": ("data.train", {"factory": FACTORY}),
