@@ -100,3 +100,25 @@ def test_fit_resume_and_test(files, tmp_path, kind, accumulate, step):
         return (model.counts * accumulate).round(decimals=3).unique().tolist(), logged["mean"]
 
     assert on_ranks(2, rank) == [([1.0], pytest.approx(9))] * 2
+
+
+@real
+@pytest.mark.long
+def test_loss_scale_weighs_each_of_deepspeeds_accumulations(tmp_path):
+    class Weighs(ShardedDataModule):
+        def count_targets(self, batch):
+            return (batch["id"] + 1).sum()
+
+    class Scales(OneScheduler):
+        def training_step(self, batch, batch_idx):
+            self.scales.append(self.trainer.datamodule.batch_info(batch_idx).loss_scale)
+            return super().training_step(batch, batch_idx)
+
+    def rank():
+        model, model.scales = Scales(RECORDS), []
+        deepspeed_trainer(accumulate_grad_batches=2).fit(model, Weighs(tmp_path / "a.jsonl", batch_size=4))
+        return model.scales
+
+    write_records(tmp_path / "a.jsonl", RECORDS)
+    scales = torch.tensor(on_ranks(2, rank)).view(2, 9, 2)
+    assert scales.std() > 0.1 and torch.allclose(scales.mean((0, 2)), torch.ones(9))

@@ -37,7 +37,10 @@ def truth_of(model, rows):
         except Exception:
             return "fails"
         worst = max(worst, ((logits - alone).abs().max() / alone.std()).item())
-    return "leaks" if worst > 1e-4 else "right"
+    if worst > 1e-4:
+        return "leaks"
+    one, two = (model(**batch, num_items_in_batch=count).loss for count in (1.0, 2.0))
+    return "right" if one is None or one > 1.5 * two else "ignores num_items_in_batch"
 
 
 def is_refused(model, rows):
@@ -89,5 +92,6 @@ def test_every_family_that_leaks_is_refused_and_no_other():
 
     outcomes = outcomes_of([*MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, *WITH_PICTURES])
     built = {outcome: families for outcome, families in outcomes.items() if outcome[0] != "not built"}
+    assert built.pop(("ignores num_items_in_batch", "accepted")) == ["whisper"]
     assert built.keys() <= {("right", "accepted"), ("leaks", "refused"), ("fails", "refused")}
     assert sum(map(len, built.values())) > 0.75 * len(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
