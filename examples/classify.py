@@ -36,9 +36,10 @@ class Words(ShardedDataModule):
 
 
 class Classifier(L.LightningModule):
-    def setup(self, stage):
-        if not hasattr(self, "scores"):
-            self.scores = nn.Linear(BUCKETS, len(self.trainer.datamodule.fitted))
+    def __init__(self, classes: int):
+        super().__init__()
+        self.save_hyperparameters()
+        self.scores = nn.Linear(BUCKETS, classes)
 
     def training_step(self, batch, batch_idx):
         bags, labels = batch
@@ -53,5 +54,10 @@ class Classifier(L.LightningModule):
         return torch.optim.Adam(self.parameters(), lr=0.02)
 
 
+class Command(LightningCLI):
+    def add_arguments_to_parser(self, parser):
+        parser.link_arguments("data.fitted", "model.classes", compute_fn=len, apply_on="instantiate")
+
+
 if __name__ == "__main__":
-    LightningCLI(Classifier, Words)
+    Command(Classifier, Words)

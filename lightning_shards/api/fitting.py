@@ -25,6 +25,7 @@ from .hooks import DefaultHooks
 _KEPT, _IS_RUNNING = "_shards_fitted", "_shards_is_fitting"
 # Outside a Trainer's run, how often this process has asked the job for the result of one kind of DataModule.
 _ASKED: Counter[int] = Counter()
+_TO_LOAD = "Pass the Trainer the training run's ckpt_path=, or give data.load_state_dict that run's data.state_dict()."
 
 
 class _Kept(NamedTuple):
@@ -98,6 +99,11 @@ class Fitting:
         """A model may need the value to build its layers, before Lightning has loaded the checkpoint."""
         return any(map(self.load, states_in_checkpoint(trainer)))
 
+    def join(self, trainer: Any) -> None:
+        """For a loader that a Trainer gets without its DataModule."""
+        if not self.load_checkpoint(trainer) and not self._is_settled():
+            self._check_may_run(trainer)
+
     def state(self) -> dict[str, Any]:
         """It does not run the hook."""
         self._is_settled()
@@ -155,11 +161,20 @@ class Fitting:
         _ASKED[key := key_of(type(module).__qualname__, ascii([settings, data]))] += 1
         return f"fit_data {key} {_ASKED[key]}"
 
+    def _check_may_run(self, trainer: Any) -> None:
+        """Other records, or the same in another order, give another vocabulary than the model was trained with."""
+        if trainer is not None and trainer.state.fn != "fit":
+            raise OptionError(
+                f"trainer.{trainer.state.fn.value} needs the result of {type(self.module).__name__}.fit_data, and does "
+                f"not run that hook, since a trained model needs the result that it was trained with. {_TO_LOAD} For a "
+                "model that is not trained yet, ask for data.fitted before you call the Trainer."
+            )
+
     def _training(self, wiring: Any) -> Spec:
         if splits.training_data(self.module) is None:
             raise OptionError(
                 f"{type(self.module).__name__}.fit_data has no train data to run on, and no checkpoint has given its "
-                "result. Pass the Trainer the training run's ckpt_path=, or pass train=."
+                f"result. {_TO_LOAD} To train a new model, pass train=."
             )
         spec: Spec = wiring.spec_by_hand("train", None)
         opened = wiring.ties.run and wiring.ties.run.open_already(spec)
@@ -167,6 +182,7 @@ class Fitting:
         return replace(spec, given=opened or spec.given, seed=self.module.seed or 0)
 
     def _fit(self, wiring: Any) -> str:
+        self._check_may_run(wiring.trainer)
         spec, own = self._training(wiring), vars(self.module)
         own[_IS_RUNNING] = None
         try:

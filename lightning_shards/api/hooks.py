@@ -46,16 +46,21 @@ class DefaultHooks:
         `self.fitted`, though None, False, {} and [] only declare it. The value stays for later runs of this object,
         also on other `train` data, since a model may depend on it.
 
-        The hook runs when its result is first needed, which may be in a model's `setup`, `loader` or `stats`. A loader
-        that needs estimates runs it when it is made, so load a state into the DataModule before that. One rank runs it,
+        The hook runs when its result is first needed: for `self.fitted`, `fit`, `loader` or `stats`. A Trainer's
+        `validate`, `test` and `predict` refuse to run it, since a trained model needs the value that it was trained
+        with. A loader that needs estimates runs it when it is made, so load a state before that. One rank runs it,
         and the others wait without a time-out, and get its error if it fails. Before the job has a process group, or
         under XLA, each process runs it. Once a Trainer has a group, rank 0's value holds. Where `on_error` leaves out
         bad records, the hook starts again, once for each column in which it meets one.
 
+        To size a model, pass numbers from `data.fitted` to its constructor. Layers that are made in its `setup` are
+        lost under "ddp_fork" and "ddp_spawn", and `load_from_checkpoint` cannot fill them.
+
         Args:
             batches: The columns of the training records that `keep` leaves, as `transform_batch` gets them. Each record
                 comes once, whatever its weight, and none that is held out. They are shuffled by `seed` and
-                `shuffle_buffer` alone, so you may stop early, as you must on an endless stream.
+                `shuffle_buffer` alone, so you may stop early, as you must on an endless stream. Each loop over it is a
+                new pass, except that a loop after `next(batches)` goes on from there.
 
         Returns:
             Numbers, text, NumPy arrays and tensors, in any nesting of lists, tuples, sets and dicts. `self.fitted` is

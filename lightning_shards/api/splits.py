@@ -54,15 +54,26 @@ def check_splits(module: Any) -> None:
         options_for(module, split, overfits=False)
         _given(module, split)
     check_holdouts(_holdout(module, "val"), _holdout(module, "test"))
-    for data in _given(module, "predict").values():
-        check_holdouts(data if isinstance(data, Holdout) else None, _holdout(module, "test"), "predict")
+    _check_predict(module)
     take_classes_from_training(_folder_of_splits(module))
     share_classes_with(module.train, [data for split in SPLITS[1:] for data in _given(module, split).values()])
+
+
+def _check_predict(module: Any) -> None:
+    for data in (data for data in _given(module, "predict").values() if isinstance(data, Holdout)):
+        check_holdouts(data, _holdout(module, "test"), "predict")
+        if (val := _holdout(module, "val")) not in (None, data):
+            raise OptionError(
+                f"predict={data!r} chooses other records than val={val!r}, so it could give records that are trained "
+                "on. Give both the same Holdout. To predict them all the same, use a DataModule with no val."
+            )
 
 
 def sets_of(module: Any, split: str) -> Sets:
     """By name. A split that was not given as a dict has one set, named None, or none."""
     sets = _given_or_found(module, split)
+    if split == "predict":
+        _check_predict(module)
     if any(map(has_classes, sets.values())):
         share_classes_with(_given_or_found(module, "train").get(None), sets.values() if split != "train" else ())
     val, test = _holdout(module, "val"), _holdout(module, "test")

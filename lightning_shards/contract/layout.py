@@ -95,6 +95,10 @@ class Layout:
     def check_columns(self, is_training: bool, as_they_are: bool) -> None:
         """Raises if the files lack a column that they need. `as_they_are` says that no hook makes records alike."""
 
+    def steps_back(self) -> Iterator[tuple[int, str]]:
+        """The first block of each file that is known to start before the one ahead of it ends, and a clause on that."""
+        return iter(())
+
     # Holdouts.
 
     def held_out(self, side: str, val: Any, test: Any) -> Ranges | None:
@@ -189,3 +193,7 @@ class Layout:
     def short_series(self) -> list[tuple[int, int]]:
         """For each source that cuts records from series of rows: how many are too short, and how many there are."""
         return [counts for part in self.parts().values() for counts in part.layout.short_series()]
+
+    def lost_to_boundaries(self, val: Any, test: Any) -> list[tuple[int, int]]:
+        """For the same sources: the series that these `Holdout`s leave no training, and the records on no side."""
+        return [counts for part in self.parts().values() for counts in part.layout.lost_to_boundaries(val, test)]

@@ -31,6 +31,7 @@ from .numpy.npz import (
     read_npz_rows,
     without_deflate,
 )
+from .science.axes import check_axes
 from .science.blocks import ArrayTable, read_library_blocks
 from .science.opening import LibraryFile, format_of
 
@@ -76,7 +77,7 @@ class Arrays(FileSource):
     """
 
     suffixes = (".npy", ".npz", *SCIENCE_SUFFIXES)
-    scan_version = 2
+    scan_version = 3
     _notes_columns = _has_fixed_columns = True
     _blocks_vary = True
 
@@ -96,6 +97,8 @@ class Arrays(FileSource):
 
     def index(self, cache_dir: Path) -> Index:
         index = super().index(cache_dir)
+        self._look_at_originals(index.details.files, cache_dir)
+        check_axes(index.details.files)
         if self.records == "rows" and any(map(_is_compressed_fortran, index.details.files)):
             return replace(index, advice=_FORTRAN_ADVICE)
         if any("format" in file.notes for file in index.details.files):
@@ -142,6 +145,16 @@ class Arrays(FileSource):
                         else:
                             npy.read_header(stream.read)
                             yield WholeArrays([header.array(stream.read(header.size))])
+
+    def _look_at_originals(self, files: list[DataFile], cache_dir: Path) -> None:
+        """A copy in NumPy's format has no dimensions and no coordinates."""
+        copies = [
+            one for one in files if "format" not in one.notes and suffix_of(as_listed(one.stored)) in SCIENCE_SUFFIXES
+        ]
+        if self._unpack and copies:
+            index = self._packed()._index_of([as_listed(one.stored) for one in copies], cache_dir, quiet=True)  # noqa: SLF001
+            for copy, original in zip(copies, index.details.files, strict=True):
+                copy.findings = original.findings | copy.findings
 
     def _first_record(self, file: DataFile, block: Block) -> object:
         """A .npz file is known by the checksums of its arrays, whichever of them are read. Others by their bytes."""

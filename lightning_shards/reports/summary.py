@@ -60,6 +60,10 @@ class Summary:
     """Why each of the folders' other files is not read, by its path. It has the first few of each kind."""
     short_series: int | None = None
     """For `Windows`: the series that have fewer rows than a window, and so give none. Otherwise None."""
+    untrained_series: int | None = None
+    """For training on `Windows` whose ends are held out: the series that have windows, but none left to train on."""
+    boundary_windows: int | None = None
+    """Likewise: the windows that lie across a boundary of the holdouts, and so are in no split."""
     _parts: Table = field(default=(), repr=False)
     _reasons: tuple[str, ...] = field(default=(), repr=False)
     """For a `Mix`, what is shown in place of `reason`."""
@@ -118,6 +122,11 @@ def summarize(spec: Spec, in_no_split: Iterable[LeftOut] = ()) -> Summary:
     short = sum(count for count, _ in series) if series else None
     if series:
         notes.append(("series", f"{sum(all_ for _, all_ in series):,}, of which {short:,} are shorter than a window"))
+    side, untrained, across = spec.side, None, None
+    divided = spec.opened.layout if split == "train" and isinstance(spec.opened, IndexedSource) else None
+    if side and divided and (lost := divided.lost_to_boundaries(side.val, side.test)):
+        untrained, across = map(sum, zip(*lost, strict=True))
+        notes.append(("boundaries", f"{across:,} windows are in no split, and {untrained:,} series lose all training"))
     for classes in dict.fromkeys(leaf.layout.classes for leaf in leaves if leaf.layout.classes):
         notes.append(
             ("classes", printable(f"{len(classes):,}: {', '.join(classes[:5])}{', ...' * (len(classes) > 5)}"))
@@ -156,6 +165,8 @@ def summarize(spec: Spec, in_no_split: Iterable[LeftOut] = ()) -> Summary:
         tokens_left_over=left_over,
         left_out={name: one.reason for one in left_out for name in one.names},
         short_series=short,
+        untrained_series=untrained,
+        boundary_windows=across,
         _parts=parts,
         _reasons=reasons,
     )

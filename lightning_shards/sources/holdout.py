@@ -33,6 +33,7 @@ from .forms import as_released
 from .mix import Mix, index_of_mix, shares_of
 
 LATEST_DRAW = 2
+TO_JOIN_FIELDS = "To go by several, subclass Wrapper, and have its `convert` add a field that joins their values."
 _IN_A_STATE = "share", "group", "stratify", "seed", "fold", "latest"
 # YAML has no 1/3, so three decimals will do for the share of a fold.
 _FOLD_TOLERANCE = 0.0025
@@ -50,7 +51,8 @@ class Holdout(AbstractHoldout):
 
     `val=0.1` is short for `val=Holdout(0.1)`. The data must have a known length. A record keeps its side when files
     are added, appended to, renamed or compressed. If you may also insert, delete or sort rows, group by an id column.
-    As `predict=`, it gives the records that it would give as `val`, and takes nothing from training.
+    As `predict=`, it gives the records that it would give as `val`, and takes nothing from training. If `val` is
+    a holdout too, the two must be equal.
 
     Args:
         share: The share of the records to hold out, above 0 and below 1. With `group`, it is a share of the groups.
@@ -91,7 +93,9 @@ class Holdout(AbstractHoldout):
             raise OptionError(f"A holdout is a share of train, above 0 and below 1, such as 0.1. It is not {share!r}.")
         for name, given in ("group", group), ("stratify", stratify), ("latest", latest):
             if not isinstance(given, str | int | None) or (name == "latest" and isinstance(given, bool)):
-                raise OptionError(f"Holdout's {name} is the name of one field, or a place in a tuple, not {given!r}.")
+                raise OptionError(
+                    f"Holdout's {name} is the name of one field, or a place in a tuple, not {given!r}. {TO_JOIN_FIELDS}"
+                )
         if group is not None and group == stratify:
             raise OptionError(
                 f"The values of {group!r} cannot both stay on one side and give a share each. Choose one."
@@ -307,9 +311,14 @@ class Side:
         if whole.records and not records:
             sides = {"predict" if self.name == "predict" else "val": self.val, "test": self.test}
             holdouts = " and ".join(f"{name}={side!r}" for name, side in sides.items() if side)
+            cause = "There are too few records, groups or distinct values for that share"
+            cure = "Change it, the field or the seed"
+            if any(map(any, whole.layout.lost_to_boundaries(self.val, self.test))):
+                cause = "The series are too short to divide, since the windows across a boundary are in no split"
+                cure = "Shorten the windows, or hold out whole series with Holdout(share, group=...)"
             raise DataError(
                 f"With {holdouts}, none of the {whole.records:,} records of {whole.label} is in {self.name}. "
-                "There are too few records, groups or distinct values for that share. Change it, the field or the seed."
+                f"{cause}. {cure}."
             )
 
 

@@ -8,6 +8,7 @@ from functools import partial
 from itertools import count
 from operator import itemgetter
 from typing import Any
+from weakref import WeakSet
 
 from ..base.errors import BadValuesError
 from ..base.generators import HookContext, borrowed_generators, enter_context, seed_generators, set_place
@@ -29,13 +30,35 @@ def call_on_whole_pass(function: Callable[[Iterator[Any]], Any], spec: Spec) -> 
     asked: tuple[Any, ...] = ()
     while True:
         enter_context(HookContext(has_ids=isinstance(spec.opened, IndexedSource)))
-        with borrowed_generators(), closing(_batches(spec, asked)) as batches:
+        with borrowed_generators(), closing(_Passes(partial(_batches, spec, asked))) as batches:
             seed_generators(key_of("whole pass", spec.seed))
             set_place("whole pass", spec.seed)
             try:
                 return function(batches)
             except _BadColumn as bad:
                 asked += bad.args
+
+
+class _Passes(Iterator[Any]):
+    """Each loop is a new pass. One that follows `next` goes on from there, as the caller of `next` expects."""
+
+    def __init__(self, start: Callable[[], Generator[Any, None, None]]) -> None:
+        self._start, self._open = start, WeakSet[Generator[Any, None, None]]()
+        self._begun: Generator[Any, None, None] | None = None
+
+    def __iter__(self) -> Generator[Any, None, None]:
+        batches, self._begun = self._begun or self._start(), None
+        self._open.add(batches)
+        return batches
+
+    def __next__(self) -> Any:
+        batch = next(batches := self.__iter__())
+        self._begun = batches
+        return batch
+
+    def close(self) -> None:
+        for batches in list(self._open):
+            batches.close()
 
 
 class _BadColumn(BaseException):

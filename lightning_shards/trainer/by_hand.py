@@ -79,7 +79,7 @@ class LoaderByHand(Loader):
                 side.in_use.follow(state)
         spec = self._spec_in_use()
         if spec.fitting and getattr(trainer, "datamodule", None) is None:
-            spec.fitting.load_checkpoint(trainer)
+            spec.fitting.join(trainer)
         if guard.run is None:
             guard.run, guard.owns_run = Run(trainer, spec.seed, guard.wrappers), True
         run = guard.run

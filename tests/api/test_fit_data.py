@@ -276,6 +276,36 @@ def test_other_results_are_refused(path, result, message):
         list(data.loader("train"))
 
 
+@pytest.mark.parametrize(("call", "split"), [("validate", "val"), ("test", "test"), ("predict", "predict")])
+def test_a_model_is_not_scored_with_a_result_that_nobody_asked_for(path, call, split):
+    data, message = Fits(path, **{split: path}), rf"trainer\.{call} needs.*ckpt_path=.*load_state_dict.*data\.fitted"
+    for given in data, data.loader(split):
+        with pytest.raises(ShardsError, match=message):
+            getattr(make_trainer(), call)(Evaluates(), given)
+    assert not Path(Fits.log).exists() and data.fitted
+    assert getattr(make_trainer(), call)(Sized(), data) and runs() == 1
+
+
+def test_every_rank_refuses_to_score_without_it(path):
+    outcomes = on_ranks(2, lambda: make_trainer().test(Evaluates(), Fits(path, test=path)), may_fail=True)
+    assert all(isinstance(one, Failed) and "trainer.test needs" in one.text for one in outcomes)
+
+
+def test_each_loop_is_a_pass_and_one_after_next_goes_on(tmp_path):
+    class Twice(ShardedDataModule):
+        def fit_data(self, batches):
+            def loop():
+                return [i for columns in batches for i in columns["id"]]
+
+            passes = [loop(), loop(), next(batches)["id"] + next(batches)["id"] + loop()]
+            for _ in batches:
+                break
+            return [*passes, loop()]
+
+    first, *others = Twice(write_records(tmp_path / "rows.jsonl", 1200)).fitted
+    assert sorted(first) == list(range(1200)) and others == [first] * 3
+
+
 def test_mistakes_are_named(path):
     class Circular(Fits):
         def keep(self, record, split):
@@ -284,7 +314,7 @@ def test_mistakes_are_named(path):
     with pytest.raises(ShardsError, match="while fit_data runs"):
         Circular(path).stats()
     with pytest.raises(ShardsError, match=r"no train data .* ckpt_path"):
-        make_trainer().predict(Evaluates(), Fits(predict=path))
+        list(Fits(predict=path).loader("predict"))
     data = Fits(path, val=0.2)
     assert ids(data.loader("val"))
     data.val = Holdout(0.2, seed=1)

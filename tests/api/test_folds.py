@@ -81,8 +81,19 @@ def test_a_checkpoint_has_its_holdouts_and_is_not_scored_on_others(tmp_path, the
     with pytest.raises(ResumeError, match=r"val records.*not known to have been held out.*fold"):
         make_trainer().validate(Predicts(), SavesAll(train, other, test), saved)
     with pytest.raises(ResumeError, match=r"predict records.*not known to have been held out"):
-        predicted(SavesAll(train, then, test, other))
-    assert predicted(SavesAll(train, then, test, other, restore_position=False))
+        predicted(SavesAll(train, None, test, other))
+    assert predicted(SavesAll(train, None, test, other, restore_position=False))
+
+
+def test_predict_must_be_the_holdout_that_val_is(tmp_path):
+    path, fold = write_records(tmp_path / "a.jsonl", 20), Holdout(0.2, fold=0)
+    with pytest.raises(ShardsError, match=r"could give records that are trained on\. Give both the same"):
+        ShardedDataModule(path, val=Holdout(0.2, fold=0, group="id"), predict=fold)
+    data = ShardedDataModule(path, val=fold, predict=Holdout(0.2, fold=0))
+    assert data.plan("predict").records == data.plan("val").records
+    data.val = Holdout(0.2, fold=1)
+    with pytest.raises(ShardsError, match="Give both the same"):
+        data.loader("predict")
 
 
 def test_predict_takes_several_holdouts(tmp_path):

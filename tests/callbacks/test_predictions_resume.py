@@ -414,6 +414,7 @@ def test_a_dataset_in_another_order_and_another_fit_are_noticed(tmp_path):
     def data(records, mean):
         data = Fits(job.rows, predict=FromDataset(records))
         data.log, data.mean = tmp_path / "hooks.log", mean
+        assert data.fitted["mean"] == mean
         return data
 
     job.stop(data=data(records, 1.0))

@@ -12,6 +12,7 @@ import shlex
 import sys
 from pathlib import Path
 
+import pyarrow.parquet as pq
 import pytest
 import torch
 from lightning.pytorch import cli  # noqa: F401  (Imported once here, not in every rank.)
@@ -156,8 +157,32 @@ def test_tables(follow):
     follow("tables")
     (accuracy,) = logged("accuracy")
     header, *rows = csv.reader(Path("submission.csv").read_text().splitlines())
-    assert header == ["id", "sold"] and [int(row[0]) for row in rows] == list(range(4000, 4500))
+    assert header == ["id", "sold"] and [int(row[0]) for row in rows] == list(range(20_000_000, 20_000_500))
     assert accuracy > 0.9 and 0.1 < sum(float(row[1]) > 0.5 for row in rows) / 500 < 0.4
+
+
+def test_the_model_of_tables_keeps_its_training_under_ddp_fork_and_in_a_checkpoint():
+    files_and_commands("docs/guides/tables.md")
+    runpy.run_path("make_data.py")
+    Path("train.py").write_text(Path("train.py").read_text().replace("devices=2,", 'devices=2, strategy="ddp_fork",'))
+
+    def parent():
+        del os.environ["LOCAL_RANK"]
+        os.chdir(folder)
+        names = runpy.run_path("train.py", run_name="__main__")
+        (path,) = Path().rglob("*.ckpt")
+        trainer = names["L"].Trainer(accelerator="cpu", devices=1, logger=False)
+        model, data = names["Model"].load_from_checkpoint(path), names["Listings"](predict=names["test"])
+        return [one for batch in trainer.predict(model, data, ckpt_path=path) for one in batch["sold"].tolist()]
+
+    folder = os.getcwd()
+    (later,) = on_ranks(1, parent)
+    submitted, rows = (
+        list(csv.DictReader(Path(name).read_text().splitlines())) for name in ("submission.csv", "test.csv")
+    )
+    sold = [("new" in row["title"]) + (row["city"] == "Oslo") + (int(row["price"] or 50) < 50) > 1 for row in rows]
+    assert [float(row["sold"]) for row in submitted] == pytest.approx(later, abs=1e-4)
+    assert sum((guess > 0.5) == truth for guess, truth in zip(later, sold, strict=True)) > 450
 
 
 def test_images(follow):
@@ -171,6 +196,10 @@ def test_forecasting(follow):
     follow("forecasting")
     (error,) = logged("error")
     assert error < 0.1
+    rows = list(map(json.loads, Path("forecast.jsonl").read_text().splitlines()))
+    last_week = pq.read_table("sales.parquet")["sales"].to_numpy().reshape(40, 200)[:, -7:]
+    assert [row["shop"] for row in rows] == list(range(40))
+    assert ((last_week - [row["sales"] for row in rows]) ** 2).mean() < 0.1
 
 
 def test_science_arrays(follow):

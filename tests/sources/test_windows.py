@@ -312,6 +312,44 @@ def test_plan_counts_short_series_and_locate_names_the_first_row():
     assert place.endswith("part-0.parquet, row 93 (the first of 8 rows)") and place.row == 93
 
 
+@pytest.mark.parametrize("options", [{"val": 0.1}, {"test": 0.1}, {"val": 0.2, "test": 0.1}])
+@pytest.mark.parametrize("stride", [1, 3])
+def test_plan_counts_what_the_boundaries_cost(options, stride):
+    windows = Windows(write("parquet"), 8, stride=stride, by="series")
+    data = ShardedDataModule(windows, **options)
+    plan, in_a_split = data.plan("train"), sum(len(rows_in(data, split)) for split in ("train", *options))
+    assert plan.boundary_windows == len(expected(LENGTHS, 8, stride)) - in_a_split > 0
+    trained = {one for batch in data.loader("train") for one in batch["series"][:, 0].tolist()}
+    assert plan.untrained_series == 4 - len(trained) == 1 and "1 series lose all training" in str(plan)
+    assert ShardedDataModule(Mix({"a": windows, "b": windows}), **options).plan("train").untrained_series == 2
+    assert ShardedDataModule(windows, val=Holdout(0.5, group="series")).plan("train").boundary_windows is None
+
+
+def test_series_that_are_too_short_to_divide():
+    def plan(days):
+        return ShardedDataModule(Windows(write("parquet", [days] * 3, days), 35, by="series"), val=0.1).plan("train")
+
+    assert plan(73).records == 3
+    with pytest.raises(ShardsError, match=r"is in train\. The series are too short.*group="):
+        plan(72)
+
+
+def test_several_fields_are_joined_as_the_error_says():
+    class Joined(Wrapper):
+        def convert(self, columns):
+            return {
+                **columns,
+                "both": [f"{a} {b}" for a, b in zip(columns["series"], columns["row"] // 5, strict=True)],
+            }
+
+    for refused in lambda: Windows("a.csv", 2, by=["a", "b"]), lambda: Holdout(0.1, group=["a", "b"]):
+        with pytest.raises(ShardsError, match="subclass Wrapper"):
+            refused()
+    joined = Joined(write("parquet", [10, 10]))
+    assert indexed_of(Windows(joined, 5, by="both")).records == 4
+    assert ShardedDataModule(joined, val=Holdout(0.5, group="both")).plan("val").records in (5, 10, 15)
+
+
 class Keeps(ShardedDataModule):
     def keep(self, record, split):
         return record["name"].shape == (2,)

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import pairwise
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -93,6 +94,17 @@ class FileLayout(Layout):
         block, row = data.block_and_row(number)
         file = self.file_of(block)
         return file, data.source.locate(data.index, block, row).removeprefix(f"{file}, ")
+
+    def steps_back(self) -> Iterator[tuple[int, str]]:
+        timed = [
+            (block, file)
+            for block, file in zip(self.first_blocks, self.files, strict=False)
+            if file.findings.get("times")
+        ]
+        for (_, before), (block, file) in pairwise(timed):
+            (began, ended), (begins, _) = before.findings["times"], file.findings["times"]
+            if began <= ended > begins:
+                yield block, f"{file.name} starts at {begins}, and follows {before.name}, which ends at {ended}"
 
     def first_records(self, data: IndexedSource) -> Keys | None:
         if (source := self.format_of(data)) is None:

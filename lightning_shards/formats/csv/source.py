@@ -48,7 +48,7 @@ class Csv(LineSource):
         types: A NumPy number type for all columns, such as "float32", or a dict of those by column name. An empty or
             `NA` cell is NaN as a float. Any other that does not parse makes its row a bad record. `transform_batch`
             gets arrays of these types. Without that hook, integers become int64. It needs pyarrow. The dict may name
-            a column that evaluation data lacks.
+            a column that evaluation data lacks. Give ids no float type: float32 rounds whole numbers above 16,777,216.
         **options: `encoding`, as in `TextLines`, and the options that all file formats share. See `FileSource`.
 
     Example:

@@ -24,10 +24,18 @@ class NamedArray:
     """The rows from one number to another, as they are stored."""
     chunk_rows: int = 0
     """How many rows are decompressed together. 0 if the array has no chunks."""
-    axis: str = ""
-    """The name of the first dimension, if it has one."""
+    axes: tuple[str, ...] = ()
+    """The names of its dimensions, if it has any."""
     conventions: Mapping[str, Any] | None = None
     """What `conventions_of` gave, if the array follows NetCDF's."""
+
+    @property
+    def axis(self) -> str:
+        return "".join(self.axes[:1])
+
+    @property
+    def is_time(self) -> bool:
+        return "units" in (self.conventions or {})
 
     def rows(self, start: int, stop: int) -> NDArray[Any]:
         """Unpacked, and in native byte order: torch takes no other."""

@@ -16,6 +16,7 @@ from ...contract import ArrayRows, Block, Columns, Written, note_columns
 from ...storage.datafile import DataFile
 from ...storage.unpacked import Content
 from .array import NamedArray
+from .axes import findings_of
 from .opening import LibraryFile
 
 # A block is held whole. Where the chunks of some rows are larger, they are decompressed once for each such part.
@@ -38,7 +39,8 @@ class ArrayTable:
 
     def __init__(self, file: LibraryFile, columns: Sequence[str] | None) -> None:
         self._file, self._columns = file, dict[str, _Measured]()
-        for name, array in file.arrays(columns).items():
+        self._opened = file.open()
+        for name, array in file.arrays(self._opened, columns).items():
             with file.explained(f", array {name!r}"):
                 self._columns[name], self._count = _measured(array), array.shape[0]
         self.row_size = sum(column.row_size for column in self._columns.values())
@@ -52,6 +54,7 @@ class ArrayTable:
         file.notes["format"] = self._file.format
         file.notes["arrays"] = [[name, one.dtype.str, *one.row] for name, one in self._columns.items()]
         file.findings["copyable"] = self.is_copyable
+        file.findings |= findings_of(self._opened, {name: one.array for name, one in self._columns.items()})
         types = [one.dtype.name if one.dtype.kind in "iuf" else "" for one in self._columns.values()]
         note_columns(file, self._columns, types, self._columns[""].row if "" in self._columns else None)
         step = _block_rows(list(self._columns.values()), self._count, target)
@@ -103,7 +106,7 @@ def read_library_blocks(file: DataFile, blocks: Sequence[Block]) -> Iterator[Col
 @lru_cache(32)
 def _opened(process: int, listing: int, file: LibraryFile, names: tuple[str, ...]) -> dict[str, NamedArray]:
     """A fork opens its own. So does another listing of the same file, which may have other credentials."""
-    return file.arrays(names)
+    return file.arrays(file.open(), names)
 
 
 # HDF5 would close what is left after Python has ended, and call into it.

@@ -104,7 +104,7 @@ def _variable(stored: StoredFile, variable: Any) -> NamedArray:
         whole = whole.base
     stride = data.strides[0] if data.ndim else 0
     read = FlatRows(stored, data.ctypes.data - whole.ctypes.data, data.dtype, data.shape[1:], stride)
-    return NamedArray(data.shape, read, 0, "".join(variable.dimensions[:1]), conventions_of(vars(variable)))
+    return NamedArray(data.shape, read, 0, tuple(variable.dimensions), conventions_of(vars(variable)))
 
 
 @contextmanager

@@ -46,17 +46,18 @@ class Hdf5File:
             if not _is_array(dataset := self._at(name)):
                 return None
             self._check(name, dataset)
-            shape, axis = dataset.shape or (), posixpath.basename(name) if dataset.is_scale else ""
-            if self._is_netcdf and shape and not axis:
-                axis = "".join(posixpath.basename(scale.name) for scale in dataset.dims[0].values()[:1])
+            shape = dataset.shape or ()
+            axes: tuple[str, ...] = (posixpath.basename(name),) if dataset.is_scale else ()
+            if self._is_netcdf and shape and not axes:
+                axes = tuple("".join(posixpath.basename(one.name) for one in dim.values()[:1]) for dim in dataset.dims)
             conventions = conventions_of(dataset.attrs) if self._is_netcdf else None
             if _is_flat(dataset):
                 read = FlatRows(self._stored, dataset.id.get_offset(), dataset.dtype, shape[1:])
-                return NamedArray(shape, read, 0, axis, conventions)
+                return NamedArray(shape, read, 0, axes, conventions)
             text = h5py.check_string_dtype(dataset.dtype)
             is_text = text and text.length is None and (self._is_netcdf or text.encoding == "utf-8")
             rows = partial(self._rows, dataset.asstr("utf-8") if is_text else dataset)
-            return NamedArray(shape, rows, dataset.chunks[0] if dataset.chunks else 0, axis, conventions)
+            return NamedArray(shape, rows, dataset.chunks[0] if dataset.chunks else 0, axes, conventions)
 
     def _rows(self, dataset: Any, start: int, stop: int) -> NDArray[Any]:
         with self._bytes.in_use():

@@ -42,11 +42,15 @@ class LibraryFile(NamedTuple):
     stored: StoredFile
     format: str
 
-    def arrays(self, columns: Sequence[str] | None) -> dict[str, NamedArray]:
-        """These, or all data arrays. They have as many rows each."""
+    def open(self) -> ArrayFile:
         _, module, opener = _FORMATS[self.format]
         with self.explained():
             file: ArrayFile = getattr(import_module(f".{module}", __package__), opener)(self.stored)
+        return file
+
+    def arrays(self, file: ArrayFile, columns: Sequence[str] | None) -> dict[str, NamedArray]:
+        """These, or all data arrays. They have as many rows each."""
+        with self.explained():
             arrays = {name: self._array(file, name) for name in columns or file.names()}
         chosen = arrays if columns else _data_arrays(arrays)
         if single := [name for name, array in chosen.items() if not array.shape]:

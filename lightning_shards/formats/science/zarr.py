@@ -58,8 +58,10 @@ class ZarrFolder:
         def read(start: int, stop: int) -> Any:
             return array[start:stop]
 
-        axis, conventions = (axes[0] or "", conventions_of(attributes)) if axes else ("", None)
-        return NamedArray(array.shape, read, sum(array.chunks[:1]), axis, conventions)
+        # A single value of xarray's has an empty list of them.
+        conventions = conventions_of(attributes) if axes or not array.shape else None
+        names = tuple(axis or "" for axis in axes or ())
+        return NamedArray(array.shape, read, sum(array.chunks[:1]), names, conventions)
 
     def _metadata(self, name: str) -> dict[str, Any] | None:
         """None if no array has this name."""

@@ -47,6 +47,13 @@ class WindowsLayout(Layout):
         series = find(self.offsets, ids)
         return self.series.starts[series] + (ids - self.offsets[series]) * self.stride
 
+    def runs_into(self, row: int) -> bool:
+        """Whether a window has both this row and the one before."""
+        series = int(find(self.series.starts, np.array([row]))[0])
+        place, windows = row - self.series.starts[series], self.offsets[series + 1] - self.offsets[series]
+        last = min((place - 1) // self.stride, windows - 1)
+        return bool(last >= 0 and last * self.stride + self.length > place)
+
     # Blocks.
 
     @cached_property
@@ -128,20 +135,34 @@ class WindowsLayout(Layout):
                         f"{holdout!r} cannot divide Windows, which takes no {option}. Give a share, such as val=0.1, "
                         "for the end of each series, or Holdout(0.1, group=...) for whole series."
                     )
-        draws = [Draw(one.share, one.seed) if one else Draw(0.0, 0) for one in (val, test)]
         begins, ends, group = self.offsets[:-1], self.offsets[1:], (val or test).group
         if group is not None:
+            draws = [Draw(one.share, one.seed) if one else Draw(0.0, 0) for one in (val, test)]
             in_val, in_test = by_value(self._groups(group), None, *draws)
             chosen = np.union1d(in_val, in_test) if side == "train" else in_test if side == "test" else in_val
             return Ranges.of(begins[chosen], (ends - begins)[chosen])
-        # From the end backwards: test, a gap, val, and another gap. A gap's windows have rows of both its neighbours.
-        stop = ends
-        for is_wanted, draw in (side == "test", draws[1]), (side != "train", draws[0]):
-            first = np.maximum(stop - np.ceil((ends - begins) * draw.share * (1 - 1e-12)).astype(np.int64), begins)
-            if is_wanted:
-                return Ranges.of(first, stop - first)
+        in_test, in_val, (_, trained) = self._sides(val, test)
+        if side == "train":
+            return Ranges.of(begins + trained, ends - begins - trained)
+        return Ranges.of(*(in_test if side == "test" else in_val))
+
+    def lost_to_boundaries(self, val: Any, test: Any) -> list[tuple[int, int]]:
+        if (val or test).group is not None:
+            return []
+        windows, counts = np.diff(self.offsets), [count for _, count in self._sides(val, test)]
+        return [(int(((windows > 0) & (counts[-1] == 0)).sum()), int(windows.sum() - np.sum(counts)))]
+
+    def _sides(self, val: Any, test: Any) -> list[tuple[Ints, Ints]]:
+        """For test, val and train: the first id and the number of windows in each series.
+
+        From the end backwards, with a gap after each side. A gap's windows have rows of both its neighbours.
+        """
+        begins, stop, sides = self.offsets[:-1], self.offsets[1:], []
+        for share in (one.share if one else 0.0 for one in (test, val)):
+            first = np.maximum(stop - np.ceil(np.diff(self.offsets) * share * (1 - 1e-12)).astype(np.int64), begins)
+            sides.append((first, stop - first))
             stop = np.maximum(first - self.overlapping() * (first < stop), begins)
-        return Ranges.of(stop, ends - stop)
+        return [*sides, (begins, stop - begins)]
 
     def _groups(self, field: str | int) -> Keys:
         """A hash of the value that the field has in each series."""

@@ -14,6 +14,7 @@ from ...catalog.detect import as_source
 from ...contract import Data, Index, Records, Rows, Source, as_rows, concat, decoder
 from ...plan import find
 from ...storage import redact
+from ..holdout import TO_JOIN_FIELDS
 from ..mix import index_part
 from ..wrapper import Wrapper
 from .layout import WindowsLayout
@@ -48,7 +49,7 @@ class Windows(Wrapper):
         check_count("The length of Windows", length, 1)
         check_count("The stride of Windows", stride, 1)
         if not isinstance(by, str | None):
-            raise OptionError(f"Windows takes the name of one field as by, not {by!r:.100}.")
+            raise OptionError(f"Windows takes the name of one field as by, not {by!r:.100}. {TO_JOIN_FIELDS}")
         self.length, self.stride, self.by = int(length), int(stride), by
 
     def index(self, cache_dir: Path) -> Index:
@@ -65,6 +66,13 @@ class Windows(Wrapper):
                 f"{rows.label} gives no window of {self.length:,} rows, since {longest} has {layout.lengths.max():,}. "
                 f"Lower the length{'' if self.by is None else f', or see that {self.by!r} names the series'}."
             )
+        files = rows.layout.leading_part() or rows
+        for block, clause in files.layout.steps_back():
+            if layout.runs_into(int(files.offsets[block])):
+                raise DataError(
+                    f"{clause}, so windows would run back in time. Files go by name: give a list of them in the order "
+                    "of time. If each is a series of its own, give a Mix of one Windows for each."
+                )
         return layout.index()
 
     def read(self, index: Index, start: int, stop: int) -> Iterator[Rows]:
