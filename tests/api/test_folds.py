@@ -4,7 +4,7 @@ import pyarrow.parquet as pq
 import pytest
 from lightning.pytorch.callbacks import ModelCheckpoint
 
-from lightning_shards import Holdout, Mix, PredictionWriter, ShardedDataModule
+from lightning_shards import Holdout, Mix, PredictionWriter, ShardedDataModule, ShardsError
 from lightning_shards.base.errors import ResumeError
 from tests.api.test_splits import Reviews, fit, from_yaml, validated, write_reviews
 from tests.ranks import Evaluates, ids_of, make_trainer, on_ranks, write_records

@@ -162,7 +162,7 @@ def test_tables(follow):
 
 
 def test_the_model_of_tables_keeps_its_training_under_ddp_fork_and_in_a_checkpoint():
-    files_and_commands("docs/guides/tables.md")
+    list(files_and_commands("docs/guides/tables.md"))
     runpy.run_path("make_data.py")
     Path("train.py").write_text(Path("train.py").read_text().replace("devices=2,", 'devices=2, strategy="ddp_fork",'))
 
