@@ -141,10 +141,10 @@ class WindowsLayout(Layout):
             in_val, in_test = by_value(self._groups(group), None, *draws)
             chosen = np.union1d(in_val, in_test) if side == "train" else in_test if side == "test" else in_val
             return Ranges.of(begins[chosen], (ends - begins)[chosen])
-        in_test, in_val, (_, trained) = self._sides(val, test)
+        of_test, of_val, (_, trained) = self._sides(val, test)
         if side == "train":
             return Ranges.of(begins + trained, ends - begins - trained)
-        return Ranges.of(*(in_test if side == "test" else in_val))
+        return Ranges.of(*(of_test if side == "test" else of_val))
 
     def lost_to_boundaries(self, val: Any, test: Any) -> list[tuple[int, int]]:
         if (val or test).group is not None:
