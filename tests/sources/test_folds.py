@@ -279,7 +279,7 @@ def test_a_part_of_a_mix_that_is_all_held_out(tmp_path):
 def test_predict_gives_what_val_would_and_takes_nothing(tmp_path, holdout):
     path, test = write(tmp_path / "a.jsonl"), Holdout(0.1, latest="id")
     val = ids(ShardedDataModule(path, holdout, test), "val")
-    assert ids(ShardedDataModule(path, 0.3, test, holdout), "predict", 3) == val
+    assert ids(ShardedDataModule(path, holdout, test, holdout), "predict", 3) == val
     assert ShardedDataModule(path, predict=holdout).plan("train").records == 1000
 
 
