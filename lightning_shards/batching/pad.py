@@ -21,7 +21,7 @@ class Pad(Batching):
         pad_id: The token that pads `input_ids`. None means the pad id of the LightningModule's Hugging Face model, or
             else 0.
         padding_side: Where the padding goes. None means "left" when a causal Hugging Face model predicts, since
-            generation continues from the end of each row, and else "right".
+            generation continues from the end of each row, and else "right". A call that does not fit is refused.
         pad_values: What pads other fields, by name. By default, targets such as "labels" and "ner_tags" get -100, and
             masks and weights get 0.
 

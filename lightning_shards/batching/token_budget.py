@@ -42,7 +42,7 @@ class TokenBudget(Batching):
         pad_id: The token with which the default `collate` pads `input_ids`. None means the pad id of the
             LightningModule's Hugging Face model, or else 0.
         padding_side: Where the padding goes. None means "left" when a causal Hugging Face model predicts, since
-            generation continues from the end of each row, and else "right".
+            generation continues from the end of each row, and else "right". A call that does not fit is refused.
         pool_size: How many samples a rank collects and sorts by length at a time. Fewer take less memory and give more
             padding. None means 2,048, or enough for 16 batches if that is more.
         pad_values: What pads other fields, by name. By default, targets such as "labels" and "ner_tags" get -100, and

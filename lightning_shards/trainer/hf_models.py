@@ -2,6 +2,7 @@
 
 import inspect
 import sys
+import traceback
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
@@ -50,31 +51,37 @@ def _outermost(trainer: Trainer) -> list[Any]:
 
 
 def try_models_in_first_step(spec: Spec, trainer: Trainer, wrappers: Wrappers) -> None:
-    """The hooks are gone after that step, so they slow no other, and are in no copy of the model."""
+    """The hooks are gone after that step, so they slow no other, and are in no copy of the model.
+
+    A step that generates from rows without padding shows nothing, so then the next is looked at too.
+    """
     batching, module, step = spec.options.batching, trainer.lightning_module, _STEPS[spec.hooks.split]
     check: Check
-    own_collate = spec.hooks.collate is not None
+    own_collate, undecided = spec.hooks.collate is not None, {step}
     if isinstance(batching, Packing) and batching.style != "segments":
-        check = partial(_check_packs, batching.length, own_collate)
-    elif isinstance(batching, TokenBudget | Pad) and batching.padding_side is None and batching.use.generates:
-        check = partial(_check_left_padding, spec.options.batch_size > 1 and not own_collate)
+        check = partial(_check_packs, batching.length, own_collate, spec.hooks.split == "predict")
+    elif isinstance(batching, TokenBudget | Pad) and batching.padding_side is None and batching.use.is_causal:
+        will_pad = spec.options.batch_size > 1 and not own_collate
+        check = partial(_check_padding, batching.use.generates, will_pad, partial(undecided.add, step))
     else:
         return
-    waiting = [models] if (models := _text_models(module)) else []
+    models = _text_models(module)
 
     def first_step(run_step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if not waiting:
+        if not undecided:
             return run_step(*args, **kwargs)
+        undecided.clear()
         with ExitStack() as stack:
             hook = torch.compiler.disable(partial(_before_call, check, [], []))
-            for model in waiting.pop():
+            for model in models:
                 stack.enter_context(model.register_forward_pre_hook(hook, prepend=True, with_kwargs=True))
             # Compiled code would overlook the hooks, or be compiled once with them and once without.
             if any(is_compiled(one, step) and _text_models(one) for one in module.modules()):
                 stack.enter_context(torch.compiler.set_stance("force_eager"))
+                stack.callback(undecided.clear)
             return run_step(*args, **kwargs)
 
-    if waiting:
+    if models:
         wrappers.wrap(Method(trainer.strategy, step), first_step)
 
 
@@ -102,9 +109,14 @@ def _before_call(
         trying.clear()
 
 
-def _check_packs(length: int, own_collate: bool, model: Any, arguments: dict[str, Any]) -> bool:
+def _check_packs(length: int, own_collate: bool, predicts: bool, model: Any, arguments: dict[str, Any]) -> bool:
     tokens, mask, name = tokens_in(arguments), arguments.get("attention_mask"), type(model).__name__
     assert tokens is not None
+    if predicts and not own_collate and tokens.shape[1] == length and _is_in_generate():
+        raise OptionError(
+            f"{name}.generate continues each row, and a row of Packing holds several prompts, and padding after them. "
+            'Give predict a policy of its own: batching={"train": Packing(...), "predict": Pad()}.'
+        )
     # A row may lack a token, for the shift. The rows of the user's `collate` may have any length.
     if not (own_collate or tokens.shape[1] >= length - 1) or _is_generating(arguments):
         return False
@@ -144,19 +156,37 @@ def _is_right_in_one_row(trial: Trial) -> bool:
         return False
 
 
-def _check_left_padding(will_pad: bool, model: Any, arguments: dict[str, Any]) -> bool:
-    """`generate` counts positions from a row's first real token. A plain call counts from its left edge."""
-    mask = arguments.get("attention_mask")
-    if _is_generating(arguments) or arguments.get("position_ids") is not None or _is_own_mask(mask):
-        return True
-    is_left = will_pad if mask is None or mask.all() else not mask[:, 0].all()
-    # In this order, since all ranks must call the model alike.
-    if Trial(model, arguments).minds_left_padding() and is_left:
+def _check_padding(
+    pads_left: bool, will_pad: bool, look_again: Callable[[], None], model: Any, arguments: dict[str, Any]
+) -> bool:
+    """Generation goes on from a row's right edge, and a plain call counts from its left. Every call is looked at."""
+    mask: Any = arguments.get("attention_mask")
+    name = type(model).__name__
+    if _is_own_mask(mask):
+        return False
+    is_full = mask is None or bool(mask.all())
+    if _is_generating(arguments) or _is_in_generate():
+        # An encoder within `generate` has no cache, and may have padding on either side.
+        is_continued = _is_generating(arguments) or (model.can_generate() and not model.config.is_encoder_decoder)
+        if is_continued and not is_full and not mask[:, -1].all():
+            raise OptionError(
+                f"{name} generates from rows that are padded on the right, so it would continue the padding. Give "
+                'this split\'s TokenBudget or Pad padding_side="left", or "right" if that is meant.'
+            )
+        if is_full and will_pad and not pads_left:
+            look_again()
+    elif pads_left and arguments.get("position_ids") is None and (will_pad if is_full else not mask[:, 0].all()):
         raise OptionError(
-            f"Prompts are padded on the left, for generation. But in this call, that changes {type(model).__name__}'s "
-            'outputs. Give TokenBudget or Pad padding_side="right", or "left" if that is meant.'
+            f"Prompts are padded on the left, for generation, and {name} is called plainly, so positions and indices "
+            'would count the padding. Give TokenBudget or Pad padding_side="right", or "left" if that is meant.'
         )
-    return True
+    return False
+
+
+def _is_in_generate() -> bool:
+    """The arguments do not show it if there is no cache."""
+    frames = traceback.walk_stack(inspect.currentframe())
+    return any(frame.f_globals.get("__name__") == "transformers.generation.utils" for frame, _ in frames)
 
 
 def _is_own_mask(mask: Any) -> bool:

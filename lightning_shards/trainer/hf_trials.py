@@ -60,15 +60,6 @@ class Trial:
             return "leak"
         return "shift" if self._is_shifted(packed[first:], alone, packed - changed[0], noise) else None
 
-    def minds_left_padding(self) -> bool:
-        """Whether a row's outputs depend on how much padding comes before it."""
-        tokens, other, *_ = self._changed(1, 0, self._width)
-        count = self._width // 2
-        mask = (torch.arange(self._width) < count).long()[None]
-        right, changed = (self._outputs(one, None, mask)[0, :count] for one in (tokens, other))
-        left = self._outputs(tokens.roll(-count, 1), None, mask.roll(-count, 1))[0, -count:]
-        return self._is_shifted(right, left, right - changed, 0)
-
     def _is_shifted(self, one: Tensor, other: Tensor, unit: Tensor, noise: float) -> bool:
         """In another place of a row, all sums round differently."""
         return bool(_moves(one, other, unit).median() > max(noise, _DIGITS_OF_A_SHIFT * self._precision, _LEAST_SHIFT))
@@ -80,10 +71,10 @@ class Trial:
         copies[:, row, :count] = drawn[:, row, :count]
         return list(copies)
 
-    def _outputs(self, tokens: Tensor, positions: Tensor | None, mask: Tensor | None = None) -> Tensor:
+    def _outputs(self, tokens: Tensor, positions: Tensor | None) -> Tensor:
         """Without `positions`, each row is one document."""
         device = self._real.device
-        arguments = self._arguments_for(tokens, positions, mask)
+        arguments = self._arguments_for(tokens, positions)
         with _leaving_no_trace(self._model, device):
             result = self._model(**{k: v.to(device) if isinstance(v, Tensor) else v for k, v in arguments.items()})
         values = result.values() if isinstance(result, Mapping) else result if isinstance(result, tuple) else [result]
@@ -93,9 +84,9 @@ class Trial:
                 return value.flatten(2).float().nan_to_num(0, 0, 0)
         raise NoTokenOutputs
 
-    def _arguments_for(self, tokens: Tensor, positions: Tensor | None, mask: Tensor | None) -> dict[str, Any]:
+    def _arguments_for(self, tokens: Tensor, positions: Tensor | None) -> dict[str, Any]:
         real, (rows, width) = self._real, tokens.shape
-        made: dict[str, Any] = {"attention_mask": torch.ones_like(tokens) if mask is None else mask}
+        made: dict[str, Any] = {"attention_mask": torch.ones_like(tokens)}
         if real.is_floating_point():
             table = torch.randn(_TOKENS, real.shape[-1], generator=torch.Generator().manual_seed(0))
             made["inputs_embeds"] = (table[tokens].to(real.device) * real.detach().float().std()).to(real.dtype)

@@ -8,7 +8,7 @@ import torch
 from lightning.pytorch.strategies import ModelParallelStrategy
 from torch.distributed.fsdp import fully_shard
 
-from lightning_shards import FromDataset, Packing, ShardedDataModule, ShardsError, TokenBudget
+from lightning_shards import FromDataset, Packing, Pad, ShardedDataModule, ShardsError, TokenBudget
 from tests.ranks import make_trainer, on_ranks
 from tests.tiny_models import small_model, tiny_model
 
@@ -237,7 +237,7 @@ def test_prompts_are_continued_as_they_are_alone(family):
     assert predict(model, generate, TokenBudget(99, padding_side="right"), prompts) != [alone]
 
 
-def test_left_padding_is_refused_where_it_would_change_a_plain_call():
+def test_the_default_left_padding_is_refused_for_a_plain_call():
     call = Calls(None).call
     with pytest.raises(ShardsError, match=r'padded on the left.*padding_side="right"'):
         predict(tiny_model("gpt2", "eager"), call, TokenBudget(99))
@@ -250,6 +250,41 @@ def test_left_padding_is_refused_where_it_would_change_a_plain_call():
     data = PadsRight(predict=FromDataset(DOCUMENTS), batching=TokenBudget(99))
     make_trainer().predict(Calls(tiny_model("gpt2", "eager")), data)
     model = tiny_model("llama", "eager")
-    (output,) = predict(model, call, TokenBudget(99))
+    with pytest.raises(ShardsError, match='padding_side="right"'):
+        predict(model, call, Pad())
+    assert predict(model, lambda model, batch: model(**batch, position_ids=batch["attention_mask"].cumsum(1)), Pad())
+    (output,) = predict(model, call, TokenBudget(99, padding_side="left"))
     alone = torch.cat([model(torch.tensor([tokens])).logits[:, -1] for tokens in DOCUMENTS])
     assert torch.allclose(output.logits[:, -1], alone, atol=1e-4)
+
+
+@pytest.mark.parametrize("use_cache", [True, False])
+def test_generation_on_the_default_right_padding_is_refused(use_cache):
+    def generate(batch):
+        options = {"max_new_tokens": 2, "min_new_tokens": 2, "pad_token_id": 0, "use_cache": use_cache}
+        return model.generate(**batch, **options)[:, -2:].tolist()
+
+    class Generates(Calls):
+        def validation_step(self, batch, batch_idx):
+            self.model(batch["input_ids"][:, :1])  # Another call comes first.
+            self.batches += generate(batch)
+
+    def validate(prompts, batching):
+        data, module = ShardedDataModule(val=FromDataset(prompts), batch_size=2, batching=batching), Generates(model)
+        make_trainer().validate(module, data, verbose=False)
+        return module.batches
+
+    # The first batch has no padding.
+    model, prompts = tiny_model("llama", "eager"), [[3, 4], [5, 6], [7], [8, 9, 10]]
+    alone = [generate({"input_ids": torch.tensor([tokens])})[0] for tokens in prompts]
+    with pytest.raises(ShardsError, match=r'padded on the right.*padding_side="left"'):
+        validate(prompts, Pad())
+    assert validate(prompts, Pad(padding_side="left")) == alone
+    assert validate(prompts[:2], Pad()) == alone[:2]
+
+
+def test_generation_from_packs_is_refused():
+    with pytest.raises(ShardsError, match=r'generate continues each row.*"predict": Pad\(\)'):
+        predict(
+            tiny_model("llama", "sdpa"), lambda model, batch: model.generate(**batch, max_new_tokens=1), Packing(12)
+        )
