@@ -15,7 +15,7 @@ from ..contract import Data, FileSource, PathSource, Source, given_leaves
 from ..reading.hooks import Hooks, Split
 from ..reading.images.options import Images
 from ..sources.holdout import AbstractHoldout, Holdout, Side, check_holdouts, is_holdout
-from ..sources.split_data import SplitData, file_leaves, written_paths
+from ..sources.split_data import SplitData, file_leaves, has_file, written_paths
 from ..spec.options import Options
 from ..storage import redact
 from ..storage.stored import LeftOut
@@ -122,6 +122,15 @@ def training_files(module: Any) -> tuple[Data, ...]:
         leaves = given_leaves(_given_or_found(module, "train").get(None))
         return tuple(leaf for leaf in leaves if isinstance(leaf, FileSource) or not isinstance(leaf, Source))
     return ()
+
+
+def split_with_file(module: Any, file: Path, cache_dir: Path) -> str | None:
+    for split in SPLITS:
+        with suppress(ShardsError):
+            sets = [data for data in _given_or_found(module, split).values() if not isinstance(data, Holdout)]
+            if any(has_file(leaf, file, cache_dir) for data in sets for leaf in file_leaves(data)):
+                return split
+    return None
 
 
 def sets_of_stage(module: Any, stage: str | None) -> Iterator[tuple[Split, Data | Side]]:

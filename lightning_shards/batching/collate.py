@@ -19,7 +19,7 @@ from ..contract import Columns, Rows
 
 _DTYPES = {int: np.dtype(np.int64), float: np.dtype(np.float64), bool: np.dtype(np.bool_), np.float32: np.dtype("f4")}
 # No tensor holds these, so they stay a list.
-_LISTED = (str, bytes, date, time, timedelta, Decimal, UUID, np.datetime64, np.timedelta64)
+LISTED = (str, bytes, date, time, timedelta, Decimal, UUID, np.datetime64, np.timedelta64)
 
 
 class CollateError(ShardsError):
@@ -60,7 +60,7 @@ def collate_rows(rows: Rows, field: str = "sample") -> Any:
 def collate(samples: Sequence[Any], field: str = "sample") -> Any:
     first = samples[0]
     kind = type(first)
-    if isinstance(first, _LISTED) or (first is None and _is_text_with_nulls(samples, field)):
+    if isinstance(first, LISTED) or (first is None and _is_text_with_nulls(samples, field)):
         return _without_numbers(samples, field)
     if kind in _DTYPES and set(map(type, samples)) == {kind}:
         with suppress(OverflowError):
@@ -79,8 +79,8 @@ def collate(samples: Sequence[Any], field: str = "sample") -> Any:
                 raise ValueError(f"its length varies from {min(lengths)} to {max(lengths)}")
             return [collate(column, f"{field}[{place}]") for place, column in enumerate(zip(*samples, strict=True))]
         if kind is np.ndarray:
-            if first.dtype.kind in "mMO" and any(isinstance(value, _LISTED) for one in samples for value in one.flat):
-                return samples
+            if first.dtype.kind in "mMO" and any(isinstance(value, LISTED) for one in samples for value in one.flat):
+                return list(samples)
             if all(type(other) is kind and other.dtype == first.dtype for other in samples):
                 if first.dtype.kind in "biuf":
                     return torch.from_numpy(np.stack(samples))
@@ -103,7 +103,7 @@ def _without_numbers(samples: Sequence[Any], field: str) -> Sequence[Any]:
     """Such a batch fails if the number comes first, so it must if the text does. pandas' null for text is NaN."""
     if len(set(map(type, samples))) > 1:
         for row, sample in enumerate(samples):
-            if isinstance(sample, Real) and not isinstance(sample, _LISTED) and sample == sample:
+            if isinstance(sample, Real) and not isinstance(sample, LISTED) and sample == sample:
                 raise _failure(f"{field}: it is the number {sample} in one sample, and no number in another", row)
     return samples
 
@@ -131,7 +131,7 @@ def _as_float64(numbers: Sequence[Any]) -> torch.Tensor:
 def _is_text_with_nulls(samples: Sequence[Any], field: str) -> bool:
     """Text stays a list whatever else it holds, so a null must not fail for coming first."""
     first = next((sample for sample in samples if sample is not None), None)
-    return field != "sample" if first is None else isinstance(first, _LISTED)
+    return field != "sample" if first is None else isinstance(first, LISTED)
 
 
 def _collate_dicts(samples: Sequence[Any], field: str) -> dict[Any, Any]:

@@ -17,6 +17,7 @@ import numpy as np
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from ..api.datamodule import ShardedDataModule
+from ..api.splits import split_with_file
 from ..api.wiring import Wiring
 from ..base.errors import OptionError, ShardsError
 from ..batching.packing import Packing
@@ -36,17 +37,20 @@ class PredictionWriter(Callback):
 
     `predict_step` must return a tensor, array or list with one entry for each record, or a dict of those, whose keys
     become the columns. Entries are numbers, text, None, tensors, arrays, lists and dicts, and for Parquet also bytes.
-    The data must come from a `ShardedDataModule`, and not with `sharding="files"`. Pass `return_predictions=False` to
-    `trainer.predict`, or Lightning also keeps every result in memory.
+    Dates, times and durations are written as ISO text, and decimals and UUIDs as text. The data must come from a
+    `ShardedDataModule`, and not with `sharding="files"`. Pass `return_predictions=False` to `trainer.predict`, or
+    Lightning also keeps every result in memory.
 
     Args:
         path: A local .csv, .jsonl or .parquet file, which rank 0 writes. It appears, or replaces an older file, only
             when it is complete. In a CSV, text that a spreadsheet would run as a formula gets a ' before it. Without
-            `resume`, a kill while it is written leaves a `.predictions-*.partial` file beside it.
+            `resume`, a kill while it is written leaves a `.predictions-*.partial` file beside it. A file of any split's
+            data is refused.
         record_id: Whether the file has the column `record_id`, each record's position in the input.
         resume: Keeps each batch's rows in a hidden folder beside the file. A run that follows a failure or a kill then
             predicts only the rest, on any number of ranks, and a finished job predicts nothing. Other data or other
-            weights are an error. `trainer.predict` returns None.
+            weights are an error. Of a `FromDataset` that is no list, tuple or array, only a few items are compared.
+            `trainer.predict` returns None.
 
     Example:
         >>> np.save("x.npy", np.array([3, 4]))
@@ -96,7 +100,9 @@ class PredictionWriter(Callback):
             )
         path = self.path.expanduser().absolute()
         file_format = FORMATS[path.suffix.lower()](self.record_id)
-        if problem := trainer.strategy.broadcast(_why_not_writable(path) if trainer.is_global_zero else None):
+        data, cache_dir = _data_of(trainer), loaders[0].stream.spec.options.cache_path
+        problem = _why_not_writable(path, data, cache_dir) if trainer.is_global_zero else None
+        if problem := trainer.strategy.broadcast(problem):
             raise OptionError(f"PredictionWriter cannot write {path}: {problem}. Choose another path.")
         # Tensor-parallel partners predict the same records. Only the first process's group keeps them.
         is_first = run.ranks.group().exchange(trainer.is_global_zero)
@@ -269,8 +275,10 @@ def _data_of(trainer: Trainer) -> ShardedDataModule:
     return data
 
 
-def _why_not_writable(path: Path) -> str | None:
+def _why_not_writable(path: Path, data: ShardedDataModule, cache_dir: Path) -> str | None:
     try:
+        if path.is_file() and (split := split_with_file(data, path, cache_dir)):
+            return f"it is a file of the {split} data, which would be lost"
         path.parent.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=path.parent).close()
         return "it is a folder" if path.is_dir() else None

@@ -3,8 +3,10 @@
 import hashlib
 import zlib
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
+import msgspec
 import numpy as np
 import torch
 from lightning.pytorch import LightningModule, Trainer
@@ -13,14 +15,17 @@ from numpy.typing import NDArray
 from ..base.errors import OptionError
 from ..base.portable import from_text
 from ..base.torch_internals import plain_tensors
+from ..batching.messages import digest_of
 from ..contract import IndexedSource, Subset
 from ..plan import IdSet, Ranges
+from ..sources.from_dataset import FromDataset, dataset_of
 from ..sources.glimpses import glimpses_of
 from ..sources.mix import Mix, index_of_mix, mixture_of
 from ..spec.spec import Spec
 
 Flags = NDArray[np.bool_]
 """One for each id of a set."""
+_ITEMS_AT_ONCE = 256
 
 
 def check_can_resume(trainer: Trainer, sharding: str) -> None:
@@ -42,7 +47,7 @@ def header_of(specs: list[Spec], module: LightningModule, has_ids: bool) -> dict
     """A collective if the weights are sharded. Each fact is named as an error tells of a change in it."""
     first = specs[0]
     facts = {
-        "other data": [(spec.hooks.split.name, spec.fingerprint()) for spec in specs],
+        "other data": [(spec.hooks.split.name, spec.fingerprint(), *_in_memory(spec.opened)) for spec in specs],
         "other weights": module.state_dict(),
         "another result of fit_data": first.fitting and from_text(first.fitting.text()),
         "another seed": first.options.seed,
@@ -82,6 +87,30 @@ def rest_of(data: IndexedSource, done: Flags) -> IndexedSource | None:
     listed = IdSet([Ranges(starts, stops - starts)], len(wanted))
     # Only training asks for a subset of other data.
     return Subset(data.whole, listed, leaves_out=False, alike=NotImplemented) if len(listed) else None
+
+
+def _in_memory(data: Any) -> list[str]:
+    """A digest of all items of each list, tuple and array. A subclass may load or augment them, so it has none."""
+    if not isinstance(data, IndexedSource):
+        return []
+    items = dataset_of(source) if isinstance(source := data.core.source, FromDataset) else None
+    if items is None or type(items) not in (list, tuple, np.ndarray, torch.Tensor):
+        return [digest for part in data.layout.parts().values() for digest in _in_memory(part)]
+    whole = hashlib.blake2b(digest_size=16)
+    for start in range(0, len(items), _ITEMS_AT_ONCE):
+        piece = items[start : start + _ITEMS_AT_ONCE]
+        try:
+            # Unlike a pickle, this has a set in the same order in every process.
+            whole.update(msgspec.msgpack.encode(piece, enc_hook=_by_value, order="deterministic"))
+        except (TypeError, ValueError, OverflowError, RecursionError):
+            whole.update(_by_value(piece))
+    return [whole.hexdigest()]
+
+
+def _by_value(value: Any) -> bytes:
+    with suppress(Exception):
+        return digest_of(value)
+    return _digest(value).encode()
 
 
 def _digest(value: Any) -> str:

@@ -1,13 +1,16 @@
 """From what `predict_step` returns to plain values, one for each record."""
 
 from collections.abc import Mapping
+from datetime import date, time, timedelta
 from typing import Any
 
+import msgspec
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
 from ..base.errors import OptionError
+from ..batching.collate import LISTED
 
 RECORD_ID, SET, _PREDICTION = "record_id", "set", "prediction"
 
@@ -38,7 +41,7 @@ def _column(value: Any, count: int, where: str, packed: bool) -> Column:
         return records_of(
             {_name(key, where): _column(part, count, f"{where}[{key!r}]", packed) for key, part in value.items()}
         )
-    if isinstance(value, tuple) and all(isinstance(entry, str | bytes) for entry in value):
+    if isinstance(value, tuple) and all(entry is None or isinstance(entry, LISTED) for entry in value):
         value = list(value)  # As the default collate gives the texts of tuple samples.
     is_array = isinstance(value, torch.Tensor | np.ndarray)
     # A tuple may hold a value for each record or a tensor for each output, and some batch sizes would fit both.
@@ -61,11 +64,16 @@ def _column(value: Any, count: int, where: str, packed: bool) -> Column:
 
 def _plain(value: Any, where: str) -> Any:
     if isinstance(value, torch.Tensor | np.ndarray | np.generic):
-        if isinstance(value, np.datetime64 | np.timedelta64):
-            return str(value)
+        if not isinstance(value, torch.Tensor) and value.dtype.kind in "mM":
+            # `tolist` would give nanoseconds as a bare number.
+            return [_plain(entry, where) for entry in np.asarray(value)] if value.ndim else str(value)
         value = value.tolist()
     if value is None or isinstance(value, str | int | float | bytes):
         return value
+    if isinstance(value, date | time | timedelta):
+        return value.isoformat() if hasattr(value, "isoformat") else msgspec.to_builtins(value)
+    if isinstance(value, LISTED):
+        return str(value)
     if isinstance(value, list | tuple):
         return [_plain(entry, where) for entry in value]
     if isinstance(value, Mapping):

@@ -1,6 +1,7 @@
 """The data of one split, kept apart from that of the others."""
 
 import copy
+import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -8,7 +9,7 @@ from pathlib import Path
 
 from ..base.errors import DataError, ShardsError
 from ..catalog.detect import as_source
-from ..contract import Data, Index, PathSource, Source, given_leaves, paths_of
+from ..contract import Data, Index, PathSource, Source, file_names_of, given_leaves, paths_of
 from ..finding import absolute, listing_once, may_overlap
 from ..storage.remote.client import Missing
 from ..storage.remote.urls import is_remote
@@ -69,6 +70,15 @@ def file_leaves(data: Data | None) -> list[Data]:
 def written_paths(data: Data | None) -> set[str]:
     lists = (leaf.paths if isinstance(leaf, PathSource) else paths_of(leaf, "A split") for leaf in file_leaves(data))  # type: ignore[arg-type]
     return {path.rstrip("/") if is_remote(path) else absolute(path) for paths in lists for path in paths}
+
+
+def has_file(leaf: Data, file: Path, cache_dir: Path) -> bool:
+    """Whether it reads this local file, by any name. Data that is absent or in a store is not looked for."""
+    with suppress(ShardsError):
+        if not all(map(is_remote, written_paths(leaf))):
+            names = file_names_of(as_source(leaf, cache_dir, text_by_default=True), cache_dir)
+            return any(os.path.exists(name) and file.samefile(name) for name in names)
+    return False
 
 
 def shared_files(

@@ -1,10 +1,13 @@
 import csv
+from datetime import UTC, date, datetime, time, timedelta
+from decimal import Decimal
 
+import numpy as np
 import pyarrow.parquet as pq
 import pytest
 import torch
 
-from lightning_shards import PredictionWriter, ShardedDataModule, ShardsError
+from lightning_shards import FromDataset, PredictionWriter, ShardedDataModule, ShardsError
 from tests.callbacks.test_predictions import Predicts, read
 from tests.ranks import Failed, make_trainer, on_ranks, write_records
 
@@ -77,3 +80,52 @@ def test_ranks_with_other_columns_are_refused(tmp_path):
 
     first, _ = on_ranks(2, lambda: predict(tmp_path / "out.csv", step), may_fail=True)
     assert isinstance(first, Failed) and "on one of the ranks has the columns" in first.text
+
+
+@pytest.mark.parametrize("split", ["predict", "train", "test", "splits_from"])
+def test_a_file_of_the_data_is_not_replaced(tmp_path, split):
+    def run(path):
+        given = {"predict": other, "val": tmp_path / "absent.csv", split: tmp_path / "link"}
+        trainer = make_trainer(callbacks=[PredictionWriter(path)])
+        trainer.predict(Predicts(lambda batch: batch), ShardedDataModule(**given), return_predictions=False)
+
+    (tmp_path / "data").mkdir()
+    (tmp_path / "link").symlink_to(tmp_path / "data")
+    own, other = write_records(tmp_path / "data" / "train.jsonl", 3), write_records(tmp_path / "other.jsonl", 2)
+    before = own.read_text()
+    with pytest.raises(ShardsError, match=f"a file of the {split.replace('splits_from', 'train')} data"):
+        run(own)
+    assert own.read_text() == before
+    (tmp_path / "old.csv").write_text("old")
+    run(tmp_path / "old.csv")
+    assert rows(tmp_path / "old.csv")[0] == ["record_id", "id", "text"]
+
+
+@pytest.mark.parametrize("name", ["out.csv", "out.jsonl", "out.parquet"])
+def test_dates_and_times_from_the_batch_are_iso_text_also_after_a_resume(tmp_path, name):
+    texts = {
+        "2024-01-02": date(2024, 1, 2),
+        "2024-01-02T03:04:00+00:00": datetime(2024, 1, 2, 3, 4, tzinfo=UTC),
+        "03:04:00": time(3, 4),
+        "P1DT30S": timedelta(1, 30),
+        "1.50": Decimal("1.50"),
+        "2024-01-02T00:00:00.000000000": np.array(["2024-01-02"], "datetime64[ns]"),
+    }
+
+    def run(most):
+        def step(batch):
+            seen.append(batch)
+            assert len(seen) <= most, "stopped"
+            return dict(zip("abcdef", batch, strict=True))
+
+        data = ShardedDataModule(predict=FromDataset([tuple(texts.values())] * 4), batch_size=2)
+        make_trainer(callbacks=[PredictionWriter(path, record_id=False, resume=True)]).predict(Predicts(step), data)
+
+    path, seen, (*plain, last) = tmp_path / name, [], texts
+    with pytest.raises(AssertionError, match="stopped"):
+        run(1)
+    run(3)
+    if name == "out.csv":
+        assert rows(path)[1:] == [list(texts)] * 4
+    else:
+        assert [list(row.values()) for row in read(path)] == [[*plain, [last]]] * 4

@@ -11,6 +11,7 @@ import zlib
 from pathlib import Path
 
 import lightning as L
+import numpy as np
 import pytest
 import torch
 from lightning.pytorch.callbacks import BasePredictionWriter
@@ -586,3 +587,35 @@ def test_what_cannot_resume_is_refused_before_the_first_step(tmp_path):
         with pytest.raises(ShardsError, match="Use one writer"):
             make_trainer(callbacks=[PredictionWriter(job.path, resume=True), other]).predict(job.model(), job.data())
     assert not job.work()[0] and not job.path.exists()
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        lambda values: FromDataset([f"prompt {value}" for value in values]),
+        lambda values: FromDataset(tuple({"ids": np.array([value]), "tags": {"a", "b"}} for value in values)),
+        lambda values: FromDataset([[f"\ud83d{value}", lambda: 0] for value in values]),
+        lambda values: FromDataset(np.array(values)),
+        lambda values: Mix({"a": FromDataset([1]), "b": FromDataset(torch.tensor(values))}),
+    ],
+)
+def test_one_edited_item_in_memory_is_other_data(tmp_path, form):
+    class Lists(ShardedDataModule):
+        def collate(self, samples, split):
+            return [0] * len(samples)
+
+    class Echo(L.LightningModule):
+        def predict_step(self, batch):
+            steps.append(batch)
+            return batch
+
+    def run(values):
+        trainer = make_trainer(callbacks=[PredictionWriter(tmp_path / "out.jsonl", resume=True)])
+        trainer.predict(Echo(), Lists(predict=form(values), batch_size=2000))
+
+    steps = []
+    run(list(range(1000)))
+    run(list(range(1000)))
+    assert len(steps) == 1
+    with pytest.raises(ShardsError, match="begun with other data"):
+        run([-1 if value == 437 else value for value in range(1000)])
