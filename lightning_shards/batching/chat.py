@@ -9,6 +9,7 @@ conversation is compared with the whole one only from its last mark on.
 import re
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from operator import itemgetter
 from typing import Any
@@ -25,16 +26,19 @@ _OUTPUT_OPTIONS = "tokenize", "padding", "return_tensors", "return_assistant_tok
 Message = Mapping[str, Any]
 
 
-def chat_sample(tokenizer: Any, messages: Sequence[Message], **template_options: Any) -> dict[str, list[int]]:
+def chat_sample(
+    tokenizer: Any, messages: Sequence[Message], *, last_turn_only: bool = False, **template_options: Any
+) -> dict[str, list[int]]:
     """For `transform`: tokenizes a conversation, so that only the assistant's turns are trained on.
 
     A turn's labels begin after the generation prompt, and take in its tool calls, any reasoning that the template
     keeps, and its end-of-turn token. A conversation is a bad record if it has no assistant's turn, if the template
-    refuses it, or if its turns cannot be told apart.
+    refuses it or cannot write one of its contents, or if its turns cannot be told apart.
 
     Args:
         tokenizer: A tokenizer of Hugging Face's transformers that has a chat template.
         messages: Dicts with "role" and "content", as `apply_chat_template` takes them.
+        last_turn_only: Labels only the assistant's last turn, as for preferences, where the others are the prompt.
         **template_options: For `apply_chat_template`, such as `tools`, `chat_template`, or `truncation` with
             `max_length`.
 
@@ -63,7 +67,8 @@ def chat_sample(tokenizer: Any, messages: Sequence[Message], **template_options:
     truncates, most = options.pop("truncation", False), options.pop("max_length", None) or tokenizer.model_max_length
     is_fast = getattr(tokenizer, "is_fast", False)
     sanitizing = {"sanitize_control_tokens": options.pop("sanitize_control_tokens", None)}
-    turns = _Turns(partial(_rendered, tokenizer, options), messages)
+    _check_contents(render := partial(_rendered, tokenizer, options), messages)
+    turns = _Turns(render, messages)
     encode = partial(tokenizer, add_special_tokens=False, verbose=False)
     encoded = encode(turns.text, return_offsets_mapping=is_fast)
     ids: list[int] = encoded["input_ids"]
@@ -74,7 +79,7 @@ def chat_sample(tokenizer: Any, messages: Sequence[Message], **template_options:
             "text. Take control tokens out of the messages, or use a fast tokenizer with a Jinja template."
         )
     labels = [IGNORED_LABEL] * len(ids)
-    for start, stop in turns.spans():
+    for start, stop in turns.spans()[-1 if last_turn_only else 0 :]:
         if is_fast:
             first, last = _by_offsets(encoded["offset_mapping"], turns.text, start, stop)
         else:
@@ -109,6 +114,24 @@ def _rendered(tokenizer: Any, options: dict[str, Any], messages: list[Message], 
         if type(error).__name__ == "TemplateError":
             raise BadRecord(f"The chat template refuses the first {len(messages)} messages: {error}") from error
         raise
+
+
+def _check_contents(render: Callable[..., str], messages: list[Message]) -> None:
+    """A template that takes only text fails on None or a list, or writes it as Python would. With text, it does not."""
+    odd = {number: one.get("content") for number, one in enumerate(messages) if not isinstance(one.get("content"), str)}
+    if not odd:
+        return
+    plain = text = None
+    with suppress(Exception):
+        plain = render([{**one, "content": ""} if number in odd else one for number, one in enumerate(messages)])
+        text = render(messages)
+    for number, content in odd.items() if plain is not None else ():
+        is_result = messages[number]["role"] == "tool"
+        if text is None or (not is_result and text.count(str(content)) > str(plain).count(str(content))):
+            raise BadRecord(
+                f'This chat template takes only text as "content", and messages[{number}] has {content!r:.80}. Make '
+                "it a string in `transform`."
+            )
 
 
 class _Turns:

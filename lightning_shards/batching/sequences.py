@@ -29,6 +29,9 @@ from .fields import (
     with_masked_labels,
 )
 
+_FOR_PAIRS = "For pairs, use batching=TokenBudget(...) or Pad(), which pad each field on its own."
+_ONE_KEY_EACH = "If it holds several texts, such as hard negatives, have `transform` give each a key of its own."
+
 
 class Padding(NamedTuple):
     pad_id: int | None
@@ -52,7 +55,8 @@ def default_sample_length(sample: Any) -> int:
         return len(tokens)  # type: ignore[arg-type]
     raise OptionError(
         f"To batch or mix by length, samples need one, and it is unknown for this {type(sample).__name__}. Have "
-        '`transform` return a list, array or tensor, or a dict with "input_ids", or override the `sample_length` hook.'
+        '`transform` return a list, array or tensor, or a dict with "input_ids", or override the `sample_length` hook. '
+        + _FOR_PAIRS
     )
 
 
@@ -82,7 +86,7 @@ def with_separator(sample: Any, separator: int, kinds: FieldKinds) -> Any:
     if length < 0:
         raise OptionError(
             f"Packing cannot put a separator after this {type(sample).__name__}. Have `transform` return a list, array "
-            'or tensor, or a dict with "input_ids".'
+            f'or tensor, or a dict with "input_ids". {_FOR_PAIRS}'
         )
     if not is_dict:
         return _appended(sample, separator)
@@ -120,7 +124,7 @@ def collate_padded(
     fields = _fields(samples, needs_tokens=False)[0]
     lengths = {key: own for key, column in fields.items() if min(own := list(map(length_of, column))) >= 0}
     names = token_fields([key for key in lengths if isinstance(key, str)])
-    tokens = {key: _joined(fields[key], key) for key in names}
+    tokens = {key: _joined(fields[key], key, within) for key in names}
     is_left = side == "left" or (side is None and generates and any(map(_are_tokens, tokens.values())))
     batch, masks = dict[str, Any](), dict[str, Any]()
     for key, column in fields.items():
@@ -137,7 +141,7 @@ def collate_padded(
             # A decoder starts at the left edge, wherever the encoder's padding is.
             is_decoded = name.startswith("decoder_") or (name == "labels" and not follows)
             real = np.arange(max(own))[:: -1 if is_left and not is_decoded else 1] < np.array(own)[:, None]
-            flat = tokens[key] if key in tokens else _joined(column, key)
+            flat = tokens[key] if key in tokens else _joined(column, key, within)
             batch[key] = _spread(flat, real, padding.of(key, flat, is_tokens))
             if name.endswith("input_ids"):
                 prefix = name.removesuffix("input_ids")
@@ -149,7 +153,12 @@ def collate_padded(
                 flat = _joined(column, key)
                 batch[key] = flat.view(len(own), own[0], *flat.shape[1:])
                 continue
-        batch[key] = collate(column, f"sample[{within + name!r}]")
+        try:
+            batch[key] = collate(column, f"sample[{within + name!r}]")
+        except CollateError as error:
+            if isinstance(column[0], list | tuple) and any(isinstance(one, MAPPINGS) for one in column[0]):
+                error.args = (f"{error} {_ONE_KEY_EACH}",)
+            raise
     return with_masked_labels(batch | {key: mask for key, mask in masks.items() if key not in batch})
 
 
@@ -233,7 +242,7 @@ def _are_tokens(values: torch.Tensor) -> bool:
     return values.dtype is torch.int64 and values.ndim == 1
 
 
-def _joined(column: Sequence[Any], key: str) -> torch.Tensor:
+def _joined(column: Sequence[Any], key: str, within: str = "") -> torch.Tensor:
     """The samples' values one after another."""
     if isinstance(column, Ragged):
         return torch.from_numpy(column.flat().astype(np.int64))
@@ -248,7 +257,8 @@ def _joined(column: Sequence[Any], key: str) -> torch.Tensor:
         flat = torch.cat(tensors) if tensors else torch.zeros(0, dtype=torch.int64)
     except (TypeError, ValueError, RuntimeError) as error:
         raise CollateError(
-            f"The default collate cannot pad sample[{key!r}]: {error}. Override the `collate` hook."
+            f"The default collate cannot pad sample[{within + str(key)!r}]: {str(error).rstrip('.')}. {_ONE_KEY_EACH} "
+            "Otherwise, override the `collate` hook."
         ) from error
     if is_target(key) and not flat.is_floating_point():
         return flat.long()

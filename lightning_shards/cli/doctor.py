@@ -78,9 +78,11 @@ def _versions() -> Iterator[_Finding]:
         return
     yield _Finding(_PACKAGE, "ok", version)
     extras = metadata.metadata(_PACKAGE).get_all("Provides-Extra") or []
+    seen = {_PACKAGE}  # Extras share packages, and ask for each other.
     for needed in map(Requirement, metadata.requires(_PACKAGE) or []):
         uses = [extra for extra in ("", *extras) if not needed.marker or needed.marker.evaluate({"extra": extra})]
-        if uses:
+        if uses and needed.name not in seen:
+            seen.add(needed.name)
             yield _package(needed, uses[0])
 
 

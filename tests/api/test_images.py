@@ -299,3 +299,9 @@ def test_it_survives_load_from_checkpoint():
     assert repr(Saves.load_from_checkpoint("a.ckpt", weights_only=True).images) == repr(
         Images(8, scale=(0.5, 1), flip=False)
     )
+
+
+def test_a_column_of_paths_is_told_to_read_them():
+    Path("a.csv").write_text("file,label\na.jpg,1\nb.jpg,2\n")
+    with pytest.raises(ShardsError, match=r"no bytes in the field 'file'.*read_files"):
+        list(ShardedDataModule("a.csv", images=Images(8, field="file")).loader("train"))

@@ -272,3 +272,22 @@ def test_a_mask_that_cannot_be_right_is_refused(batching):
     assert batches_of(empty, batching, "predict")
     with pytest.raises(ShardsError, match=r"sample\['completion_mask'\].*for each"):
         batches_of([{"input_ids": row, "completion_mask": [1] * (len(row) - 1)} for row in ROWS], batching)
+
+
+def test_only_the_last_turn_is_labelled_on_request():
+    tokenizer, options = tokenizer_of("bytes"), {"chat_template": TEMPLATES["chatml"]}
+    whole, last = (chat_sample(tokenizer, CHATS["system"], last_turn_only=only, **options) for only in (False, True))
+    assert last["input_ids"] == whole["input_ids"] and learned(tokenizer, last) == ["yes<|im_end|>"]
+
+
+@pytest.mark.parametrize("content", [None, [{"type": "text", "text": "seven"}]])
+def test_content_that_the_template_cannot_write_is_a_bad_record(content):
+    def sample(written):
+        template = "{% for m in messages %}{{ m.role }}: {{ " + written + " }}</s>{% endfor %}"
+        return chat_sample(tokenizer_of("bytes"), turns("how many", content), chat_template=template)
+
+    for written in "' ' + m.content", "m.content | default(none)":
+        with pytest.raises(BadRecord, match=r"only text .* messages\[1\]"):
+            sample(written)
+    with pytest.raises(TypeError):
+        sample("m.role + 1")

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from lightning_shards import FromDataset, FromIterable, Mix, Pad, ShardedDataModule, ShardsError, TokenBudget
+from lightning_shards import FromDataset, FromIterable, Mix, Packing, Pad, ShardedDataModule, ShardsError, TokenBudget
 from lightning_shards.testing._job import play
 from tests.ranks import make_trainer, on_ranks
 from tests.tiny_models import tiny_model
@@ -280,3 +280,23 @@ def test_pad_fits_the_model_and_comes_back_from_a_checkpoint(tmp_path):
     data = Saves.load_from_checkpoint(tmp_path / "a.ckpt")
     assert data.batching == batching and module.batches[0]["input_ids"] == [[3, 49], [4, 5]]
     assert trainer.num_training_batches == 1 and trainer.predict(module, data) == [[[49, 3], [4, 5]]]
+
+
+@pytest.mark.parametrize(
+    ("form", "field"),
+    [
+        (lambda *texts: {"input_ids": list(texts)}, r"'neg\.input_ids'"),
+        (lambda *texts: [{"input_ids": text} for text in texts], "'neg'"),
+    ],
+)
+def test_a_list_of_negatives_is_told_to_take_a_key_each(form, field):
+    samples = pairs(4, lambda a, b: {"query": {"input_ids": a}, "neg": form(a, b)})
+    with pytest.raises(ShardsError, match=rf"sample\[{field}\].*a key of its own"):
+        batches_of(samples, Pad())
+
+
+@pytest.mark.parametrize("form", [preference, nested])
+@pytest.mark.parametrize("separator", [None, 1])
+def test_pairs_under_packing_are_told_to_pad(form, separator):
+    with pytest.raises(ShardsError, match=r"For pairs, use batching=TokenBudget\(\.\.\.\) or Pad"):
+        batches_of(pairs(4, form), Packing(64, separator=separator))

@@ -1,5 +1,6 @@
 """`cache` and `doctor`."""
 
+import json
 import os
 import resource
 import shutil
@@ -111,3 +112,10 @@ def test_doctor_fails_on_a_wrong_version_but_not_on_a_missing_extra(cli, monkeyp
     versions["lightning"] = "2.5.0"
     result = cli("doctor", "--json")
     assert (result.status, checks(result)["lightning"]["cure"]) == (1, "Run: pip install 'lightning>=2.6'")
+
+
+def test_doctor_lists_each_package_once(cli, monkeypatch):
+    needs = ['xarray; extra == "parquet"', 'xarray; extra == "s3"', 'lightning-shards[s3]; extra == "parquet"']
+    monkeypatch.setattr(metadata, "requires", lambda name: needs)
+    names = [check["name"] for check in json.loads(cli("doctor", "--json").out)["checks"]]
+    assert names[-2:] == ["lightning-shards", "xarray"] and len(set(names)) == len(names)

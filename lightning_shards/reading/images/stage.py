@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
+from os import PathLike
 from typing import Any
 
 import numpy as np
@@ -64,7 +65,10 @@ def _taken_out(sample: Mapping[Any, Any], field: str) -> tuple[bytes, dict[Any, 
         holder = holder[key]
     if not isinstance(data := holder.pop(name, None), bytes | bytearray | memoryview):
         others = " or ".join(f"field={one!r}" for one in _fields_with_bytes(sample))
-        raise BadRecord(f"it has no bytes in the field {field!r}" + f". Try Images(..., {others:.200})" * bool(others))
+        is_path = isinstance(data, str | PathLike) and not others
+        cure = ". If it has a path, have `transform` set it to read_files(path, root=...)" * is_path
+        cure += f". Try Images(..., {others:.200})" * bool(others)
+        raise BadRecord(f"it has no bytes in the field {field!r}{cure}")
     if _IMAGE in rest and path[:1] != [_IMAGE]:
         raise OptionError(f"Images would overwrite the samples' own field {_IMAGE!r}. Rename that in `transform`.")
     return bytes(data), rest
