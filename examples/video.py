@@ -6,7 +6,7 @@ python examples/video.py fit --config examples/video.yaml
 
 import io
 import os
-from itertools import islice
+from itertools import chain, dropwhile, islice
 
 import av
 import lightning as L
@@ -20,6 +20,17 @@ from lightning_shards import BadRecord, ShardedDataModule, read_files
 LABELS, FRAMES = ["blue", "green", "red"], 8
 
 
+def frames_from(video, seconds):
+    start = seconds + (video.start_time or 0) / av.time_base  # Not every file's clock starts at 0.
+    for target in start, start - 2, start - 20, 0:  # In MPEG-TS, a seek may land late.
+        video.seek(int(max(target, 0) * av.time_base))
+        frames = dropwhile(lambda frame: not frame.key_frame, video.decode(video=0))
+        first = list(islice(frames, 1))
+        if first and first[0].time <= start + 0.001:
+            break
+    return (frame for frame in chain(first, frames) if frame.time >= start - 0.001)
+
+
 class Clips(ShardedDataModule):
     def __init__(self, root: str, size: int = 224, **options):
         super().__init__(**options)
@@ -29,8 +40,7 @@ class Clips(ShardedDataModule):
         try:
             # A clip is a small part of its video, so this seeks in the file, and does not read it whole.
             with av.open(os.path.join(self.root, record["video"])) as video:
-                video.seek(int(record["start"] * av.time_base))
-                frames = (frame for frame in video.decode(video=0) if frame.time >= record["start"])
+                frames = frames_from(video, record["start"])
                 pixels = [
                     f.to_ndarray(format="rgb24", width=self.size, height=self.size) for f in islice(frames, FRAMES)
                 ]

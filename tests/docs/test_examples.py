@@ -1,5 +1,6 @@
 import contextlib
 import csv
+import inspect
 import io
 import json
 import os
@@ -175,3 +176,26 @@ def test_prompts_are_continued_in_order(run, tiny):
     rows = read("completions.jsonl")
     assert rows == [{"record_id": i, "prompt": text, "completion": alone(text)} for i, text in enumerate(prompts)]
     assert len({row["completion"] for row in rows}) > 1
+
+
+@pytest.mark.parametrize(("codec", "suffix"), [("mpeg4", "mp4"), ("mpeg4", "ts"), ("libx264", "ts")])
+def test_a_clip_starts_at_its_own_frame(tmp_path, codec, suffix):
+    def wrong_starts():
+        import av
+
+        frames_from = runpy.run_path(str(EXAMPLES / "video.py"))["frames_from"]
+        assert inspect.getsource(frames_from) in (EXAMPLES.parent / "docs/guides/audio-video.md").read_text()
+        with av.open(path := str(tmp_path / f"a.{suffix}"), "w") as video:
+            stream = video.add_stream(codec, 10, width=32, height=32, gop_size=15)
+            for number in range(60):
+                video.mux(stream.encode(av.VideoFrame.from_ndarray(np.full((32, 32, 3), 4 * number, np.uint8))))
+            video.mux(stream.encode())
+
+        def pixels(start):
+            with av.open(path) as video:
+                frames = video.decode(video=0) if start is None else frames_from(video, start / 10)
+                return [frame.to_ndarray() for frame in frames]
+
+        return [start for start in range(60) if not np.array_equal(pixels(start), pixels(None)[start:])]
+
+    assert on_ranks(1, wrong_starts) == [[]]
