@@ -33,9 +33,8 @@ class ShardedDataModule(DefaultHooks, Inspection, SafeHyperparameters, Lightning
 
     To turn records into batches, subclass it and override any of `keep`, `fit_data`, `transform_batch`,
     `transform`, `sample_length`, `collate`, `count_targets` and `transform_on_device`. If you override one of
-    Lightning's hooks, such as `setup`, call `super()` in it. Give the Trainer the DataModule itself: a loader that you
-    take from it beforehand does not know its rank. If you wrap the training loader, pass on its `batch_sampler`, which
-    announces the epoch.
+    Lightning's hooks, such as `setup`, call `super()` in it. If you wrap the training loader, pass on its
+    `batch_sampler`, which announces the epoch.
 
     The constructor touches no file, so a subclass may download its data in `prepare_data`, or assign `self.train` and
     the rest, before it calls the base method. `fit` passes over a split that was not given.

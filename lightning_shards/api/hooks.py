@@ -21,7 +21,7 @@ class DefaultHooks:
     def keep(self, record: Any, split: Split) -> bool:
         r"""Override it to filter the data: return False to leave a record out. By default, all records are kept.
 
-        Once you override it, loaders have no length. If a scheduler needs one, set `steps_per_epoch="auto"`.
+        Once you override it, loaders have no length. Schedules need none, and `steps_per_epoch="auto"` gives one.
 
         Args:
             record: One record, as the source gives it. Do not change it here.
@@ -80,9 +80,9 @@ class DefaultHooks:
     def transform_batch(self, columns: Any, split: Split) -> Any:
         r"""Override it to convert many records in one call, which is much faster than `transform` on each.
 
-        It runs after `keep` and before `transform`. One call is not always one batch: with `keep`, `batching`,
-        `on_error="skip"`, a `Mix`, or `sharding="files"` or `"dispatch"`, a batch may hold rows from several calls. So
-        do not pad to the longest record here. Pad to a fixed length, or return lists and use `Pad`.
+        It runs after `keep` and before `transform`. One call is not always one batch: with `keep`, `TokenBudget`,
+        `Packing`, `on_error="skip"`, a `Mix`, or `sharding="files"` or `"dispatch"`, a batch may hold rows from several
+        calls. So do not pad to the longest record here. Pad to a fixed length, or return lists and use `Pad`.
 
         After an error it is called again on parts of the same records, to name the record that causes it.
 
@@ -159,8 +159,9 @@ class DefaultHooks:
         integers among floats give float64, and dates and decimals stay a list. So does text, with None for a null.
         With `batching`, it pads or packs the samples.
 
-        With `keep`, `batching`, `on_error="skip"` or `sharding="dispatch"`, this hook runs in the training process,
-        where slow code delays each step. Move such code to `transform`, or pass `collate_in_workers=True`.
+        With `keep`, `TokenBudget`, `Packing`, `on_error="skip"` or `sharding="dispatch"`, this hook runs in the
+        training process, where slow code delays each step. Move such code to `transform`, or pass
+        `collate_in_workers=True`, which pays off where collating costs more than pickling the samples.
 
         Args:
             samples: The samples of one batch. With `Packing`, it is a list of rows, each a list of samples.

@@ -80,7 +80,7 @@ class Inspection:
         """Says what a run would do with a split: its records, its steps, and how it is read. Print the result.
 
         It indexes the files, if that has not been done. A count that depends on the content of the records, as the
-        steps do with `keep` or `batching`, is None. `stats` estimates the steps in that case.
+        steps do with `keep` or `Packing`, is None. `stats` estimates the steps in that case.
 
         Args:
             split: "train", "val", "test" or "predict".

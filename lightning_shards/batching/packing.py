@@ -35,6 +35,7 @@ class Packing(Batching):
             use the last to keep samples from attending to each other. "hf" gives the arguments of a Hugging Face causal
             model, for `model(**batch)`. None means "hf" if the LightningModule holds such a model, and else "segments".
             Unless you pass "segments", a Trainer refuses a Hugging Face model that lets samples attend to each other.
+            It tries that in each split's first step, which runs uncompiled if `torch.compile` wraps the whole model.
         pad_values: What pads other fields that have a value for each token, by name. By default, targets such as
             "labels" and "ner_tags" get -100, and masks, weights and ids get 0.
 

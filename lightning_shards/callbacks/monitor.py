@@ -42,6 +42,9 @@ class DataMonitor(Callback):
     `batching`, and else of the records.
     The printed text is also in its attribute `verdict`. The training data must come from a `ShardedDataModule`.
 
+    Single slow records are found only in `keep` and `transform`. A stage's CPU time tells whether it computes or waits,
+    so waiting for a core that another program holds looks like I/O.
+
     Args:
         every_n_steps: How often to log. Each time, the ranks exchange their figures in one small collective call.
         stuck_after: After this many seconds without a batch, a rank logs a warning that says which of its workers is

@@ -27,7 +27,7 @@ class Summary:
     records: int | None
     """The records in one pass, before `keep` leaves any out. None if that is unknown until the data is read."""
     steps: int | None
-    """The batches that each rank gets in one pass. None if that depends on the data, as with `keep` or `batching`."""
+    """The batches that each rank gets in one pass. None if that depends on the data, as with `keep` or `Packing`."""
     world_size: int
     """The number of ranks that the plan is for."""
     batch_size: int

@@ -39,7 +39,7 @@ class FromIterable(Source):
 
     Every worker of every rank runs the whole stream and keeps only its own items. So do not shard the stream yourself,
     and leave costly work to `transform`. A stream may use the global generators, or seed them: all readers then get the
-    same items, but thread workers are refused.
+    same items, but thread workers are refused. Inside the stream, `get_worker_info()` returns None.
 
     Args:
         factory: A function without arguments that returns the stream. It must give the same items in the same order, at

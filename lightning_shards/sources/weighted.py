@@ -21,7 +21,8 @@ class Weighted(Wrapper):
     """Draws each record of a source in proportion to its own weight, for example to balance classes.
 
     A pass has as many records as the source, so it repeats those with a high weight and misses some with a low one.
-    In evaluation, the weights are not used, and each record comes once.
+    In evaluation, the weights are not used, and each record comes once. To weight the rows of a small table, such as
+    a CSV of file names, read them into a list, and pass `FromDataset(rows)`.
 
     Args:
         source: A source with random access: `Files`, `FromDataset` or `Shared`. To weight other data, use `Mix`.

@@ -74,7 +74,7 @@ class Loader:
     """One rank's batches, as `ShardedDataModule.loader` returns them. Each loop over it is one epoch.
 
     The next loop gives the next epoch, also after a `break`. A look at only the first batch changes nothing.
-    `len` raises `TypeError` if the number of batches depends on the data, as it does with `keep` or `batching`.
+    `len` raises `TypeError` if the number of batches depends on the data, as it does with `keep` or `Packing`.
 
     Example:
         >>> np.save("x.npy", np.arange(6))

@@ -49,7 +49,7 @@ _MOST_PAIRS = 1000
 class Files(PathSource):
     """Reads folders of images, audio or other files. A record is one whole file: `{"path": str, "bytes": bytes}`.
 
-    Nothing is decoded, so do that in `transform`. All files are shuffled together, whatever `shuffle_buffer` is.
+    Decode it with `Images`, or in `transform`. All files are shuffled together, whatever `shuffle_buffer` is.
 
     Args:
         paths: A folder, glob, zip or URL, or a list of those. Hidden and system files are left out.

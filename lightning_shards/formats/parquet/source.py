@@ -27,7 +27,8 @@ class Parquet(TableSource):
     """Reads Parquet files, with pyarrow. A record is one row, as a dict of Python values.
 
     Without hooks, a float32 column is a float32 tensor. A few files with large row groups are shuffled from a copy in
-    the cache: see `unpack` in `FileSource`.
+    the cache: see `unpack` in `FileSource`. pandas stores no `RangeIndex`, so call `reset_index()` before you save one
+    that you need.
 
     Args:
         paths: A path, glob, folder or URL, or a list of those.
