@@ -17,7 +17,7 @@ from ranks import on_ranks
 from lightning_shards import Packing, ShardedDataModule
 from lightning_shards.stream import chain
 
-RANKS, STEP, STEPS, ROUNDS = 3, 0.01, 160, 5
+RANKS, STEP, STEPS, ROUNDS = 3, 0.01, 160, 15
 CASES = {"Planned, with labels": {}, "Packs": {"batching": Packing(1024, style="hf")}}
 
 

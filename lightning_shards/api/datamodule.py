@@ -71,10 +71,10 @@ class ShardedDataModule(DefaultHooks, Inspection, SafeHyperparameters, Lightning
             every n-th batch of one common order. "auto" chooses one of those to suit the data. "files" gives each whole
             files, which starts sooner but has no length and no ids. With "dispatch", rank 0 reads for all.
         steps_per_epoch: Makes a training epoch this many steps. The next epoch continues where the last one stopped.
-            "auto" estimates the steps in one pass, which gives the loader a length with `keep` or `batching`.
+            "auto" estimates the steps in one pass, which gives a length to a loader that has none.
         batching: `Pad` to pad the batches, `TokenBudget` or `Packing` to form them by sample length, or a dict of those
             by split. With the last two, loaders have no length.
-        collate_in_workers: With `keep`, `batching` or on_error="skip", `collate` runs in the training process. True
+        collate_in_workers: Where batches depend on the data, `collate` runs in the training process. True
             moves it to the workers, which helps if it is slow.
         on_error: What to do with a record that cannot be decoded, or for which a hook raises `BadRecord`. "raise" stops
             the run. "skip" leaves it out and keeps batches full, so loaders have no length. "shrink" makes its batch
@@ -87,7 +87,7 @@ class ShardedDataModule(DefaultHooks, Inspection, SafeHyperparameters, Lightning
             reload go on with new files, or with other weights or parts in a `Mix`, but not with an edited file.
         restore_position: False ignores a checkpoint's position in the data and starts the pass again, so records come
             again. In `validate` and `test`, it skips the checks against the checkpoint.
-        cache_dir: The folder for cached indexes. None means the user's cache folder. Nothing goes beside the data.
+        cache_dir: The folder for what is cached. None means the user's cache folder. Nothing goes beside the data.
 
     Example:
         >>> _ = Path("train.jsonl").write_text("".join(f'{{"x": {x}}}\n' for x in range(5)))

@@ -42,7 +42,7 @@ class ShardedDataset(IterableDataset[Any]):
         world_size: The number of data-parallel ranks. None means the job's processes, or 1 without a job.
         shuffle: Whether to shuffle the records.
         seed: The seed for the shuffle and for random draws in the functions below. It must be the same on all ranks.
-            None follows `seed_everything`, and in a lone process `torch.manual_seed`.
+            None means 0 on several ranks, and else follows `seed_everything` or `torch.manual_seed`.
         shuffle_buffer: How many bytes of undecoded records each worker shuffles together, such as "64MB".
         drop_last: Whether to leave out the records that do not fill a last batch on every rank.
         sharding: How the data is divided among ranks and workers, as in `ShardedDataModule`.
@@ -83,7 +83,8 @@ class ShardedDataset(IterableDataset[Any]):
         given = {"transform": transform, "collate": collate, "transform_batch": transform_batch}
         hooks: dict[str, Any] = {name: _WithoutSplit(hook) for name, hook in given.items() if hook}
         self.rank, self.world_size = rank, world_size
-        self._job, self._default_seeds = _job_here(), (default_seed(can_agree=False), default_seed(can_agree=True))
+        # Several ranks may each have their own global seed, and cannot agree on one from within their workers.
+        self._job, self._default_seeds = _job_here(), (0, default_seed(can_agree=True))
         self._spec = self._for_this_rank(
             Spec(SplitData(source, "train"), options, Hooks(Split("train"), **hooks), seed=seed or 0)
         )

@@ -68,7 +68,10 @@ class CountTargets(Link):
             self._of_all.clear()
         steps, left, expected = super().batches(before, chain, position), 0, -1
         average: Average = None
+        is_held = True
         while True:
+            if is_held and self._must_count is False:
+                steps, is_held = before(position), False
             number = self.number(chain)
             if opens := not left or number != expected:
                 self._stepping = chain.find_stepping()

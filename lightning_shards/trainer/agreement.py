@@ -65,8 +65,8 @@ class TrainerAgreement(Agreement):
         if not has_process_group(self._trainer):
             raise OptionError(
                 f"The ranks have to talk to each other, and {type(self._trainer.strategy).__name__} gives them no "
-                'torch.distributed group. Do without `keep`, `batching`, on_error="skip", sharding="files" or '
-                '"dispatch", data of unknown length, and PredictionWriter.'
+                'torch.distributed group. Do without `keep`, TokenBudget, Packing, on_error="skip", sharding="files" '
+                'or "dispatch", data of unknown length, and PredictionWriter.'
             )
         if self._gloo is None:
             self._gloo = GlooGroup(self.rank, self.size, strategy_timeout(self._trainer))

@@ -153,3 +153,11 @@ def test_ranks_that_seed_torch_by_rank_still_share_one_order(path, monkeypatch):
     monkeypatch.delenv("PL_GLOBAL_SEED")
     (fitted, looped), (other_fitted, other_looped) = on_ranks(2, rank)
     assert sorted(fitted + other_fitted) == sorted(looped + other_looped) == ALL
+
+
+def test_datasets_of_ranks_with_seeds_of_their_own_give_each_record_once(path, monkeypatch):
+    def ids(rank):
+        monkeypatch.setenv("PL_GLOBAL_SEED", str(42 + rank))
+        return ids_in(ShardedDataset(path, batch_size=4, rank=rank, world_size=2))
+
+    assert sorted(ids(0) + ids(1)) == sorted(ids_in(ShardedDataset(path, batch_size=4)))
