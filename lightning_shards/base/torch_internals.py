@@ -6,6 +6,8 @@ from contextlib import contextmanager, suppress
 from types import SimpleNamespace
 from typing import Any
 
+OWN_GROUP = "lightning_shards"
+
 
 def pin_memory(value: Any) -> Any:
     """As `DataLoader` pins a batch."""
@@ -47,11 +49,15 @@ def without_worker_info() -> Iterator[None]:
 
 
 def collectives_begun() -> dict[str, int]:
-    """How many this process has begun in each of its process groups, by name. Only gloo, NCCL and UCC count them."""
+    """How many this process has begun in each of its process groups, by name. Only gloo, NCCL and UCC count them.
+
+    Our own groups are left out. Their counts include messages, of which a rank may await one more than another.
+    """
     counts = {}
     for group, name in list(sys.modules["torch.distributed"].distributed_c10d._world.pg_names.items()):
         with suppress(RuntimeError):
-            counts[name] = group._get_sequence_number_for_group()
+            if group.group_desc != OWN_GROUP:
+                counts[name] = group._get_sequence_number_for_group()
     return counts
 
 

@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 
 from ..base.errors import ShardsError
+from ..base.torch_internals import OWN_GROUP
 from .connection import Connection
 
 T = TypeVar("T")
@@ -77,7 +78,7 @@ class GlooGroup(RankGroup):
     def __init__(self, rank: int, size: int, timeout: timedelta | None = None) -> None:
         """Every process must call this. Those that share a rank (tensor-parallel partners) get a group each."""
         self.rank, self.size = rank, size
-        everyone: Any = dist.new_group(backend="gloo", timeout=timeout)
+        everyone: Any = dist.new_group(backend="gloo", timeout=timeout, group_desc=OWN_GROUP)
         ranks = [torch.zeros((), dtype=torch.int64) for _ in range(dist.get_world_size())]
         dist.all_gather(ranks, torch.tensor(rank), everyone)
         partners = [[process for process, its in enumerate(ranks) if its == rank] for rank in range(size)]
@@ -85,7 +86,7 @@ class GlooGroup(RankGroup):
         self._processes = list(range(size))
         if partners != [[process] for process in range(len(ranks))]:
             for members in map(list, zip(*partners, strict=True)):
-                group = dist.new_group(members, backend="gloo", timeout=timeout)
+                group = dist.new_group(members, backend="gloo", timeout=timeout, group_desc=OWN_GROUP)
                 if dist.get_rank() in members:
                     self._group, self._processes = group, members
             dist.destroy_process_group(everyone)

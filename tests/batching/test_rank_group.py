@@ -9,6 +9,7 @@ from datetime import timedelta
 import pytest
 import torch
 
+from lightning_shards.base.torch_internals import collectives_begun
 from lightning_shards.ranks import connection
 from lightning_shards.ranks import group as rank_group
 from lightning_shards.ranks.group import GlooGroup, RankError
@@ -63,7 +64,7 @@ def test_a_death_reaches_every_rank_although_the_others_live_on(monkeypatch, tmp
         wait_until(lambda: all((tmp_path / str(rank)).exists() for rank in range(4) if rank != dead))
         return kept.type
 
-    assert on_ranks(4, rank, may_fail=True).count(RankError) == 3
+    assert on_ranks(4, rank, may_fail=True).count(rank_group.RankLostError) == 3
 
 
 def test_the_time_out_counts_waiting_and_not_the_time_between_steps(tmp_path):
@@ -79,3 +80,12 @@ def test_the_time_out_counts_waiting_and_not_the_time_between_steps(tmp_path):
         (tmp_path / "gave up").touch()
 
     on_ranks(2, rank)
+
+
+def test_our_messages_do_not_make_ranks_seem_to_have_stopped_at_different_places():
+    def rank():
+        join(2).exchange(None)
+        return collectives_begun()
+
+    first, second = on_ranks(2, rank)
+    assert first and first == second

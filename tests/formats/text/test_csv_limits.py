@@ -83,7 +83,7 @@ def test_the_way_of_scanning_much_data_gives_the_same_blocks_and_errors(tmp_path
 CAPPED = """
 import ast, resource, sys
 from lightning_shards import Csv, ShardedDataModule
-from lightning_shards.errors import DataError
+from lightning_shards.base.errors import DataError
 
 resource.setrlimit(resource.RLIMIT_DATA, (3 * 10**9, 3 * 10**9))
 try:
