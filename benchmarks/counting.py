@@ -1,12 +1,11 @@
 """What counting targets adds to a step of 10 ms on 3 real ranks.
 
 A step sleeps, and then reduces a tensor over the ranks, as DDP does. Epochs with and without counting take turns.
+The figures are the medians of their differences, on the rank where those are largest.
 """
 
 import tempfile
 import time
-from itertools import islice
-from statistics import median
 
 import numpy as np
 import torch
@@ -17,7 +16,7 @@ from ranks import on_ranks
 from lightning_shards import Packing, ShardedDataModule
 from lightning_shards.stream import chain
 
-RANKS, STEP, STEPS, ROUNDS = 3, 0.01, 160, 15
+RANKS, STEP, STEPS, WARM, ROUNDS = 3, 0.01, 160, 32, 15
 CASES = {"Planned, with labels": {}, "Packs": {"batching": Packing(1024, style="hf")}}
 
 
@@ -27,15 +26,17 @@ class Labelled(ShardedDataModule):
 
 
 def seconds_a_step(data, rank, accumulate):
-    """The mean, after the first steps."""
-    times = []
-    for number, _ in enumerate(islice(data.loader("train", rank=rank, world_size=RANKS, accumulate=accumulate), STEPS)):
+    """Of the whole step, and of the wait for its batch. They are means, after the first steps."""
+    marks, fetching = [], []
+    batches = iter(data.loader("train", rank=rank, world_size=RANKS, accumulate=accumulate))
+    for number in range(1, STEPS + 1):
+        marks.append(time.perf_counter())
+        next(batches)
+        fetching.append(time.perf_counter() - marks[-1])
         time.sleep(STEP)
-        if (number + 1) % accumulate == 0:
+        if number % accumulate == 0:
             dist.all_reduce(torch.zeros(1))
-            times.append(time.perf_counter())
-    times = times[32 // accumulate :]
-    return (times[-1] - times[0]) / (len(times) - 1) / accumulate
+    return (time.perf_counter() - marks[WARM]) / (STEPS - WARM), np.mean(fetching[WARM:])
 
 
 def measure(folder, rank):
@@ -49,13 +50,14 @@ def measure(folder, rank):
             for _ in range(ROUNDS):
                 for chain.LINKS in every, [link for link in every if link is not chain.CountTargets]:
                     rounds.append(seconds_a_step(data, rank, accumulate))
-            rows.append((name, accumulate, median(np.subtract(rounds[::2], rounds[1::2]))))
+            rows.append((name, accumulate, *np.median(np.subtract(rounds[::2], rounds[1::2]), 0)))
     return rows
 
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
         np.save(f"{folder}/tokens.npy", np.random.default_rng(0).integers(50_000, size=(RANKS * STEPS * 20, 512)))
-        print_header("Batches", "Accumulation", "Added, µs a batch", "Of the step")
-        for name, accumulate, added in on_ranks(RANKS, lambda rank: measure(folder, rank))[0]:
-            print_row(name, str(accumulate), f"{added * 1e6:.0f}", f"{added / STEP:.1%}")
+        print_header("Batches", "Accumulation", "Added to the step", "Added to the wait for a batch")
+        for rows in zip(*on_ranks(RANKS, lambda rank: measure(folder, rank)), strict=True):
+            added = np.max([row[2:] for row in rows], 0) / STEP
+            print_row(rows[0][0], str(rows[0][1]), *(f"{share:.1%}" for share in added))
