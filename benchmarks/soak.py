@@ -305,6 +305,10 @@ def one_fault(folder, launcher, url, name, chance):
                 job.wait(5, (folder / "raised").exists)
                 if not (folder / "raised").exists():
                     return None, 0  # The ranks already wait for the store, as they should, and reach no hook.
+        if fault == "killed worker":
+            job.wait(10)
+            if len(job.processes()) == RANKS * (1 + 2 * WORKERS):
+                return None, 0  # It was idle, and was replaced with the others at the next epoch's start.
         job.wait(2 * MUST_END_WITHIN)
         seconds = time.monotonic() - began
     finally:
