@@ -62,3 +62,9 @@ def _outline(value: Any, depth: int, opens_objects: bool) -> Any:
         # One level only: further in are things that differ between ranks, such as a DataModule's Trainer.
         return kind, [(name, _outline(part, depth - 1, False)) for name, part in fields.items() if name[:1] != "_"]
     return kind
+
+
+def name_of(function: Any) -> str:
+    """For labels."""
+    function = getattr(function, "func", function)
+    return str(getattr(function, "__name__", type(function).__name__))

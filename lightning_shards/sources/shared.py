@@ -12,7 +12,7 @@ from ..base.errors import DataError, OptionError
 from ..base.torch_internals import default_store
 from ..cache import ItemReader, ItemWriter, NodeStore, UnstorableError, current_job
 from ..contract import Index, Source, decoder
-from .factory_names import describe, next_name
+from .factory_names import describe, name_of, next_name
 
 
 class Shared(Source):
@@ -59,7 +59,7 @@ class Shared(Source):
                 "which every rank has already loaded. Pass Shared(load), not Shared(load())."
             )
         self._factory = factory
-        self._label = getattr(getattr(factory, "func", factory), "__name__", type(factory).__name__)
+        self._label = name_of(factory)
         # Named now, because the ranks construct their sources in step but do not index them in step.
         self._description = describe(factory)
         self._name = next_name(self._description)

@@ -9,9 +9,9 @@ from typing import Any
 
 from ...base.errors import OptionError
 from ...contract import Data, Index, IndexedSource, Records, Source, as_rows, concat, decoder
+from ..factory_names import name_of
 from ..wrapper import Wrapper
 from .results import Results
-from .traits import name_of
 
 
 class Cached(Wrapper):

@@ -11,12 +11,9 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
+from ..factory_names import name_of
+
 _DEPTH = 4
-
-
-def name_of(function: Any) -> str:
-    function = function.func if isinstance(function, partial) else function
-    return str(getattr(function, "__name__", type(function).__name__))
 
 
 def traits_of(function: Any) -> list[str]:
